@@ -1,0 +1,140 @@
+# Every setting with its default. framework/settings.py holds the types and limits.
+defaults:
+  - _self_
+  - recipe: grpo
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+model:
+  path: null                    # a Hub name or a folder
+  dtype: auto                   # of the computation: auto (bf16 where the device has it), bf16, fp32
+  chat_template: null           # null: the model's own; a .jinja file; the template itself; none: plain text
+  chat_template_kwargs: {}      # passed to the template, such as enable_thinking
+  trust_remote_code: false      # run code that comes with a model; applies to every model of the run
+  fast_path: true               # false: always use the model's own padded forward pass and `generate`
+
+data:
+  train_files: null             # a JSON Lines or Parquet file, or a list of them
+  val_files: null
+  rows_per_step: 32
+  max_prompt_tokens: 1024
+  long_prompts: error           # error, drop, or truncate (keeps the end)
+  shuffle: true                 # anew in each epoch
+  system_prompt: null           # for rows without a system message of their own
+  columns:                      # null: recognise the column by its name
+    prompt: null
+    messages: null
+    answer: null
+
+rollout:
+  backend: auto                 # auto, native
+  samples_per_prompt: 8
+  max_new_tokens: 512
+  temperature: 1.0
+  top_p: 1.0
+  top_k: 0                      # 0: off
+  stop: []                      # strings that end a response, and stay in it
+  cache_gib: auto               # for the KV cache, per device; auto: half of what is free
+
+val:
+  samples_per_prompt: 1
+  temperature: 0.0              # 0: greedy
+  max_new_tokens: null          # null: rollout.max_new_tokens
+
+reward:
+  function: null                # gsm8k, final_number, or file.py:name
+  timeout_s: 60.0               # for one call
+  on_error: stop                # stop, or skip the sample and count it
+  processes: 2                  # calls that run at once
+  model:                        # with a function too, the two scores are added
+    path: null                  # a sequence-classification model
+    label: null                 # name or index; needed when the model has several
+    output: logit               # logit, probability
+    tokens_per_micro_batch: 4096
+
+algorithm:
+  advantage: grpo               # grpo, gae (adds a critic)
+  loss: ppo
+  loss_aggregation: token-mean  # token-mean, token-sum, seq-mean-token-mean, seq-mean-token-sum
+  clip_low: 0.2
+  clip_high: 0.2
+  dual_clip: 3.0
+  value_clip: 0.5
+  gamma: 1.0
+  lam: 1.0
+  entropy_coef: 0.0
+  kl_loss_coef: 0.0
+  kl_loss_estimator: k3         # k1, k2, k3, abs
+  kl_reward_coef: 0.0
+  kl_reward_estimator: k1
+  kl_target: null               # per token; makes kl_reward_coef adaptive
+  kl_horizon_sequences: 10000
+  truncated: keep               # a response cut off at max_new_tokens: keep, mask, penalise
+  truncated_penalty: 1.0
+
+actor:
+  lr: 1.0e-6
+  lr_schedule: constant         # after the warm-up: constant, linear, cosine
+  warmup_steps: 0
+  min_lr_ratio: 0.0             # the share of lr that linear and cosine head for
+  betas: [0.9, 0.999]
+  weight_decay: 0.01
+  max_grad_norm: 1.0            # null: no clipping
+  rows_per_update: null         # null: the whole step
+  epochs_per_step: 1
+  tokens_per_micro_batch: 2048  # per device; the reference uses it too
+  activation_checkpointing: false
+
+critic:
+  model:
+    path: null                  # null: model.path
+  lr: 1.0e-5
+  lr_schedule: constant
+  warmup_steps: 0
+  min_lr_ratio: 0.0
+  betas: [0.9, 0.999]
+  weight_decay: 0.01
+  max_grad_norm: 1.0
+  rows_per_update: ${actor.rows_per_update}
+  epochs_per_step: ${actor.epochs_per_step}
+  tokens_per_micro_batch: ${actor.tokens_per_micro_batch}
+  activation_checkpointing: ${actor.activation_checkpointing}
+
+cluster:
+  launcher: ray                 # ray, inline (one process, no Ray)
+  address: null                 # null: RAY_ADDRESS if set, else a private Ray on this machine
+  device: auto                  # auto, cpu, cuda, xpu, npu
+  nodes: 1
+  devices_per_node: null        # on CPU: processes; null: this machine's accelerators, or 1
+  start_timeout_s: 120.0        # how long to wait for the devices
+
+run:
+  dir: null                     # null: a new directory under outputs/
+  steps: null                   # with epochs too, whichever ends first; with neither, one epoch
+  epochs: null
+  seed: 0
+  val_every: 0                  # in steps; validation also runs before the first and after the last
+  dump_rollouts: false
+  max_skipped_updates: 3        # this many gradients in a row that are not finite end the run
+
+hydra:
+  output_subdir: null
+  job:
+    name: windlass
+    chdir: false
+  run:
+    dir: .
+  sweep:
+    dir: outputs/sweep_${now:%Y-%m-%d_%H-%M-%S}
+    subdir: .
+  help:
+    template: |
+      Windlass: RL post-training of language models.
+
+      Usage: python -m trainer [recipe=NAME] [key=value ...]     (or: windlass ...)
+
+      $APP_CONFIG_GROUPS
+      Settings:
+
+      $CONFIG
+      --cfg job prints the settings, --multirun sweeps, and --hydra-help lists the other flags.

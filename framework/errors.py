@@ -1,0 +1,24 @@
+"""The two errors that reach users as a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """A setting, file or model that the user gave is wrong. The command exits with status 2."""
+
+
+class RunError(Exception):
+    """Training cannot go on, for a reason that the message explains. The command exits with status 1."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `name`, or nothing if none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def brief(error: BaseException) -> str:
+    """Another library's error on one line, for use inside one of ours."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:400]}"

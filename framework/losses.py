@@ -1,0 +1,109 @@
+"""Losses on one micro-batch.
+
+A loss is a sum over tokens with weights that were fixed for the whole update, so the sum of the micro-batches'
+gradients is the same however the update was divided.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from framework.batch import Batch, given
+from framework.kl import kl_estimate
+from framework.settings import Aggregation, AlgorithmSettings
+
+
+class PolicyOutput(NamedTuple):
+    log_probs_T: Tensor
+    entropy_T: Tensor
+
+
+class ValueOutput(NamedTuple):
+    values_T: Tensor
+    hidden_TH: Tensor
+
+
+class Loss(NamedTuple):
+    total: Tensor
+    terms: dict[str, Tensor]  # weighted sums, which add up over an update
+    per_token: dict[str, Tensor]  # to be averaged over trained tokens
+
+
+def loss_weights(batch: Batch, aggregation: Aggregation) -> Tensor:
+    """Each token's weight in an update that consists of `batch`."""
+    trained_T = batch.trained_T.float()
+    match aggregation:
+        case "token-sum":
+            return trained_T
+        case "token-mean":
+            return trained_T / batch.trained_T.sum().clamp(min=1)
+        case "seq-mean-token-sum":
+            return trained_T / len(batch)
+        case "seq-mean-token-mean":
+            return trained_T / (len(batch) * batch.spread(batch.totals(trained_T).clamp(min=1)))
+
+
+PolicyLoss = Callable[[Tensor, Tensor, Batch, AlgorithmSettings], tuple[Tensor, dict[str, Tensor]]]
+
+
+def ppo(
+    log_probs_T: Tensor, old_log_probs_T: Tensor, batch: Batch, settings: AlgorithmSettings
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """PPO's clipped objective (Schulman et al. 2017) with the dual clip (Ye et al. 2020), per token."""
+    advantages = given(batch.advantages_T)
+    log_ratio = (log_probs_T - old_log_probs_T).clamp(-20, 20)
+    ratio = log_ratio.exp()
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    loss = torch.maximum(unclipped, clipped)
+    ceiling = -advantages * settings.dual_clip
+    over = (advantages < 0) & (loss > ceiling)
+    per_token = {"pg_clipfrac": clipped > unclipped, "pg_clipfrac_lower": over, "ppo_kl": -log_ratio}
+    return torch.where(over, ceiling, loss), per_token
+
+
+POLICY_LOSSES: dict[str, PolicyLoss] = {"ppo": ppo}
+
+
+def actor_loss(settings: AlgorithmSettings, output: PolicyOutput, batch: Batch) -> Loss:
+    log_probs, weights = output.log_probs_T, given(batch.loss_weights_T)
+    # Without a pass of their own, the weights have not moved since sampling and this pass gives the old log-probs.
+    old_log_probs = log_probs.detach() if batch.old_log_probs_T is None else batch.old_log_probs_T
+    policy_loss, per_token = POLICY_LOSSES[settings.loss](log_probs, old_log_probs, batch, settings)
+    total = (weights * policy_loss).sum()
+    terms = {"pg_loss": total}
+    if settings.entropy_coef:
+        terms["entropy_loss"] = (weights * output.entropy_T).sum()
+        total = total - settings.entropy_coef * terms["entropy_loss"]
+    if settings.kl_loss_coef:
+        kl = kl_estimate(log_probs, given(batch.ref_log_probs_T), settings.kl_loss_estimator)
+        terms["kl_loss"] = (weights * kl).sum()
+        total = total + settings.kl_loss_coef * terms["kl_loss"]
+    per_token["entropy"] = output.entropy_T
+    if batch.sampler_log_probs_T is not None:
+        per_token["sampler_log_prob_diff"] = (old_log_probs - batch.sampler_log_probs_T).abs()
+    return Loss(total, terms, per_token)
+
+
+def moves_actor(settings: AlgorithmSettings, batch: Batch) -> Tensor:
+    """For each sequence, whether `actor_loss` can have a gradient on it."""
+    counts_T = batch.trained_T
+    if not (settings.entropy_coef or settings.kl_loss_coef):
+        counts_T = counts_T & (given(batch.advantages_T) != 0)
+    return batch.totals(counts_T.long()) > 0
+
+
+def critic_loss(settings: AlgorithmSettings, output: ValueOutput, batch: Batch) -> Loss:
+    """Squared error to the returns, clipped around the values that the step began with."""
+    values, old_values, returns = output.values_T, given(batch.values_T), given(batch.returns_T)
+    unclipped = (values - returns).square()
+    clipped = (values.clamp(old_values - settings.value_clip, old_values + settings.value_clip) - returns).square()
+    total = (given(batch.loss_weights_T) * torch.maximum(unclipped, clipped)).sum() / 2
+    return Loss(total, {"vf_loss": total}, {"vf_clipfrac": clipped > unclipped, "vpred_mean": values})
+
+
+def moves_critic(batch: Batch) -> Tensor:
+    """For each sequence, whether `critic_loss` can have a gradient on it."""
+    return batch.totals(batch.trained_T.long()) > 0

@@ -1,0 +1,90 @@
+"""Dividing a batch among ranks and into micro-batches. Each function returns lists of sequence indices."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from framework.batch import Batch
+
+# Attention's share of a token's cost matches that of the weights at about this context length.
+_BREAK_EVEN_TOKENS = 16384
+
+
+@dataclass
+class _Piece:
+    """Some sequences of one prompt. Every piece pays for the prompt."""
+
+    tokens: int
+    sequences: list[int] = field(default_factory=list)
+
+
+def _pieces(batch: Batch, max_tokens: float) -> Iterator[_Piece]:
+    """Whole groups, except that one over `max_tokens` is cut into runs that fit or hold a single sequence."""
+    lengths = batch.response_lengths_S.tolist()
+    for prompt_tokens, group in zip(batch.prompt_lengths_P.tolist(), batch.groups(), strict=True):
+        piece = _Piece(prompt_tokens)
+        for sequence in group:
+            if piece.sequences and piece.tokens + lengths[sequence] > max_tokens:
+                yield piece
+                piece = _Piece(prompt_tokens)
+            piece.tokens += lengths[sequence]
+            piece.sequences.append(sequence)
+        yield piece
+
+
+def balance(costs: list[float], ranks: int) -> list[list[int]]:
+    """Deal out item indices, dearest first, each to the rank that has the least so far."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0.0, rank) for rank in range(ranks)]
+    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
+        load, rank = heapq.heappop(loads)
+        shares[rank].append(item)
+        heapq.heappush(loads, (load + costs[item], rank))
+    return [sorted(share) for share in shares]
+
+
+def split_for_ranks(batch: Batch, ranks: int) -> list[list[int]]:
+    """Shares of about equal cost. A group is cut only if it is well over what one rank should get."""
+    fair_share = (len(batch.prompt_ids) + len(batch.response_ids_T)) / ranks
+    pieces = list(_pieces(batch, 1.25 * fair_share))
+    while len(pieces) < min(ranks, len(batch)):  # a rank would sit idle
+        piece = max(pieces, key=lambda piece: len(piece.sequences))
+        half = len(piece.sequences) // 2
+        pieces.append(_Piece(0, piece.sequences[half:]))
+        del piece.sequences[half:]
+    prompts = batch.prompt_lengths_P[batch.prompt_of_S].tolist()
+    responses = batch.response_lengths_S.tolist()
+    costs = [
+        _cost(0, prompts[piece.sequences[0]]) + sum(_cost(prompts[s], responses[s]) for s in piece.sequences)
+        for piece in pieces
+    ]
+    return [sorted(s for item in share for s in pieces[item].sequences) for share in balance(costs, ranks)]
+
+
+def _cost(context_tokens: int, new_tokens: int) -> float:
+    return new_tokens * (1 + (context_tokens + new_tokens / 2) / _BREAK_EVEN_TOKENS)
+
+
+def pack(batch: Batch, budget_tokens: int) -> list[list[int]]:
+    """Micro-batches whose prompts and responses fit the budget. A sequence over the budget goes alone."""
+    bins: list[_Piece] = []
+    for piece in sorted(_pieces(batch, budget_tokens), key=lambda piece: -piece.tokens):
+        target = next((found for found in bins if found.tokens + piece.tokens <= budget_tokens), None)
+        if target is None:
+            bins.append(piece)
+        else:
+            target.tokens += piece.tokens
+            target.sequences += piece.sequences
+    return [sorted(found.sequences) for found in bins]
+
+
+def pack_padded(batch: Batch, budget_tokens: int) -> list[list[int]]:
+    """Like `pack`, for the plain path: every sequence has its own prompt and is padded to the longest."""
+    lengths = (batch.prompt_lengths_P[batch.prompt_of_S] + batch.response_lengths_S).tolist()
+    bins: list[list[int]] = []
+    for sequence in sorted(range(len(batch)), key=lambda sequence: -lengths[sequence]):
+        if bins and lengths[bins[-1][0]] * (len(bins[-1]) + 1) <= budget_tokens:
+            bins[-1].append(sequence)
+        else:
+            bins.append([sequence])
+    return bins

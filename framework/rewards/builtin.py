@@ -1,0 +1,46 @@
+"""The built-in reward functions. Reward processes load this file by path, so it imports nothing of ours."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+# A minus is a sign only where it cannot be a subtraction or a hyphen.
+_NUMBER = re.compile(
+    r"(?P<sign>(?<![\w)])[-\u2212])?(?:\\?\$)?"
+    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+)
+
+
+def _numbers(text: str) -> list[Decimal]:
+    found = _NUMBER.finditer(text.replace("{,}", ","))
+    return [Decimal(("-" if match["sign"] else "") + match["digits"].replace(",", "")) for match in found]
+
+
+def _answer(text: str) -> Decimal | None:
+    """The first number after the last `####`; without that mark, the last number."""
+    _, mark, tail = text.rpartition("####")
+    numbers = _numbers(tail)
+    return numbers[0 if mark else -1] if numbers else None
+
+
+def _expected(ground_truth: Any) -> Decimal:
+    if isinstance(ground_truth, int | float):
+        return Decimal(str(ground_truth))
+    expected = _answer(ground_truth) if isinstance(ground_truth, str) else None
+    if expected is None:
+        raise ValueError(f"the row's answer, {ground_truth!r}, holds no number; is data.columns.answer right?")
+    return expected
+
+
+def gsm8k(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> float:
+    """1 if the response's answer equals the row's as a number."""
+    return float(_answer(solution_str) == _expected(ground_truth))
+
+
+def final_number(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> float:
+    """1 if the response was not cut off and its last number is the row's answer."""
+    is_right = _numbers(solution_str)[-1:] == [_expected(ground_truth)]
+    return float(is_right and extra_info["finish_reason"] != "length")
+
+
+BUILT_IN = {"gsm8k": gsm8k, "final_number": final_number}

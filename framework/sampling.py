@@ -1,0 +1,40 @@
+"""What a sampler is asked and what it answers, whatever its back end."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["eos", "stop", "length"]
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_new_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0
+    end_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt, and a seed for each response wanted."""
+
+    prompt_ids: list[int]
+    seeds: list[int]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The ids include the token that ended the response. Log-probs are at the temperature, before top-k and top-p."""
+
+    ids: list[int]
+    log_probs: list[float]
+    finish_reason: FinishReason
+
+
+def sample_seed(run_seed: int, step: int, row: int, sample: int) -> int:
+    """A 63-bit seed that owes nothing to the rank or the batch in which the sample is drawn."""
+    digest = hashlib.blake2b(f"{run_seed},{step},{row},{sample}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
