@@ -1,0 +1,1 @@
+"""torch on a device: the registry, collectives, the FSDP2 engine, heads, attention and samplers."""

@@ -1,0 +1,152 @@
+"""The attention function that transformers' models call on the fast path.
+
+A model describes each layer's attention in two places: the mask that it asks for, and the arguments that it passes.
+Both are read here, and anything that is not understood declines the model.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+IMPLEMENTATION = "windlass"
+
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+# Passed down from the model's forward call, and without meaning to attention.
+_BYSTANDERS = {"position_ids", "cache_position", "return_dict", "output_router_logits"}
+
+
+class Declined(Exception):
+    """The model does something that the fast path does not reproduce."""
+
+
+@dataclass(frozen=True)
+class LayerAttention:
+    scale: float
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None
+
+
+class Attender(Protocol):
+    """Knows which tokens may see which. Given (batch, heads, tokens, size), returns (batch, tokens, heads, size)."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor: ...
+
+
+def use_fast_attention(model: Any) -> None:
+    """Make the model call us, or decline it for what its config and class reveal."""
+    config = model.config.get_text_config()
+    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        raise Declined(f"it has {' and '.join(sorted(others))} layers")
+    if getattr(model, "_is_stateful", False):
+        raise Declined("it has recurrent layers")
+    if getattr(config, "attention_chunk_size", None):
+        raise Declined("it attends in chunks")
+    model.set_attn_implementation(IMPLEMENTATION)
+    if config._attn_implementation != IMPLEMENTATION:
+        raise Declined("it does not use transformers' attention interface")
+
+
+def fast_inputs(ids: Tensor, positions: Tensor, attender: Attender) -> dict[str, Any]:
+    # Without a mask, transformers searches the ids and positions for padding and packing, and waits for the device.
+    return {
+        "input_ids": ids,
+        "position_ids": positions,
+        "attention_mask": torch.ones_like(ids, dtype=torch.bool),
+        "use_cache": False,
+        "windlass_attender": attender,
+    }
+
+
+class _CausalMask:
+    """Travels through the model in place of a mask. It is the mask, not an argument, that eager attention obeys."""
+
+    def __init__(self, *, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> None:
+        if use_vmap:  # transformers sets this when the model lays a pattern of its own over the causal one
+            raise Declined("it has an attention mask of its own")
+        self.window = local_size
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *,
+    windlass_attender: Attender | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sliding_window: int | None = None,
+    is_causal: bool | None = None,
+    dropout: float = 0.0,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if windlass_attender is None or not isinstance(attention_mask, _CausalMask):
+        raise Declined("its layers do not pass their mask and arguments on to attention")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise Declined("its attention is not causal")
+    if sliding_window and sliding_window != attention_mask.window:
+        raise Declined("its mask and its attention disagree about the sliding window")
+    unknown = [name for name, got in others.items() if name not in _BYSTANDERS and got is not None and got is not False]
+    if unknown or dropout:
+        raise Declined(f"its attention takes {', '.join(unknown) or 'dropout'}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return windlass_attender.attend(
+        query, key, value, LayerAttention(scale, attention_mask.window, softcap, s_aux)
+    ), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _CausalMask)
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
+    """Attention in one sequence, whose last tokens are the queries."""
+    queries, keys = query.shape[2], key.shape[2]
+    if layer.softcap is None and layer.sinks is None and keys <= (layer.window or keys):
+        # No mask tensor, so that flash kernels apply.
+        bias = causal_lower_right(queries, keys) if queries < keys else None
+        return scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            bias,
+            is_causal=bias is None,
+            scale=layer.scale,
+            enable_gqa=query.shape[1] != key.shape[1],
+        )
+    positions = torch.arange(keys, device=query.device)
+    return masked_attention(query, key, value, visible(positions[None, -queries:], keys, layer.window), layer)
+
+
+def visible(positions_BQ: Tensor, keys: int, window: int | None) -> Tensor:
+    """Which keys the queries at these positions see. Each sees itself, so no row is empty."""
+    distance = positions_BQ[:, None, :, None] - torch.arange(keys, device=positions_BQ.device)
+    return (distance >= 0) & (distance < window) if window else distance >= 0
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask_B1QK: Tensor, layer: LayerAttention) -> Tensor:
+    """The query heads that share a key head are folded into one, so keys and values are never repeated."""
+    batch, heads, queries, size = query.shape
+    folded = query.reshape(batch, key.shape[1], -1, size)
+    if queries > 1:
+        mask_B1QK = mask_B1QK.repeat(1, 1, heads // key.shape[1], 1)
+    if layer.softcap is None and layer.sinks is None:
+        output = scaled_dot_product_attention(folded, key, value, mask_B1QK, scale=layer.scale)
+    else:
+        scores = (folded @ key.mT).float() * layer.scale
+        if layer.softcap is not None:
+            scores = (scores / layer.softcap).tanh() * layer.softcap
+        scores = scores.masked_fill(~mask_B1QK, -torch.inf)
+        if layer.sinks is not None:  # one more score per head, which takes a share of the weight and adds no value
+            sinks = layer.sinks.float().repeat_interleave(queries).view(1, key.shape[1], -1, 1)
+            scores = torch.cat([scores, sinks.expand(batch, -1, -1, -1)], dim=-1)
+        output = scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
+    return output.reshape(batch, heads, queries, -1)

@@ -1,0 +1,140 @@
+"""One record per kind of device. No other module names a vendor's torch namespace or a collective back end."""
+
+import ctypes
+import importlib
+import importlib.util
+import platform
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+
+HOST_BACKEND = "gloo"
+HOST = torch.device("cpu")
+
+
+def loopback_environment() -> dict[str, str]:
+    """Keeps the collective libraries of a run on one machine off its other interfaces."""
+    interface = "lo0" if platform.system() == "Darwin" else "lo"
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+
+
+@dataclass(frozen=True)
+class Device:
+    """How to find, use and measure one kind of device. The functions are called in the process that uses it."""
+
+    name: str
+    process_group: str  # for `init_process_group`
+    ray_resource: str | None  # one unit per worker; None where workers share the host's cores
+    count: Callable[[], int]  # on this machine
+    bind: Callable[[int, int], torch.device]  # from the device's index and the number of workers on the node
+    has_bf16: Callable[[], bool]
+    synchronize: Callable[[], None]
+    free_bytes: Callable[[int], int]  # for this worker, from the number of workers on the node
+    seed: Callable[[int], object] = torch.manual_seed  # reaches every kind of device that torch has loaded
+    environment: Mapping[str, str] = field(default_factory=dict)  # for workers, unless the user has set it
+    visibility_variable: str | None = None  # the one that hides and renumbers devices
+    tokens_between_syncs: int = 16  # how many the sampler decodes before the host looks at them
+    head_chunk_logits: int = 2**27  # how many logits exist at a time
+    fused_optimizer: bool = True
+
+
+def _bind_cpu(index: int, workers_on_node: int) -> torch.device:
+    # Ray gives an actor one thread, whatever the machine has.
+    process = psutil.Process()
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(process, "cpu_affinity"):
+        cores = min(cores, len(process.cpu_affinity()))
+    torch.set_num_threads(max(cores // workers_on_node, 1))
+    if platform.libc_ver()[0] == "glibc":
+        # By default each large tensor is mapped afresh and pays a fault for every page. Reuse freed memory instead,
+        # and hand back only what exceeds 2 GiB at the top of the heap.
+        m_trim_threshold, m_mmap_max = -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(m_mmap_max, 0)
+        mallopt(m_trim_threshold, 2**31 - 1)
+    return HOST
+
+
+def _cpu_has_bf16() -> bool:
+    """Without these instructions bf16 is emulated, and many times slower than fp32."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def _namespace(name: str) -> Any:
+    """`torch.<name>`, which a plug-in package called `torch_<name>` may have to add first."""
+    if not hasattr(torch, name) and importlib.util.find_spec(f"torch_{name}"):
+        importlib.import_module(f"torch_{name}")
+    return getattr(torch, name, None)
+
+
+def _count(name: str) -> int:
+    namespace = _namespace(name)
+    return namespace.device_count() if namespace is not None and namespace.is_available() else 0
+
+
+def _bind(name: str, index: int, workers_on_node: int) -> torch.device:
+    _namespace(name).set_device(index)
+    _namespace(name).init()  # or a device mesh picks a device of its own
+    return torch.device(name, index)
+
+
+def _free_bytes(name: str, workers_on_node: int) -> int:
+    namespace = _namespace(name)
+    return namespace.mem_get_info()[0] + namespace.memory_reserved() - namespace.memory_allocated()
+
+
+def _accelerator(name: str, backend: str, **particulars: Any) -> Device:
+    return Device(
+        name=name,
+        process_group=f"cpu:{HOST_BACKEND},{name}:{backend}",
+        count=partial(_count, name),
+        bind=partial(_bind, name),
+        synchronize=lambda: _namespace(name).synchronize(),
+        free_bytes=partial(_free_bytes, name),
+        **particulars,
+    )
+
+
+CPU = Device(
+    name="cpu",
+    process_group=f"cpu:{HOST_BACKEND}",
+    ray_resource=None,
+    count=lambda: 1,
+    bind=_bind_cpu,
+    has_bf16=_cpu_has_bf16,
+    synchronize=lambda: None,
+    free_bytes=lambda workers_on_node: psutil.virtual_memory().available // workers_on_node,
+    tokens_between_syncs=1,
+    head_chunk_logits=2**24,
+)
+
+# Workers see all of a node's devices and bind to one: per-rank masks can hang oneCCL (uxlfoundation/oneCCL 217).
+CUDA = _accelerator(
+    "cuda",
+    "nccl",
+    ray_resource="GPU",
+    has_bf16=lambda: torch.cuda.is_bf16_supported(including_emulation=False),
+    environment={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"},
+    visibility_variable="CUDA_VISIBLE_DEVICES",
+)
+XPU = _accelerator(
+    "xpu",
+    "xccl",
+    ray_resource="xpu",  # Ray finds Intel GPUs itself only where dpctl is installed
+    has_bf16=lambda: torch.xpu.is_bf16_supported(including_emulation=False),
+    environment={"RAY_EXPERIMENTAL_NOSET_ZE_AFFINITY_MASK": "1", "CCL_ATL_TRANSPORT": "ofi"},
+    visibility_variable="ZE_AFFINITY_MASK",
+)
+NPU = _accelerator(
+    "npu",
+    "hccl",
+    ray_resource="NPU",
+    has_bf16=lambda: _namespace("npu").is_bf16_supported(),
+    environment={"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"},
+    visibility_variable="ASCEND_RT_VISIBLE_DEVICES",
+    fused_optimizer=False,
+)

@@ -1,0 +1,149 @@
+"""The FSDP2 engine: runs and trains one network on this rank's share of a batch. It knows no algorithm."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from engine.networks import Network
+from engine.pretrained import Pretrained
+from engine.probe import probed_network
+from engine.sharding import fill, shard, sharded_modules
+from engine.world import World
+from framework.batch import Batch
+from framework.losses import Loss
+from framework.settings import TrainingSettings
+
+LossFunction = Callable[[Any, Batch], Loss]
+
+# FSDP2 deadlocks unless all ranks make the same number of passes, so ranks with less work run this.
+_FILLER = Batch.of([[0, 0]], [[[0]]])
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    """One rank's part of an update. Its sums add up over ranks."""
+
+    grad_norm: float  # before clipping, and the same on all ranks; if it is not finite, no weight changed
+    terms: dict[str, float]
+    token_sums: dict[str, float]
+    tokens: int
+
+
+class FsdpEngine:
+    """All ranks of the world have to call each method together."""
+
+    def __init__(
+        self,
+        world: World,
+        pretrained: Pretrained,
+        make_network: Callable[[Pretrained, torch.dtype], Network],
+        dtype: torch.dtype,
+        budget_tokens: int,
+        training: TrainingSettings | None,
+        fast_path: bool,
+    ) -> None:
+        self._world, self._budget_tokens = world, budget_tokens
+        self._max_grad_norm = training.max_grad_norm if training else None
+
+        def build() -> Network:
+            network = make_network(pretrained, dtype)
+            checkpointing = training is not None and training.activation_checkpointing
+            shard(network, world, dtype, trainable=training is not None, checkpointing=checkpointing)
+            fill(network, network.initial_weights(pretrained.stored), world)
+            return network
+
+        self.network, self.notes = probed_network(build, self._infer, pretrained.source, world, dtype, fast_path)
+        if training is not None:
+            self.optimizer = torch.optim.AdamW(
+                self.network.parameters(),
+                betas=training.betas,
+                weight_decay=training.weight_decay,
+                fused=world.device.fused_optimizer,
+            )
+
+    def infer(self, batch: Batch) -> Tensor:
+        """The network's result for each response token, on the host; 0 where a token is not trained."""
+        return self._infer(self.network, batch, outputs=1)[0]
+
+    @torch.no_grad()
+    def _infer(self, network: Network, batch: Batch, outputs: int | None = None) -> list[Tensor]:
+        columns: list[Tensor] = []
+        for sequences in self._passes(network, batch):
+            output = self._forward(network, batch.select(sequences) if sequences else _FILLER)[:outputs]
+            columns = columns or [torch.zeros(len(batch.response_ids_T), *part.shape[1:]) for part in output]
+            if sequences:
+                for column, part in zip(columns, output, strict=True):
+                    column[batch.tokens_of(sequences)] = part.float().cpu()
+        for module in sharded_modules(network):
+            module.reshard()
+        return columns
+
+    def update(self, batch: Batch, loss_function: LossFunction, lr: float) -> UpdateResult:
+        """One optimizer step on the gradient of the loss, summed over all ranks' micro-batches."""
+        terms: dict[str, Any] = defaultdict(float)
+        token_sums: dict[str, Any] = defaultdict(float)
+        passes = self._passes(self.network, batch)
+        root: Any = self.network
+        for number, sequences in enumerate(passes, start=1):
+            if self._world.size == 1:  # with nothing to exchange, weights and gradients stay where they are
+                root.set_requires_gradient_sync(number == len(passes))
+                root.set_reshard_after_backward(number == len(passes))
+            if not sequences:
+                (self._forward(self.network, _FILLER)[0].sum() * 0).backward()
+                continue
+            micro_batch = batch.select(sequences)
+            output = self._forward(self.network, micro_batch)
+            micro_batch = micro_batch.to(self._world.torch_device)
+            loss = loss_function(output, micro_batch)
+            loss.total.backward()
+            for name, term in loss.terms.items():
+                terms[name] += term.detach()
+            for name, values_T in loss.per_token.items():
+                token_sums[name] += (values_T.detach() * micro_batch.trained_T).sum()
+        return UpdateResult(self._step(lr), _floats(terms), _floats(token_sums), int(batch.trained_T.sum()))
+
+    def _step(self, lr: float) -> float:
+        parameters = list(self.network.parameters())
+        norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+        assert isinstance(norm, DTensor)
+        norm = norm.full_tensor()
+        if math.isfinite(grad_norm := norm.item()):
+            if self._max_grad_norm is not None and grad_norm > self._max_grad_norm:
+                shards = [p.grad.to_local() for p in parameters if isinstance(p.grad, DTensor)]
+                torch._foreach_mul_(shards, self._max_grad_norm / (grad_norm + 1e-6))
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return grad_norm
+
+    def model_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The transformers model's parameters by its own names, gathered one at a time."""
+        for name, parameter in self.network.model.named_parameters():
+            yield name, parameter.detach().full_tensor()
+
+    def _passes(self, network: Network, batch: Batch) -> list[list[int]]:
+        """This rank's micro-batches, then empty ones up to the most that any rank has, and at least one."""
+        micro_batches = network.micro_batches(batch, self._budget_tokens)
+        count = max(1, *self._world.gather(len(micro_batches)))
+        return micro_batches + [[]] * (count - len(micro_batches))
+
+    def _forward(self, network: Network, batch: Batch) -> Any:
+        """The network's output with a row for every response token."""
+        device = self._world.torch_device
+        output = network(network.layout(batch, device))
+        if batch.trained_T.all():
+            return output
+        rows = batch.trained_T.nonzero()[:, 0].to(device)
+        tokens = len(batch.trained_T)
+        return type(output)(*(part.new_zeros(tokens, *part.shape[1:]).index_copy(0, rows, part) for part in output))
+
+
+def _floats(sums: dict[str, Any]) -> dict[str, float]:
+    return {name: float(value) for name, value in sums.items()}

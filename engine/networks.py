@@ -1,0 +1,157 @@
+"""A transformers model with a policy, value or reward head: the module that an engine shards and runs."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from engine.attention import Declined, use_fast_attention
+from engine.layout import Layout, packed_layout, padded_layout
+from engine.logits import ChunkedHead, LogitTransform, log_probs_and_entropy
+from engine.pretrained import Pretrained, plain_attention
+from framework import packing
+from framework.batch import Batch
+from framework.losses import PolicyOutput, ValueOutput
+
+
+@dataclass(frozen=True)
+class Path:
+    """Which parts of a network are on the fast path."""
+
+    packed: bool = False  # our attention over unpadded tokens and shared prompts; else the model's own, padded
+    chunked_head: bool = False  # our head on the trained positions; else the model's own logits
+    eager: bool = False  # the model's own attention in its simplest form, for the probe to compare with
+
+
+class Network(nn.Module, ABC):
+    """Maps a layout to a named tuple of tensors, each with a row per trained token. The first is the role's result."""
+
+    fast_parts: ClassVar[tuple[str, ...]] = ("packed",)
+    must_be_causal: ClassVar[bool] = True
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.path = Path()
+        self._plain_attention = plain_attention(model)
+
+    @abstractmethod
+    def initial_weights(self, stored: Any) -> dict[str, Tensor]:
+        """By parameter name, from the model as it was read."""
+
+    def take(self, path: Path) -> None:
+        if path.packed:
+            use_fast_attention(self.model)
+        else:
+            self.model.set_attn_implementation("eager" if path.eager else self._plain_attention)
+        self.path = path
+
+    def micro_batches(self, batch: Batch, budget_tokens: int) -> list[list[int]]:
+        return (packing.pack if self.path.packed else packing.pack_padded)(batch, budget_tokens)
+
+    def layout(self, batch: Batch, device: torch.device) -> Layout:
+        return (packed_layout if self.path.packed else padded_layout)(batch, device)
+
+    def _hidden(self, layout: Layout) -> Tensor:
+        return layout.scored(_backbone(self.model)(**layout.inputs | {"use_cache": False}).last_hidden_state)
+
+
+def _backbone(model: Any) -> Any:
+    return model.base_model if model.base_model is not model else model.get_decoder()
+
+
+def _named(prefix: str, module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters(prefix, remove_duplicate=False))
+
+
+class Policy(Network):
+    """Log-probs of the response tokens, and entropies, at the sampling temperature."""
+
+    fast_parts = ("chunked_head", "packed")
+
+    def __init__(self, pretrained: Pretrained, dtype: torch.dtype, *, temperature: float, chunk_logits: int) -> None:
+        super().__init__(pretrained.skeleton(dtype))
+        self._transform = LogitTransform.of(self.model.config.get_text_config(), temperature)
+        self._chunk_logits = chunk_logits
+
+    def initial_weights(self, stored: Any) -> dict[str, Tensor]:
+        return _named("model", stored)
+
+    def take(self, path: Path) -> None:
+        if path.chunked_head and type(self.model.get_output_embeddings()) is not nn.Linear:
+            raise Declined("its output layer is not a plain linear one")
+        super().take(path)
+
+    def forward(self, layout: Layout) -> PolicyOutput:
+        if not self.path.chunked_head:
+            logits = layout.scored(self.model(**layout.inputs | {"use_cache": False}).logits)
+            return PolicyOutput(*log_probs_and_entropy(logits.float() / self._transform.temperature, layout.targets_N))
+        head = self.model.get_output_embeddings()
+        arguments = (head.weight, head.bias, layout.targets_N, self._transform, self._chunk_logits)
+        return PolicyOutput(*ChunkedHead.apply(self._hidden(layout), *arguments))
+
+
+class Value(Network):
+    """A value for the state before each response token. The head starts at 0, or as a reward model's own."""
+
+    def __init__(self, pretrained: Pretrained, dtype: torch.dtype) -> None:
+        model = pretrained.skeleton(dtype)
+        super().__init__(_backbone(model))
+        old_head = getattr(model, "score", None) or model.get_output_embeddings()
+        width = getattr(old_head, "in_features", None) or model.config.get_text_config().hidden_size
+        self.head = nn.Linear(width, 1, device="meta", dtype=dtype)
+
+    def initial_weights(self, stored: Any) -> dict[str, Tensor]:
+        weights = _named("model", _backbone(stored))
+        weights |= {"head.weight": torch.zeros(self.head.weight.shape), "head.bias": torch.zeros(1)}
+        if isinstance(score := getattr(stored, "score", None), nn.Linear) and score.out_features == 1:
+            weights |= _named("head", score)
+        return weights
+
+    def forward(self, layout: Layout) -> ValueOutput:
+        hidden = self._hidden(layout)
+        # In fp32: advantages are small differences between neighbouring values.
+        return ValueOutput(hidden.float() @ self.head.weight[0].float() + self.head.bias.float(), hidden)
+
+
+class ClassifierOutput(NamedTuple):
+    logits_SL: Tensor
+
+
+class Classifier(Network):
+    """A sequence classifier's logits for each text. A text is a prompt with a placeholder for its response."""
+
+    must_be_causal = False
+
+    def __init__(self, pretrained: Pretrained, dtype: torch.dtype) -> None:
+        super().__init__(pretrained.skeleton(dtype))
+        self._pad_id = self.model.config.get_text_config().pad_token_id
+
+    def initial_weights(self, stored: Any) -> dict[str, Tensor]:
+        return _named("model", stored)
+
+    def take(self, path: Path) -> None:
+        if path.packed and not hasattr(self.model, "score"):
+            raise Declined("it is not a causal model with a score layer")
+        super().take(path)
+
+    def micro_batches(self, batch: Batch, budget_tokens: int) -> list[list[int]]:
+        can_batch = self.path.packed or self._pad_id is not None
+        return super().micro_batches(batch, budget_tokens if can_batch else 1)
+
+    def layout(self, batch: Batch, device: torch.device) -> Layout:
+        if not self.path.packed:
+            return padded_layout(batch, device, self._pad_id or 0)
+        # transformers reads the score at the last token that isn't the pad token, which may also be the end token.
+        texts = [text.tolist() for text in batch.prompts()]
+        for text in texts:
+            while len(text) > 1 and text[-1] == self._pad_id:
+                text.pop()
+        stripped = Batch.of(texts, [[[0]]] * len(texts))
+        return packed_layout(replace(stripped, prompt_of_S=batch.prompt_of_S), device)
+
+    def forward(self, layout: Layout) -> ClassifierOutput:
+        logits = self.model.score(self._hidden(layout)) if self.path.packed else self.model(**layout.inputs).logits
+        return ClassifierOutput(logits.float())

@@ -1,0 +1,76 @@
+"""Reading and writing transformers' model folders."""
+
+import copy
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from framework.errors import InputError
+from framework.sources import ModelSource
+
+
+class Pretrained:
+    """A model's files. Weights that are stored as the model uses them are mapped, and read only when touched."""
+
+    def __init__(self, source: ModelSource, *, classifier: bool = False) -> None:
+        self.source = source
+        self._auto = (
+            transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+        )
+        config = source.config()
+        config.dtype = None  # take the weights' own, so that nothing is converted
+        with source.reading("weights as a sequence classifier" if classifier else "weights as a causal language model"):
+            self.stored, report = self._auto.from_pretrained(
+                source.folder,
+                config=config,
+                dtype="auto",
+                output_loading_info=True,
+                trust_remote_code=source.trust_remote_code,
+                use_kernels=False,  # they are code from the Hub
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(
+                f"{source} lacks {len(missing)} of its weights, such as {missing[0]}. They would be random."
+            )
+
+    def skeleton(self, dtype: torch.dtype) -> Any:
+        """The model as if loaded in `dtype`, without dropout: parameters on the meta device, buffers on the host."""
+        with torch.device("meta"):
+            model = self._auto.from_config(
+                copy.deepcopy(self.stored.config), dtype=dtype, trust_remote_code=self.source.trust_remote_code
+            )
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        # Buffers that aren't in the files are computed anew, because `stored` has rounded them to the files' dtype.
+        model.initialize_weights()
+        in_files = self.stored.state_dict()
+        for name, buffer in model.named_buffers():
+            if name in in_files:
+                buffer.copy_(in_files[name])
+        return model.eval()
+
+    def save_with(self, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+        """Write the model with these parameters, each in the dtype that the source has it in."""
+        for name, weight in weights:
+            parameter = self.stored.get_parameter(name)
+            parameter.data = weight.to("cpu", parameter.dtype, copy=True)
+        # transformers refuses to save many generation configs that it loads, so that file is copied.
+        self.stored.generation_config = transformers.GenerationConfig(
+            **{name: getattr(self.stored.generation_config, name) for name in ("bos_token_id", "eos_token_id")}
+        )
+        self.stored.save_pretrained(folder)
+        if (generation := self.source.folder / "generation_config.json").is_file():
+            shutil.copyfile(generation, folder / generation.name)
+
+
+def plain_attention(model: Any) -> str:
+    """The implementation for the plain path, of a model that still has its default."""
+    config = model.config.get_text_config()
+    has_softcap = getattr(config, "attn_logit_softcapping", None)  # which transformers' SDPA may drop silently
+    return "eager" if has_softcap else config._attn_implementation

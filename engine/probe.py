@@ -1,0 +1,101 @@
+"""The start-up probe: a part of the fast path is used only if it gives what the model's eager forward pass gives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.attention import Declined
+from engine.networks import Network, Path
+from engine.world import World
+from framework.batch import Batch
+from framework.errors import InputError, brief
+from framework.sources import ModelSource
+
+# The mean difference allowed, as a share of how much the expected numbers vary from token to token.
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+_PART_NAMES = {"packed": "attention", "chunked_head": "output head"}
+
+
+def probe_tokens(config: Any, lengths: Sequence[int]) -> list[list[int]]:
+    generator = torch.Generator().manual_seed(0)
+    vocabulary = min(config.get_text_config().vocab_size, 2000)  # low ids are common tokens, with tame activations
+    return [torch.randint(vocabulary // 8, vocabulary, (n,), generator=generator).tolist() for n in lengths]
+
+
+def require_close(found: Tensor, expected: Tensor, dtype: torch.dtype, *, strictness: float = 1.0) -> None:
+    found, expected = found.float(), expected.float()
+    spread = (expected - expected.mean(0)).abs().mean() + 0.01 * expected.abs().mean()
+    difference = (found - expected).abs().mean()
+    if not difference <= _TOLERANCE[dtype] / strictness * spread:  # written so that NaN fails
+        raise Declined(f"it differs from the model's eager forward pass by {difference:.2g} on average")
+
+
+def objection(world: World, trial: Callable[[], None]) -> str | None:
+    """Run the trial on every rank. Returns the first rank's reason for failing, so that all decide alike."""
+    reason = None
+    try:
+        trial()
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Declined as error:
+        reason = str(error)
+    except Exception as error:  # a model that can't take our inputs fails in its own way
+        reason = f"it raised {brief(error)}"
+    return next(filter(None, world.gather(reason)), None)
+
+
+def probed_network(
+    build: Callable[[], Network],
+    infer: Callable[[Network, Batch], Sequence[Tensor]],
+    source: ModelSource,
+    world: World,
+    dtype: torch.dtype,
+    fast_path: bool,
+) -> tuple[Network, list[str]]:
+    """A network on the fastest path that passes, and a note for each part that stays on the plain one."""
+    network = build()
+    if network.must_be_causal:
+        # Shared prompts, unequal lengths, and a response with no input of its own.
+        first, second, *responses = probe_tokens(network.model.config, [7, 4, 6, 3, 1, 5, 2])
+        batch = Batch.of([first, second], [responses[:3], responses[3:]])
+    else:
+        batch = Batch.of(probe_tokens(network.model.config, [7, 4, 9, 3, 5, 6]), [[[0]]] * 6)
+    network.take(Path(eager=True))
+    expected = infer(network, batch)
+    if not all(tensor.isfinite().all() for tensor in expected):
+        raise InputError(f"{source} gives numbers that are not finite. Its weights may be damaged.")
+    if network.must_be_causal and objection(world, lambda: _require_causal(expected[1], batch, dtype)):
+        raise InputError(f"{source} is not a causal language model: its output depends on later tokens.")
+
+    path, notes, interrupted = Path(), [], False
+
+    def attempt(part: str) -> None:
+        nonlocal interrupted
+        # The head is compared under the same attention as `expected` had, which leaves little room for rounding.
+        alone = part == "chunked_head"
+        network.take(Path(chunked_head=True, eager=True) if alone else replace(path, packed=True))
+        interrupted = True
+        found = infer(network, batch)
+        interrupted = False
+        for ours, theirs in zip(found, expected, strict=True):
+            require_close(ours, theirs, dtype, strictness=4.0 if alone else 1.0)
+
+    for part in network.fast_parts if fast_path else ():
+        if (reason := objection(world, lambda: attempt(part))) is None:  # noqa: B023 (called at once)
+            path = replace(path, **{part: True})
+            continue
+        notes.append(f"plain {_PART_NAMES[part]}, because {reason}")
+        if any(world.gather(interrupted)):  # FSDP2 does not recover from a forward pass that raised
+            network, interrupted = build(), False
+    network.take(path)
+    return network, notes
+
+
+def _require_causal(states: Tensor, batch: Batch, dtype: torch.dtype) -> None:
+    """Responses to one prompt start from the same state, whatever follows."""
+    firsts = states[[int(batch.tokens_of([sequence])[0]) for sequence in batch.groups()[0]]].float()
+    if (firsts - firsts[0]).abs().mean() > _TOLERANCE[dtype] * (states.float().std(0).mean() + 1e-2):
+        raise Declined("not causal")

@@ -1,0 +1,31 @@
+"""Looking up a device by name, and an engine by (strategy, device)."""
+
+from engine.devices import CPU, CUDA, NPU, XPU, Device
+from engine.fsdp import FsdpEngine
+from framework.errors import InputError, suggest
+
+_DEVICES: dict[str, Device] = {}
+_ENGINES: dict[tuple[str, str], type[FsdpEngine]] = {}
+
+
+def register_device(device: Device) -> None:
+    """Make `cluster.device=<device.name>` work, with the FSDP2 engine. A known name is replaced."""
+    _DEVICES[device.name] = device
+    _ENGINES["fsdp2", device.name] = FsdpEngine
+
+
+def find_device(name: str) -> Device:
+    """For `auto`, the last registered one that this machine has."""
+    if name == "auto":
+        return next(device for device in reversed(_DEVICES.values()) if device.count())
+    if name not in _DEVICES:
+        raise InputError(f"cluster.device={name} is not auto or one of {', '.join(_DEVICES)}.{suggest(name, _DEVICES)}")
+    return _DEVICES[name]
+
+
+def find_engine(strategy: str, device: Device) -> type[FsdpEngine]:
+    return _ENGINES[strategy, device.name]
+
+
+for _device in (CPU, NPU, XPU, CUDA):
+    register_device(_device)

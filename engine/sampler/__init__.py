@@ -1,0 +1,1 @@
+"""Sampling responses on one device, from unsharded weights and without collectives."""

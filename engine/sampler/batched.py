@@ -1,0 +1,150 @@
+"""Continuous batching: finished sequences leave the batch, and waiting ones take their slots."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.attention import fast_inputs
+from engine.sampler.cache import Prefill, SlotCache
+from engine.sampler.tokens import Response, choose
+from framework.errors import InputError
+from framework.sampling import Request, SamplingParams
+
+_PREFILL_TOKENS = 4096
+_LOGIT_COPIES = 6  # rows of fp32 logits that a sequence has alive while its token is chosen
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    prompt_tokens: int
+    seed: int
+    response: Response
+
+
+class _Prefilled(NamedTuple):
+    states: tuple[Tensor, ...]
+    logits_V: Tensor
+    sequences: deque[_Sequence]  # those that have no slot yet
+
+
+class BatchedDecoding:
+    """One call's decoding. Each prompt is computed once, and kept until its last sample has a slot."""
+
+    def __init__(
+        self,
+        model: Any,
+        requests: Sequence[Request],
+        responses: list[list[Response]],
+        params: SamplingParams,
+        budget_bytes: int,
+        tokens_between_syncs: int,
+    ) -> None:
+        self._model, self._device, self._params = model, model.device, params
+        self._tokens_between_syncs = tokens_between_syncs
+        self._waiting = deque(
+            (
+                request,
+                deque(_Sequence(len(request.prompt_ids), *pair) for pair in zip(request.seeds, group, strict=True)),
+            )
+            for request, group in zip(requests, responses, strict=True)
+        )
+        self._prefilled: deque[_Prefilled] = deque()
+        self._running: list[_Sequence] = []  # by slot
+
+        self._prefill(1)  # which also shows what the model caches per token
+        states, logits, _ = self._prefilled[0]
+        tokens = max(len(request.prompt_ids) for request in requests) + params.max_new_tokens
+        slot_bytes = tokens * sum(state[:, 0].nbytes for state in states) + _LOGIT_COPIES * 4 * len(logits)
+        if slot_bytes > budget_bytes:
+            raise InputError(
+                f"One sequence of {tokens} tokens needs {slot_bytes / 2**30:.3g} GiB to decode, and rollout.cache_gib "
+                f"allows {budget_bytes / 2**30:.3g}. Raise it, or lower rollout.max_new_tokens."
+            )
+        self._slots = min(budget_bytes // slot_bytes, sum(len(request.seeds) for request in requests))
+        self._cache = SlotCache(states, self._slots, tokens)
+
+    def run(self) -> None:
+        logits = self._admit()
+        while self._running:
+            last_tokens = self._retire(self._decode(torch.cat(logits)))
+            logits = []
+            if self._running:
+                positions = [sequence.prompt_tokens + len(sequence.response.ids) - 1 for sequence in self._running]
+                logits.append(self._forward(last_tokens, self._longs(positions), max(positions) + 1))
+            logits += self._admit()
+
+    def _admit(self) -> list[Tensor]:
+        """Fill the free slots. Returns the newcomers' first logits."""
+        logits = []
+        while (free := self._slots - len(self._running)) and (self._prefilled or self._waiting):
+            if not self._prefilled:
+                self._prefill(free)
+            states, logits_V, sequences = self._prefilled[0]
+            count = min(free, len(sequences))
+            self._cache.place(states, slice(len(self._running), len(self._running) + count))
+            self._running += [sequences.popleft() for _ in range(count)]
+            logits.append(logits_V.expand(count, -1))
+            if not sequences:
+                self._prefilled.popleft()
+        return logits
+
+    def _prefill(self, sequences_wanted: int) -> None:
+        prompts: list[list[int]] = []
+        groups = []
+        while self._waiting and sequences_wanted > 0 and sum(map(len, prompts)) < _PREFILL_TOKENS:
+            request, sequences = self._waiting.popleft()
+            prompts.append(request.prompt_ids)
+            groups.append(sequences)
+            sequences_wanted -= len(sequences)
+        lengths = [len(prompt) for prompt in prompts]
+        ids = self._longs([token for prompt in prompts for token in prompt])
+        positions = self._longs([position for length in lengths for position in range(length)])
+        prefill = Prefill(lengths)
+        ends = self._longs(lengths).cumsum(0) - 1
+        logits = self._model(**fast_inputs(ids[None], positions[None], prefill), logits_to_keep=ends).logits[0]
+        self._prefilled += [_Prefilled(*parts) for parts in zip(prefill.per_prompt(), logits, groups, strict=True)]
+
+    def _decode(self, logits_BV: Tensor) -> Tensor:
+        """Draw a few tokens for every running sequence, and only then read them. Returns each one's last."""
+        running, limit = self._running, self._params.max_new_tokens
+        written = [len(sequence.response.ids) for sequence in running]
+        seeds, prompt_tokens, index = self._longs(
+            [[s.seed for s in running], [s.prompt_tokens for s in running], written]
+        )
+        longest = max(sequence.prompt_tokens + len(sequence.response.ids) for sequence in running)
+        drawn = [choose(logits_BV, seeds, index, self._params)]
+        for step in range(1, min(self._tokens_between_syncs, limit - min(written))):
+            # A sequence that has reached the limit runs on in its last position until the host sees that.
+            positions = prompt_tokens + (index + step - 1).clamp(max=limit - 1)
+            logits_BV = self._forward(drawn[-1][0], positions, longest + step)
+            drawn.append(choose(logits_BV, seeds, index + step, self._params))
+        tokens, log_probs = (torch.stack(column, 1) for column in zip(*drawn, strict=True))
+        for sequence, ids, values in zip(running, tokens.tolist(), log_probs.tolist(), strict=True):
+            sequence.response.extend(ids, values)
+        return tokens[:, -1]
+
+    def _retire(self, last_tokens_B: Tensor) -> Tensor:
+        """Drop finished sequences, moving the last live ones into the gaps. Returns the tokens in the new order."""
+        live = [slot for slot, sequence in enumerate(self._running) if sequence.response.completion is None]
+        if len(live) == len(self._running):
+            return last_tokens_B
+        gaps = sorted(set(range(len(live))) - set(live))
+        movers = live[len(live) - len(gaps) :]
+        moved_to = dict(zip(gaps, movers, strict=True))
+        order = [moved_to.get(slot, slot) for slot in range(len(live))]
+        if gaps:
+            tokens = max(self._running[slot].prompt_tokens + len(self._running[slot].response.ids) for slot in movers)
+            self._cache.move(self._longs(movers), self._longs(gaps), tokens)
+        self._running = [self._running[slot] for slot in order]
+        return last_tokens_B[self._longs(order)]
+
+    def _forward(self, tokens_B: Tensor, positions_B: Tensor, longest: int) -> Tensor:
+        inputs = fast_inputs(tokens_B[:, None], positions_B[:, None], self._cache.step(positions_B, longest))
+        return self._model(**inputs).logits[:, 0]
+
+    def _longs(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self._device)

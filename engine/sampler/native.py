@@ -1,0 +1,89 @@
+"""The native sampler: token ids in, token ids and log-probs out, on any device."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from engine.attention import use_fast_attention
+from engine.pretrained import Pretrained, plain_attention
+from engine.probe import objection, probe_tokens, require_close
+from engine.sampler.batched import BatchedDecoding
+from engine.sampler.plain import decode_plainly
+from engine.sampler.tokens import Response
+from engine.world import World
+from framework.errors import InputError
+from framework.sampling import Completion, Request, SamplingParams
+
+
+class NativeSampler:
+    """Holds a whole copy of the model in the compute dtype. Only its construction involves other ranks."""
+
+    def __init__(
+        self, world: World, pretrained: Pretrained, dtype: torch.dtype, cache_bytes: int | None, fast_path: bool
+    ) -> None:
+        self._world, self._cache_bytes = world, cache_bytes
+        self._tokenizer = pretrained.source.tokenizer()
+        self.model = model = pretrained.skeleton(dtype).requires_grad_(False)
+        needed, free = (
+            sum(p.numel() * dtype.itemsize for p in model.parameters()),
+            min(world.gather(world.free_bytes())),
+        )
+        if needed > free:
+            raise InputError(
+                f"The native sampler needs a whole copy of {pretrained.source} on each device: {needed / 2**30:.1f} GiB, "
+                f"with {free / 2**30:.1f} free. A model of this size needs tensor-parallel sampling with vLLM, which "
+                "this version of Windlass does not have."
+            )
+        for parameter in model.parameters():  # in place, which keeps tied weights tied
+            empty = torch.empty_like(parameter, dtype=dtype, device=world.torch_device)
+            torch.utils.swap_tensors(parameter, torch.nn.Parameter(empty, requires_grad=False))
+        model.to(world.torch_device)
+        self.load_weights(pretrained.stored.named_parameters())
+
+        own_attention = plain_attention(model)
+        self.batched = True
+        reason = objection(world, lambda: self._probe(dtype)) if fast_path else None
+        self.batched = fast_path and reason is None
+        self.notes = [f"plain decoding, because {reason}"] if reason else []
+        if not self.batched:
+            model.set_attn_implementation(own_attention)
+
+    @torch.no_grad()
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """No cache outlives a call to `generate`, so there is none to reset."""
+        for name, weight in weights:
+            self.model.get_parameter(name).copy_(weight)
+        self._world.device.synchronize()
+
+    def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
+        return self._generate(requests, params, self._cache_bytes or self._world.free_bytes() // 2)
+
+    @torch.inference_mode()
+    def _generate(self, requests: Sequence[Request], params: SamplingParams, budget: int) -> list[list[Completion]]:
+        responses = [[Response(params, self._tokenizer) for _ in request.seeds] for request in requests]
+        if self.batched and requests:
+            BatchedDecoding(
+                self.model, requests, responses, params, budget, self._world.device.tokens_between_syncs
+            ).run()
+        else:
+            for request, group in zip(requests, responses, strict=True):
+                decode_plainly(self.model, request, group, params)
+        return [[response.finished() for response in group] for group in responses]
+
+    @torch.inference_mode()
+    def _probe(self, dtype: torch.dtype) -> None:
+        """Decode on the fast path, and compare the log-probs with the eager forward pass of each sequence alone."""
+        prompts = probe_tokens(self.model.config, [3, 8, 5])
+        requests = [Request(prompt, [seed]) for seed, prompt in enumerate(prompts)]
+        use_fast_attention(self.model)
+        groups = self._generate(requests, SamplingParams(max_new_tokens=5), self._world.free_bytes())
+        self.model.set_attn_implementation("eager")
+        expected = []
+        for prompt, (completion,) in zip(prompts, groups, strict=True):
+            ids = torch.tensor(prompt + completion.ids, device=self.model.device)
+            logits = self.model(ids[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
+            expected.append(logits.float().log_softmax(-1).gather(1, ids[len(prompt) :, None])[:, 0].cpu())
+        found = torch.tensor([log_prob for (completion,) in groups for log_prob in completion.log_probs])
+        require_close(found, torch.cat(expected), dtype)
+        use_fast_attention(self.model)

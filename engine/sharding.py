@@ -1,0 +1,63 @@
+"""Applying FSDP2 to a network from outside, and filling each rank's shards."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed._composable import checkpoint
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from engine.networks import Network
+from engine.world import World
+
+
+def shard(network: Network, world: World, dtype: torch.dtype, *, trainable: bool, checkpointing: bool) -> None:
+    """Shard a network whose parameters are on the meta device: in fp32 if it is trained, else in `dtype`."""
+    for parameter in network.parameters():
+        parameter.data = parameter.data.to(torch.float32 if trainable else dtype)
+    network.requires_grad_(trainable)
+    # The model casts its own activations, and keeps some in fp32 on purpose.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for block in _blocks(network.model):
+        if checkpointing:  # torch's, because transformers' own works only in training mode, with dropout
+            checkpoint(block)
+        fully_shard(block, mesh=world.mesh, mp_policy=policy, reshard_after_forward=world.size > 1 or not trainable)
+    fully_shard(network, mesh=world.mesh, mp_policy=policy, reshard_after_forward=False)
+    # Losses are already divided by a count over all ranks, so gradients are summed. XCCL's AVG can also divide twice
+    # (intel/torch-xpu-ops 3020). Neither setter is recursive.
+    for module in sharded_modules(network):
+        module.set_force_sum_reduction_for_comms(True)
+        module.set_gradient_divide_factor(1.0)
+
+
+def _blocks(model: Any) -> list[nn.Module]:
+    """The text model's repeated layers. All else, tied embeddings included, is sharded with the root."""
+    names = set(model._no_split_modules or ())
+
+    def search(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            if isinstance(module, nn.ModuleList) and (type(child).__name__ in names or not names):
+                yield child
+            else:
+                yield from search(child)
+
+    return list(search(model.get_decoder() if model.config.get_text_config() is not model.config else model))
+
+
+def sharded_modules(network: nn.Module) -> list[Any]:
+    return [module for module in network.modules() if isinstance(module, FSDPModule)]
+
+
+@torch.no_grad()
+def fill(network: Network, weights: dict[str, Tensor], world: World) -> None:
+    """Allocate this rank's shards and copy into each its rows of the weight. No other rows are read."""
+    buffers = dict(network.named_buffers(remove_duplicate=False))
+    network.to_empty(device=world.torch_device)
+    for name, buffer in buffers.items():
+        network.get_buffer(name).copy_(buffer)
+    for name, parameter in network.named_parameters():
+        assert isinstance(parameter, DTensor)
+        rows = -(-len(parameter) // world.size)
+        parameter.to_local().copy_(weights[name][world.rank * rows : (world.rank + 1) * rows])
