@@ -1,0 +1,61 @@
+"""From Hydra overrides to checked settings."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import hydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from framework.errors import InputError, suggest
+from framework.settings import Settings, parse_settings, setting_keys, unknown_key
+
+_HERE = Path(__file__).resolve().parent
+CONFIG_DIR = _HERE / "config" if (_HERE / "config").is_dir() else _HERE.parent / "config"  # in a wheel, in a clone
+_FREE_FORM = "model.chat_template_kwargs."
+
+
+def checked_override(text: str) -> str:
+    """Refuse an override that names no setting. A template argument gets the `++` that Hydra wants for a new key."""
+    if "=" not in text and not text.startswith("~"):
+        raise InputError(f"{text!r} is not key=value. See --help.")
+    try:
+        override = OverridesParser.create().parse_override(text)
+    except HydraException:
+        key = text.partition("=")[0]
+        raise InputError(
+            f"Hydra cannot parse {text!r}. Text with punctuation needs two pairs of quotes: \"{key}='some, text'\"."
+        ) from None
+    key = override.key_or_group
+    if key.startswith(_FREE_FORM):
+        return text if text.startswith(("+", "~")) else f"++{text}"
+    is_group = "." not in key and override.is_add()  # may be a group in a --config-dir
+    if not (key in ("recipe", *setting_keys()) or key.startswith("hydra") or is_group):
+        raise InputError(unknown_key(key))
+    return text
+
+
+@contextmanager
+def config_errors() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        name, options = (error.missing_cfg_file or "").rpartition("/")[2], error.options or []
+        choices = f" The choices are {', '.join(options)}.{suggest(name, options)}" if options else ""
+        raise InputError(f"There is no config called {error.missing_cfg_file}.{choices}") from None
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise InputError(f"{error}\n{error.__cause__ or ''}".strip()) from None
+
+
+def settings_from(config: DictConfig) -> Settings:
+    with config_errors():
+        return parse_settings(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+
+
+def compose(overrides: Sequence[str]) -> Settings:
+    with config_errors(), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+        return settings_from(hydra.compose("config", [checked_override(text) for text in overrides]))

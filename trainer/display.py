@@ -1,0 +1,95 @@
+"""What a run shows: a line per step, with a progress bar below on a terminal."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from trainer.experience import Sample
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_STEP_COLUMNS = {
+    "critic/score/mean": "score {:.3f}",
+    "response_length/mean": "length {:.1f}",
+    "actor/kl_loss": "KL {:.4f}",
+    "actor/reward_kl_penalty": "KL {:.4f}",
+    "actor/entropy": "entropy {:.2f}",
+    "actor/grad_norm": "grad norm {:.2f}",
+    "timing_s/step": "{:.1f} s",
+}
+_EXAMPLES = 4
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal: control characters other than newline and tab are spelled out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _excerpt(text: str) -> str:
+    text = text.replace("\n", "\\n")
+    return text if len(text) <= 200 else f"{text[:120]} [...] {text[-70:]}"
+
+
+class Display(logging.Handler):
+    """While open, it also prints what the rest of Windlass logs."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self._console = Console(soft_wrap=True)
+        columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "elapsed,", TimeRemainingColumn(), "left")
+        self._progress = Progress(
+            *columns,
+            console=self._console,
+            transient=True,
+            refresh_per_second=1,
+            speed_estimate_period=3600,
+            disable=not self._console.is_terminal,
+        )
+
+    @contextmanager
+    def open(self) -> Iterator["Display"]:
+        logger = logging.getLogger("windlass")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(self)
+        try:
+            yield self
+        finally:
+            logger.removeHandler(self)
+            if self._progress.live.is_started:
+                self._progress.stop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        self.line(("Warning: " if is_warning else "") + record.getMessage(), "yellow" if is_warning else "")
+
+    def line(self, text: str, style: str = "") -> None:
+        encoding = self._console.encoding
+        self._console.print(Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style))
+
+    def begin(self, total_steps: int) -> None:
+        self._total_steps = total_steps
+        self._task = self._progress.add_task("", total=total_steps)
+        self._progress.start()
+
+    def step(self, step: int, metrics: Mapping[str, float]) -> None:
+        if parts := [pattern.format(metrics[name]) for name, pattern in _STEP_COLUMNS.items() if name in metrics]:
+            self.line("  ".join([f"step {step:>{len(str(self._total_steps))}}/{self._total_steps}", *parts]))
+        if "val/score" in metrics:
+            self.line(f"validation at step {step}: val/score {metrics['val/score']:.3f}", "bold")
+        self._progress.update(self._task, completed=step)
+
+    def before_and_after(self, before: Sequence["Sample"], after: Sequence["Sample"]) -> None:
+        """The first sample of each of the first validation prompts."""
+        pairs = [(old, new) for old, new in zip(before, after, strict=True) if old.index == 0]
+        for old, new in pairs[:_EXAMPLES]:
+            messages = old.prompt.messages
+            self.line(f"\n{_excerpt(messages[-1].get('content', '') if messages else old.prompt.text)}", "bold")
+            for label, sample in (("before", old), ("after ", new)):
+                score = "skipped" if sample.score is None else f"{sample.score:.2f}"
+                self.line(f"  {label} ({score}): {_excerpt(sample.text)}")

@@ -1,0 +1,108 @@
+"""The step of the online recipes, and their validation."""
+
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+
+from torch import Tensor
+
+from framework.advantages import ADVANTAGES
+from framework.batch import Batch, given
+from framework.kl import kl_estimate, next_kl_coef
+from framework.losses import actor_loss, critic_loss, moves_actor, moves_critic
+from framework.metrics import Metrics, experience_metrics, timed
+from framework.sampling import SamplingParams
+from framework.settings import Settings
+from trainer.experience import Experience, Sample, sample_metrics, to_batch
+from trainer.learner import Learner
+
+
+class OnlineRecipe:
+    """PPO, GRPO and their relatives, which differ only in the advantage and the loss that the settings name."""
+
+    def __init__(self, settings: Settings, experience: Experience, total_steps: int) -> None:
+        self._settings, self._experience, self._roles = settings, experience, experience.roles
+        algorithm, rollout = settings.algorithm, settings.rollout
+        self._params = SamplingParams(
+            rollout.max_new_tokens,
+            rollout.temperature,
+            rollout.top_p,
+            rollout.top_k,
+            experience.inputs.end_ids,
+            rollout.stop,
+        )
+        self._kl_coef = algorithm.kl_reward_coef
+        common = (algorithm.loss_aggregation, total_steps, settings.run.max_skipped_updates)
+        self._actor = Learner(
+            self._roles.actor, settings.actor, partial(actor_loss, algorithm), partial(moves_actor, algorithm), *common
+        )
+        self._critic = None
+        if self._roles.critic is not None:
+            loss = partial(critic_loss, algorithm)
+            self._critic = Learner(self._roles.critic, settings.critic, loss, moves_critic, *common)
+
+    def step(self, step: int, rows: list[int]) -> tuple[list[Sample], Metrics]:
+        roles, algorithm = self._roles, self._settings.algorithm
+        metrics: Metrics = {}
+        prompts = {row: self._experience.inputs.train[row] for row in rows}
+        with timed(metrics, "gen"):
+            samples = self._experience.generate(prompts, self._settings.rollout.samples_per_prompt, self._params, step)
+        with timed(metrics, "reward"):
+            samples, reward_metrics = self._experience.score(samples)
+        metrics |= reward_metrics | sample_metrics(samples)
+        batch, rewards_T = to_batch(samples, algorithm)
+        if not len(batch):  # the reward function failed on every sample, and the user chose to skip those
+            return samples, metrics
+
+        if algorithm.kl_reward_coef or not self._actor.updates_once(batch):
+            with timed(metrics, "old_log_prob"):
+                batch = replace(batch, old_log_probs_T=roles.actor.infer(batch))
+        if roles.reference is not None:
+            with timed(metrics, "ref"):
+                batch = replace(batch, ref_log_probs_T=roles.reference.infer(batch))
+        if roles.critic is not None:
+            with timed(metrics, "values"):
+                batch = replace(batch, values_T=roles.critic.infer(batch))
+
+        with timed(metrics, "adv"):
+            if algorithm.kl_reward_coef:
+                rewards_T = rewards_T - self._kl_penalty(batch, metrics)
+            advantages_T, returns_T = ADVANTAGES[algorithm.advantage](batch, rewards_T, algorithm)
+            batch = replace(batch, advantages_T=advantages_T, returns_T=returns_T)
+            metrics |= experience_metrics(batch, rewards_T)
+
+        if self._critic is not None:
+            with timed(metrics, "update_critic"):
+                metrics |= self._critic.learn(batch, step)
+        with timed(metrics, "update_actor"):
+            metrics |= self._actor.learn(batch, step)
+        with timed(metrics, "update_weights"):
+            roles.rollout.load_weights(roles.actor)
+        return samples, metrics
+
+    def _kl_penalty(self, batch: Batch, metrics: Metrics) -> Tensor:
+        """Per token, at the present coefficient, which then adapts for the next step."""
+        algorithm, coef = self._settings.algorithm, self._kl_coef
+        kl_T = kl_estimate(given(batch.old_log_probs_T), given(batch.ref_log_probs_T), algorithm.kl_reward_estimator)
+        kl_T = kl_T * batch.trained_T
+        tokens_S = batch.totals(batch.trained_T.long())
+        if tokens_S.any():
+            observed = (batch.totals(kl_T) / tokens_S)[tokens_S > 0].mean().item()
+            metrics["actor/reward_kl_penalty"] = observed
+            self._kl_coef = next_kl_coef(coef, observed, len(batch), algorithm)
+        metrics["actor/reward_kl_penalty_coeff"] = coef
+        return coef * kl_T
+
+    def validate(self) -> tuple[list[Sample], Metrics]:
+        """With the same seeds every time, so that a change in the score is a change in the model."""
+        val, metrics = self._settings.val, Metrics()
+        new_tokens = val.max_new_tokens or self._params.max_new_tokens
+        params = replace(self._params, temperature=val.temperature, max_new_tokens=new_tokens)
+        with timed(metrics, "testing"):
+            prompts = dict(enumerate(self._experience.inputs.val))
+            samples = self._experience.generate(prompts, val.samples_per_prompt, params, step=0)
+            samples, reward_metrics = self._experience.score(samples)
+        if scores := [sample.score for sample in samples if sample.score is not None]:
+            metrics["val/score"] = fmean(scores)
+        metrics["val/response_length"] = fmean(len(sample.completion.ids) for sample in samples)
+        return samples, metrics | {name.replace("reward/", "val/"): value for name, value in reward_metrics.items()}

@@ -1,0 +1,88 @@
+"""The run directory: everything that a run stores."""
+
+import json
+import math
+import platform
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import yaml
+
+from framework.errors import InputError, brief
+from framework.settings import Settings
+from trainer.experience import Sample
+
+_PACKAGES = ("windlass-rl", "torch", "transformers", "ray", "hydra-core", "tokenizers", "numpy", "pyarrow")
+_RESULTS = ("metrics.jsonl", "model", "rollouts", "validation")
+
+
+class RunDirectory:
+    def __init__(self, name: str | None) -> None:
+        """A named directory may exist, as long as nothing in it would be overwritten."""
+        try:
+            if name is None:
+                Path("outputs").mkdir(exist_ok=True)
+                name = tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir="outputs")
+                shutil.copymode("outputs", name)
+            self.path = Path(name).expanduser().absolute()
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+        except OSError as error:
+            raise InputError(f"run.dir={name}: cannot write there. {brief(error)}") from None
+        # A run that failed to start leaves only its settings, and the corrected command may replace those.
+        is_ours = (self.path / "environment.yaml").exists()
+        for taken in (*_RESULTS, *(() if is_ours else ("config.yaml",))):
+            if (self.path / taken).exists():
+                raise InputError(f"run.dir={name} already holds {taken}, which would be lost. Name another directory.")
+
+    def write_settings(self, settings: Settings, device: str, ranks: int) -> None:
+        versions = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
+        hardware = {
+            "device": device,
+            "ranks": ranks,
+            "driver": {
+                "platform": platform.platform(),
+                "cores": psutil.cpu_count(),
+                "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
+            },
+        }
+        environment = {"python": platform.python_version(), "packages": versions, "hardware": hardware}
+        for name, tree in (("environment.yaml", environment), ("config.yaml", settings.model_dump(mode="json"))):
+            (self.path / name).write_text(yaml.safe_dump(tree, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+    def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """JSON has no NaN or infinity, so such a value is written as null."""
+        record = {"step": step} | {
+            name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())
+        }
+        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def dump(self, folder: str, step: int, samples: Sequence[Sample]) -> None:
+        (self.path / folder).mkdir(exist_ok=True)
+        with (self.path / folder / f"step_{step}.jsonl").open("w", encoding="utf-8") as file:
+            for sample in samples:
+                record = {
+                    "group": sample.group,
+                    "prompt": sample.prompt.text,
+                    "response": sample.text,
+                    "prompt_ids": sample.prompt.ids,
+                    "response_ids": sample.completion.ids,
+                    "score": sample.score,
+                    "finish_reason": sample.completion.finish_reason,
+                }
+                file.write(json.dumps(record) + "\n")
+
+    @contextmanager
+    def model_folder(self) -> Iterator[Path]:
+        """A folder to fill, which becomes `model/` only once it is whole."""
+        partial = self.path / "model.partial"
+        partial.mkdir(exist_ok=True)
+        yield partial
+        partial.rename(self.path / "model")

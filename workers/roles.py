@@ -1,0 +1,85 @@
+"""The driver's handles on the roles. Each takes a whole batch, sends every rank its share and joins the answers."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from engine.fsdp import LossFunction
+from engine.registry import find_engine
+from framework.batch import Batch
+from framework.packing import balance, split_for_ranks
+from framework.sampling import Completion, Request, SamplingParams
+from workers.pool import Pool, broadcast
+from workers.worker import ModelSpec, Worker
+
+log = logging.getLogger("windlass")
+
+
+@dataclass(frozen=True)
+class Update:
+    grad_norm: float  # if it is not finite, the update was skipped
+    metrics: dict[str, float]
+
+
+class ModelRole:
+    """The actor, the critic, the reference or the reward model."""
+
+    def __init__(self, name: str, pool: Pool, spec: ModelSpec) -> None:
+        self.name, self.spec, self._pool = name, spec, pool
+        summary = broadcast(pool, Worker.build_model, name, find_engine("fsdp2", pool.device), spec)[0]
+        log.info("%s: %s, %s", name, spec.source.name, summary)
+
+    def infer(self, batch: Batch) -> Tensor:
+        """A policy's log-probs, a critic's values or a classifier's logits, with a row per response token."""
+        shares = split_for_ranks(batch, self._pool.size)
+        parts = self._pool.map(Worker.infer, [(self.name, batch.select(share)) for share in shares])
+        column = parts[0].new_empty(len(batch.response_ids_T), *parts[0].shape[1:])
+        for share, part in zip(shares, parts, strict=True):
+            column[batch.tokens_of(share)] = part
+        return column
+
+    def update(self, batch: Batch, loss: LossFunction, lr: float) -> Update:
+        shares = split_for_ranks(batch, self._pool.size)
+        results = self._pool.map(Worker.update, [(self.name, batch.select(share), loss, lr) for share in shares])
+        tokens = max(sum(result.tokens for result in results), 1)
+        metrics: Counter[str] = Counter()
+        for result in results:
+            metrics.update(result.terms | {name: total / tokens for name, total in result.token_sums.items()})
+        return Update(results[0].grad_norm, dict(metrics))
+
+    def export(self, folder: Path) -> None:
+        broadcast(self._pool, Worker.export, self.name, self.spec.source, folder)
+
+
+class RolloutRole:
+    """A native sampler on each device of the actor's pool."""
+
+    def __init__(self, pool: Pool, spec: ModelSpec, cache_bytes: int | None) -> None:
+        self._pool = pool
+        log.info("rollout: native sampler, %s", broadcast(pool, Worker.build_sampler, spec, cache_bytes)[0])
+
+    def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
+        """The completions of each request. A prompt's samples stay on one rank, unless ranks would sit idle."""
+        cuts = -(-self._pool.size // len(requests))
+        pieces = []
+        for index, request in enumerate(requests):
+            size = -(-len(request.seeds) // cuts)
+            for first in range(0, len(request.seeds), size):
+                pieces.append((index, Request(request.prompt_ids, request.seeds[first : first + size])))
+        costs = [float(len(piece.prompt_ids) + len(piece.seeds) * params.max_new_tokens) for _, piece in pieces]
+        shares = balance(costs, self._pool.size)
+        answers = self._pool.map(Worker.generate, [([pieces[item][1] for item in share], params) for share in shares])
+        by_piece = {
+            item: group for pair in zip(shares, answers, strict=True) for item, group in zip(*pair, strict=True)
+        }
+        groups: list[list[Completion]] = [[] for _ in requests]
+        for item, (index, _) in enumerate(pieces):
+            groups[index] += by_piece[item]
+        return groups
+
+    def load_weights(self, actor: ModelRole) -> None:
+        broadcast(self._pool, Worker.load_sampler_from, actor.name)
