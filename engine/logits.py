@@ -35,7 +35,7 @@ def log_probs_and_entropy(logits_NV: Tensor, targets_N: Tensor) -> tuple[Tensor,
     log_probs = logits_NV.log_softmax(-1)
     # A head may forbid tokens with -inf, which times a probability of 0 is NaN.
     entropy = -(log_probs.exp() * log_probs.clamp(min=torch.finfo(log_probs.dtype).min)).sum(-1)
-    return log_probs.gather(1, targets_N[:, None])[:, 0], entropy
+    return log_probs.gather(1, targets_N[:, None])[:, 0].clone(), entropy  # FSDP2 warns of an output that is a view
 
 
 class ChunkedHead(torch.autograd.Function):

@@ -27,7 +27,7 @@ class ValueOutput(NamedTuple):
 
 class Loss(NamedTuple):
     total: Tensor
-    terms: dict[str, Tensor]  # weighted sums, which add up over an update
+    terms: dict[str, Tensor]  # by metric name: weighted sums, which add up over an update
     per_token: dict[str, Tensor]  # to be averaged over trained tokens
 
 
@@ -60,7 +60,7 @@ def ppo(
     loss = torch.maximum(unclipped, clipped)
     ceiling = -advantages * settings.dual_clip
     over = (advantages < 0) & (loss > ceiling)
-    per_token = {"pg_clipfrac": clipped > unclipped, "pg_clipfrac_lower": over, "ppo_kl": -log_ratio}
+    per_token = {"actor/pg_clipfrac": clipped > unclipped, "actor/pg_clipfrac_lower": over, "actor/ppo_kl": -log_ratio}
     return torch.where(over, ceiling, loss), per_token
 
 
@@ -73,17 +73,18 @@ def actor_loss(settings: AlgorithmSettings, output: PolicyOutput, batch: Batch) 
     old_log_probs = log_probs.detach() if batch.old_log_probs_T is None else batch.old_log_probs_T
     policy_loss, per_token = POLICY_LOSSES[settings.loss](log_probs, old_log_probs, batch, settings)
     total = (weights * policy_loss).sum()
-    terms = {"pg_loss": total}
+    terms = {"actor/pg_loss": total}
     if settings.entropy_coef:
-        terms["entropy_loss"] = (weights * output.entropy_T).sum()
-        total = total - settings.entropy_coef * terms["entropy_loss"]
+        terms["actor/entropy_loss"] = (weights * output.entropy_T).sum()
+        total = total - settings.entropy_coef * terms["actor/entropy_loss"]
     if settings.kl_loss_coef:
         kl = kl_estimate(log_probs, given(batch.ref_log_probs_T), settings.kl_loss_estimator)
-        terms["kl_loss"] = (weights * kl).sum()
-        total = total + settings.kl_loss_coef * terms["kl_loss"]
-    per_token["entropy"] = output.entropy_T
+        terms["actor/kl_loss"] = (weights * kl).sum()
+        total = total + settings.kl_loss_coef * terms["actor/kl_loss"]
+    per_token["actor/entropy"] = output.entropy_T
     if batch.sampler_log_probs_T is not None:
-        per_token["sampler_log_prob_diff"] = (old_log_probs - batch.sampler_log_probs_T).abs()
+        per_token["training/rollout_probs_diff_mean"] = (old_log_probs.exp() - batch.sampler_log_probs_T.exp()).abs()
+        per_token["training/rollout_log_probs_diff_mean"] = (old_log_probs - batch.sampler_log_probs_T).abs()
     return Loss(total, terms, per_token)
 
 
@@ -101,7 +102,8 @@ def critic_loss(settings: AlgorithmSettings, output: ValueOutput, batch: Batch) 
     unclipped = (values - returns).square()
     clipped = (values.clamp(old_values - settings.value_clip, old_values + settings.value_clip) - returns).square()
     total = (given(batch.loss_weights_T) * torch.maximum(unclipped, clipped)).sum() / 2
-    return Loss(total, {"vf_loss": total}, {"vf_clipfrac": clipped > unclipped, "vpred_mean": values})
+    per_token = {"critic/vf_clipfrac": clipped > unclipped, "critic/vpred_mean": values}
+    return Loss(total, {"critic/vf_loss": total}, per_token)
 
 
 def moves_critic(batch: Batch) -> Tensor:

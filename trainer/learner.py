@@ -43,16 +43,21 @@ class Learner:
         for rows in self._updates(batch):
             # The weights come first, so that sequences which are left out still count in the divisor.
             rows = replace(rows, loss_weights_T=loss_weights(rows, self.aggregation))
-            update = self.role.update(rows.select(self.has_gradient(rows).nonzero()[:, 0]), self.loss, lr)
+            update = self.role.update(rows.select(self._worth_computing(rows)), self.loss, lr)
             if not math.isfinite(update.grad_norm):
                 skipped += 1
                 self._note_skipped(step)
                 continue
             self.skipped_in_a_row = 0
-            for name, value in (update.metrics | {"grad_norm": update.grad_norm}).items():
+            for name, value in (update.metrics | {f"{self.role.name}/grad_norm": update.grad_norm}).items():
                 history[name].append(value)
-        metrics = {name: fmean(values) for name, values in history.items()} | {"lr": lr, "skipped_updates": skipped}
-        return {f"{self.role.name}/{name}": value for name, value in metrics.items()}
+        means = {name: fmean(values) for name, values in history.items()}
+        return means | {f"{self.role.name}/lr": lr, f"{self.role.name}/skipped_updates": skipped}
+
+    def _worth_computing(self, batch: Batch) -> Tensor:
+        """The sequences with a gradient. Failing that, one without, so that every step has all its metrics."""
+        sequences = self.has_gradient(batch).nonzero()[:, 0]
+        return sequences if len(sequences) else batch.totals(batch.trained_T.long()).nonzero()[:1, 0]
 
     def _rows_per_update(self, batch: Batch) -> int:
         return self.settings.rows_per_update or len(batch.prompt_lengths_P)

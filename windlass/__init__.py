@@ -1,5 +1,8 @@
 """Windlass's public Python surface. Every other module is private and may move."""
 
+import windlass._clashes  # noqa: F401 (first, to name a file that would break the next imports)
+
+# isort: split
 from engine.devices import Device
 from engine.registry import register_device
 from framework.errors import InputError, RunError

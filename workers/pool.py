@@ -46,8 +46,8 @@ class PoolShape:
             raise InputError(f"cluster.nodes={cluster.nodes} needs the cluster.address of a running Ray cluster.")
         if address is None and device.ray_resource and per_node > device.count():
             raise InputError(
-                f"cluster.device={device.name}: asked for {per_node}, and torch finds {device.count()} on this machine. "
-                "Check cluster.devices_per_node, and that torch was built for this device."
+                f"cluster.device={device.name}: asked for {per_node}, and torch finds {device.count()} on this "
+                "machine. Check cluster.devices_per_node, and that torch was built for this device."
             )
         return cls(device, cluster.nodes, per_node, address)
 

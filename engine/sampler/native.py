@@ -25,15 +25,13 @@ class NativeSampler:
         self._world, self._cache_bytes = world, cache_bytes
         self._tokenizer = pretrained.source.tokenizer()
         self.model = model = pretrained.skeleton(dtype).requires_grad_(False)
-        needed, free = (
-            sum(p.numel() * dtype.itemsize for p in model.parameters()),
-            min(world.gather(world.free_bytes())),
-        )
+        needed = sum(p.numel() * dtype.itemsize for p in model.parameters())
+        free = min(world.gather(world.free_bytes()))
         if needed > free:
             raise InputError(
-                f"The native sampler needs a whole copy of {pretrained.source} on each device: {needed / 2**30:.1f} GiB, "
-                f"with {free / 2**30:.1f} free. A model of this size needs tensor-parallel sampling with vLLM, which "
-                "this version of Windlass does not have."
+                f"The native sampler needs a whole copy of {pretrained.source} on each device: "
+                f"{needed / 2**30:.1f} GiB, with {free / 2**30:.1f} free. A model of this size needs tensor-parallel "
+                "sampling with vLLM, which this version of Windlass does not have."
             )
         for parameter in model.parameters():  # in place, which keeps tied weights tied
             empty = torch.empty_like(parameter, dtype=dtype, device=world.torch_device)
