@@ -1,0 +1,144 @@
+"""Running parts of Windlass from a test."""
+
+import functools
+import random
+import subprocess
+import sys
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import torch
+
+from framework.batch import Batch
+from framework.rewards.processes import RewardFunction
+from framework.sources import find_model
+from trainer.compose import compose
+from trainer.experience import Experience
+from trainer.inputs import read_inputs
+from trainer.online import OnlineRecipe
+from trainer.roles import build_roles
+from workers.pool import broadcast
+from workers.roles import ModelRole, RolloutRole
+from workers.worker import ModelSpec
+
+ROOT = Path(__file__).resolve().parents[1]
+REWARDS = Path(__file__).with_name("user_rewards.py")
+
+
+@functools.cache
+def settings_of(*overrides):
+    """With placeholders for the settings that have no default."""
+    return compose(["model.path=model", "data.train_files=train.jsonl", "reward.function=gsm8k", *overrides])
+
+
+def tiny_run(folder, rows_file, *overrides):
+    """The overrides of a short run on a tiny model."""
+    return [
+        f"model.path={folder}",
+        f"data.train_files={rows_file}",
+        f"reward.function={REWARDS}:varied",
+        "model.dtype=fp32",
+        "reward.processes=1",
+        "rollout.samples_per_prompt=4",
+        "rollout.max_new_tokens=14",
+        *overrides,
+    ]
+
+
+@contextmanager
+def recipe_on(pool, overrides, total_steps=10):
+    """The real step on real workers, without the loop around it. Yields the recipe, its roles and its settings."""
+    settings = compose(overrides)
+    with ExitStack() as stack:
+        function = settings.reward.function and RewardFunction(settings.reward.function, settings.reward)
+        if function:
+            stack.enter_context(closing(function))
+        inputs = read_inputs(settings)
+        roles = build_roles(pool, settings, inputs)
+        yield (
+            OnlineRecipe(settings, Experience(roles, inputs, function, settings.run.seed), total_steps),
+            roles,
+            settings,
+        )
+
+
+def spec_of(folder, head="policy", **changes):
+    fields = {"dtype": "fp32", "fast_path": True, "budget_tokens": 2048} | changes
+    return ModelSpec(find_model("model.path", str(folder)), head, **fields)
+
+
+def role_on(pool, folder, head="policy", **changes):
+    return ModelRole("actor", pool, spec_of(folder, head, **changes))
+
+
+def sampler_on(pool, folder, cache_bytes=None, **changes):
+    return RolloutRole(pool, spec_of(folder, **changes), cache_bytes)
+
+
+# What runs in a worker is a lambda or a nested function, which Ray sends whole: workers can't import this module.
+
+
+def paths_of(pool, role):
+    """(packed attention, chunked head), on which all ranks have to agree."""
+    (path,) = set(broadcast(pool, lambda worker: worker.engines[role].network.path))
+    return path.packed, path.chunked_head
+
+
+def sampler_is_batched(pool):
+    (batched,) = set(broadcast(pool, lambda worker: worker.sampler.batched))
+    return batched
+
+
+def weights_of(pool, role):
+    def gather(worker):
+        parameters = worker.engines[role].network.named_parameters()
+        return {name: parameter.detach().full_tensor().cpu().clone() for name, parameter in parameters}
+
+    return broadcast(pool, gather)[0]
+
+
+def record_updates(pool, role):
+    """Returns a function that gives, for each optimizer step since, the whole weights and gradients before it."""
+
+    def install(worker):
+        engine = worker.engines[role]
+        engine.recorded = []
+
+        def record(*_):
+            parameters = dict(engine.network.named_parameters())
+            weights = {name: p.detach().full_tensor().cpu().clone() for name, p in parameters.items()}
+            engine.recorded.append(
+                (weights, {name: p.grad.full_tensor().cpu().clone() for name, p in parameters.items()})
+            )
+
+        engine.optimizer.register_step_pre_hook(record)
+
+    broadcast(pool, install)
+    return lambda: broadcast(pool, lambda worker: worker.engines[role].recorded)[0]
+
+
+def random_batch(seed, *, prompts=4, samples=4, longest=14, vocabulary=40):
+    rng = random.Random(seed)
+
+    def tokens():
+        return [rng.randrange(vocabulary) for _ in range(rng.randint(1, longest))]
+
+    groups = [[tokens() for _ in range(rng.randint(1, samples))] for _ in range(prompts)]
+    return Batch.of([tokens() for _ in groups], groups)
+
+
+def pairs_of(batch):
+    """Each sequence as (prompt ids, response ids)."""
+    prompts = batch.prompts()
+    return [(prompts[p].tolist(), r.tolist()) for p, r in zip(batch.prompt_of_S, batch.responses(), strict=True)]
+
+
+def assert_near(found, expected, atol=1e-4):
+    found, expected = torch.as_tensor(found).double(), torch.as_tensor(expected).double()
+    torch.testing.assert_close(found, expected, rtol=0, atol=atol)
+
+
+def run_trainer(*arguments, cwd, command=(sys.executable, "-m", "trainer"), **options):
+    return subprocess.run(
+        [*command, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=600, **options
+    )

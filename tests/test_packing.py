@@ -1,0 +1,82 @@
+"""Seeded property tests of batches, and of their division among ranks and micro-batches."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from harness import pairs_of, random_batch
+
+from framework.batch import Batch
+from framework.packing import pack, pack_padded, split_for_ranks
+
+
+def cases():
+    for seed in range(150):
+        rng = random.Random(seed)
+        yield rng, random_batch(seed, prompts=rng.randint(1, 7), samples=rng.randint(1, 8), longest=rng.randint(1, 40))
+
+
+def tokens(batch):
+    return len(batch.prompt_ids) + len(batch.response_ids_T)
+
+
+def assert_partition(parts, batch):
+    assert sorted(sequence for part in parts for sequence in part) == list(range(len(batch)))
+
+
+def test_selecting_keeps_each_response_with_its_prompt_and_columns():
+    for rng, batch in cases():
+        batch = replace(batch, advantages_T=batch.spread(torch.arange(len(batch))) * 100 + batch.response_ids_T)
+        chosen = rng.sample(range(len(batch)), rng.randint(0, len(batch)))
+        selected = batch.select(chosen)
+        assert pairs_of(selected) == [pairs_of(batch)[sequence] for sequence in chosen]
+        assert selected.advantages_T.tolist() == [s * 100 + token for s in chosen for token in pairs_of(batch)[s][1]]
+        assert all(selected.groups())
+
+
+def test_micro_batches_hold_every_sequence_once_within_the_budget():
+    for rng, batch in cases():
+        budget = rng.randint(1, 300)
+        parts = pack(batch, budget)
+        assert_partition(parts, batch)
+        assert all(len(part) == 1 or 0 < tokens(batch.select(part)) <= budget for part in parts)
+
+
+def test_a_group_that_fits_is_not_cut():
+    for _, batch in cases():
+        parts = pack(batch, max(tokens(batch.select(group)) for group in batch.groups()))
+        assert all(any(set(group) <= set(part) for part in parts) for group in batch.groups())
+        assert len(pack(batch, tokens(batch))) == 1
+
+
+def test_padded_micro_batches_count_their_padding():
+    for rng, batch in cases():
+        budget = rng.randint(1, 300)
+        parts = pack_padded(batch, budget)
+        assert_partition(parts, batch)
+        lengths = [len(prompt) + len(response) for prompt, response in pairs_of(batch)]
+        assert all(len(part) == 1 or len(part) * max(lengths[s] for s in part) <= budget for part in parts)
+
+
+def test_ranks_get_every_sequence_once_and_none_sits_idle():
+    for rng, batch in cases():
+        ranks = rng.randint(1, 9)
+        shares = split_for_ranks(batch, ranks)
+        assert_partition(shares, batch)
+        assert len(shares) == ranks
+        assert sum(map(bool, shares)) == min(ranks, len(batch))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_ranks_get_about_equal_work(seed):
+    batch = random_batch(seed, prompts=64, samples=8, longest=100)
+    loads = [tokens(batch.select(share)) for share in split_for_ranks(batch, 4)]
+    assert max(loads) < 1.05 * min(loads)
+    assert sum(loads) == tokens(batch)
+
+
+def test_an_empty_batch_divides_into_nothing():
+    empty = Batch.of([], [])
+    assert split_for_ranks(empty, 2) == [[], []]
+    assert pack(empty, 8) == pack_padded(empty, 8) == []

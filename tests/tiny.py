@@ -1,0 +1,83 @@
+"""Tiny random models and tokenizers, written to folders as a user would have them."""
+
+import json
+
+import tokenizers
+import torch
+import transformers
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+BOS, EOS = 0, 1
+ALPHABET = "abcdefghijklmnopqrstuvwxyz0123456789 []?+.\n"
+VOCABULARY = 48
+
+# Large weights make attention sharp, so that a token that sees the wrong context gets a clearly wrong log-prob.
+_COMMON = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "initializer_range": 0.25}
+_DECODER = _COMMON | {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 128,
+    "pad_token_id": None,
+}
+_WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+CONFIGS = {
+    "llama": _DECODER | {"attention_dropout": 0.3},
+    "qwen3": _DECODER | _WINDOW | {"use_sliding_window": True, "tie_word_embeddings": True},
+    "gemma2": _DECODER
+    | _WINDOW
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "gpt2": _COMMON
+    | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128, "scale_attn_by_inverse_layer_idx": True},
+    "mistral": _DECODER | {"sliding_window": 8},
+    "granite": _DECODER | {"logits_scaling": 3.0, "attention_multiplier": 0.5},
+    "cohere": _DECODER | {"logit_scale": 0.4},
+    "gpt_oss": _DECODER | _WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 1},  # attention sinks
+    "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},  # a hybrid
+    "bloom": _COMMON | {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # its own attention, with ALiBi
+    "bert": _DECODER | {"pad_token_id": 2},
+}
+
+
+def tokenizer(*, template=CHAT_TEMPLATE, alphabet=ALPHABET, merges=(), adds="<s>:0 $A:0", **options):
+    """A token per character, and one per merge. It has no pad token, and adds a start token to plain text."""
+    tokens = ["<s>", "</s>", "<unk>", *alphabet, *(left + right for left, right in merges)]
+    tokens += [f"<spare{index}>" for index in range(VOCABULARY - len(tokens))]
+    model = tokenizers.models.BPE({token: index for index, token in enumerate(tokens)}, list(merges), unk_token="<unk>")
+    backend = tokenizers.Tokenizer(model)
+    backend.decoder = tokenizers.decoders.Fuse()
+    backend.post_processor = tokenizers.processors.TemplateProcessing(adds, special_tokens=[("<s>", 0), ("</s>", 1)])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special | options)
+
+
+def save_model(folder, family="llama", *, classifier=False, dtype=torch.float32, tokens=None, seed=0, **changes):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **CONFIGS[family] | changes)
+    auto = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    auto.from_config(config).to(dtype).save_pretrained(folder)
+    (tokens or tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def eager(folder, auto=transformers.AutoModelForCausalLM):
+    return auto.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def write_rows(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+def read_rows(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
