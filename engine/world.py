@@ -23,6 +23,8 @@ class World:
         self._host_group = dist.new_group(backend=HOST_BACKEND)
 
     def close(self) -> None:
+        # torch gives a composite group without NCCL no default back end, and then warns of that as it destroys it.
+        self.mesh.get_group()._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
         dist.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:

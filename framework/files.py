@@ -29,7 +29,7 @@ def read_records(name: str) -> Iterator[tuple[int, Record]]:
         raise InputError(f"{name} is neither JSON Lines (.jsonl) nor Parquet (.parquet).")
     try:
         yield from readers[path.suffix.lower()](path)
-    except (OSError, pyarrow.ArrowException) as error:
+    except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
         raise InputError(f"{name} cannot be read. {brief(error)}") from None
 
 

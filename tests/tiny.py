@@ -48,7 +48,7 @@ CONFIGS = {
 def tokenizer(*, template=CHAT_TEMPLATE, alphabet=ALPHABET, merges=(), adds="<s>:0 $A:0", **options):
     """A token per character, and one per merge. It has no pad token, and adds a start token to plain text."""
     tokens = ["<s>", "</s>", "<unk>", *alphabet, *(left + right for left, right in merges)]
-    tokens += [f"<spare{index}>" for index in range(VOCABULARY - len(tokens))]
+    tokens += [f"<{index}>" for index in range(VOCABULARY - len(tokens))]
     model = tokenizers.models.BPE({token: index for index, token in enumerate(tokens)}, list(merges), unk_token="<unk>")
     backend = tokenizers.Tokenizer(model)
     backend.decoder = tokenizers.decoders.Fuse()

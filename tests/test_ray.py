@@ -1,0 +1,122 @@
+"""The private Ray: where it listens, whom it calls, and that it is gone afterwards."""
+
+import ipaddress
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+import tiny
+from harness import REWARDS, run_trainer, tiny_run
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def overrides(model, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "one"}, {"prompt": "two"}])
+    return tiny_run(model(), rows, "cluster.device=cpu", "cluster.devices_per_node=2", "run.dir=run")
+
+
+def is_loopback(address):
+    parsed = ipaddress.ip_address(address)
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+@contextmanager
+def training(overrides, folder):
+    """A long run that has taken a step, with all its processes."""
+    command = [sys.executable, "-m", "trainer", *overrides, "run.steps=1000000"]
+    with (folder / "output").open("w") as output:
+        driver = psutil.Popen(
+            command,
+            cwd=folder,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job would ignore it
+        )
+    family = [driver]
+    try:
+        deadline = time.monotonic() + 300
+        while not (folder / "run" / "metrics.jsonl").exists():
+            assert driver.poll() is None and time.monotonic() < deadline, (folder / "output").read_text()
+            time.sleep(0.1)
+        family += driver.children(recursive=True)
+        yield driver, family
+    finally:
+        for process in alive([*family, *(driver.children(recursive=True) if driver.poll() is None else [])]):
+            process.kill()
+
+
+@pytest.mark.parametrize(("ending", "status"), [("ctrl-c", 130), ("terminate", 143), ("worker dies", 1), ("kill", -9)])
+def test_it_listens_on_loopback_and_is_gone_however_the_run_ends(overrides, tmp_path, ending, status):
+    with training(overrides, tmp_path) as (driver, family):
+        listening = [c.laddr.ip for p in alive(family) for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert len(listening) > 3
+        assert all(map(is_loopback, listening)), listening
+        if ending == "ctrl-c":
+            os.killpg(driver.pid, signal.SIGINT)
+        elif ending == "worker dies":
+            next(process for process in alive(family) if "ray::_Host" in " ".join(process.cmdline())).kill()
+        else:
+            getattr(driver, ending)()
+        assert driver.wait(120) == status
+        deadline = time.monotonic() + (120 if ending == "kill" else 0)  # with no driver to end them, they notice
+        while alive(family) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        assert [process.cmdline() for process in alive(family)] == []
+    assert "Traceback" not in (tmp_path / "output").read_text()
+
+
+def marked_processes(mark):
+    return [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("WINDLASS_TEST_MARK") == mark]
+
+
+def test_an_error_leaves_a_message_and_no_process(overrides, tmp_path):
+    mark = uuid.uuid4().hex
+    environment = os.environ | {"WINDLASS_TEST_MARK": mark, "SPT_NOENV": "1"}  # or Ray's titles overwrite the mark
+    result = run_trainer(*overrides, f"reward.function={REWARDS}:fails_on_odd", cwd=tmp_path, env=environment)
+    assert result.returncode == 1
+    assert re.search(r"(?s)rows\.jsonl, row \d.*user_rewards\.py.*ValueError: odd", result.stderr)
+    assert alive(marked_processes(mark)) == []
+
+
+def test_a_workers_complaint_about_the_input_exits_with_2(overrides, model, tmp_path):
+    result = run_trainer(*overrides, f"model.path={model('bert')}", cwd=tmp_path)
+    assert result.returncode == 2
+    assert "not a causal language model" in result.stderr and "Traceback" not in result.stderr
+
+
+def can_trace():
+    return shutil.which("strace") and subprocess.run(["strace", "-o", os.devnull, "true"]).returncode == 0
+
+
+@pytest.mark.skipif(not can_trace(), reason="strace is not available")
+def test_it_contacts_no_other_host(overrides, tmp_path):
+    """strace waits for every process that the run started, so its exit also shows that none is left."""
+    if set(psutil.net_if_addrs()) != {"lo"}:
+        pytest.skip("runs only where there is no network but loopback")
+    trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-s", "0", "-o", "calls"]
+    environment = {name: value for name, value in os.environ.items() if name != "RAY_USAGE_STATS_ENABLED"}
+    result = run_trainer(*overrides, cwd=tmp_path, command=[*trace, sys.executable, "-m", "trainer"], env=environment)
+    assert result.returncode == 0, result.stderr
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text()))
+    assert addresses
+    assert all(map(is_loopback, addresses)), addresses
