@@ -91,7 +91,8 @@ def test_the_forms_that_a_function_may_take(outcomes, code):
 def test_the_users_own_modules_are_the_ones_found(outcomes, tmp_path):
     for value, name in enumerate(["config", "engine", "framework", "workers"]):
         (tmp_path / f"{name}.py").write_text(f"VALUE = {value}")
-    code = f"import config, engine, framework, workers\n{SIGNATURE} return config.VALUE + engine.VALUE + framework.VALUE + workers.VALUE"
+    modules = "config, engine, framework, workers"
+    code = f"import {modules}\n{SIGNATURE} return sum(module.VALUE for module in [{modules}])"
     assert outcomes(code)[0].score == 6
 
 

@@ -97,7 +97,7 @@ def test_with_every_group_skipped_the_optimizer_steps_on_zero_gradients(started,
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [[0], [0, 1, 2]])
 def test_a_rank_with_less_work_or_none_changes_nothing(started, pool, two_ranks, model, rows):
-    overrides = ["recipe=ppo", "rollout.samples_per_prompt=1", "actor.tokens_per_micro_batch=1"]
+    overrides = ["recipe=ppo", "rollout.samples_per_prompt=1", "algorithm.lam=0.9", "actor.tokens_per_micro_batch=1"]
     gradients = []
     for name, ranks in (("pool", pool), ("two_ranks", two_ranks)):
         with started(*overrides, ranks=name) as (recipe, _, _):

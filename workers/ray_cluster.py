@@ -30,7 +30,8 @@ _TOKEN = secrets.token_hex(32)  # Ray reads it once per process
 
 
 @contextmanager
-def ray_session(shape: PoolShape) -> Iterator[None]:
+def ray_session(shape: PoolShape) -> Iterator[Path]:
+    """Yields a folder on this machine that lasts as long as the session."""
     with ExitStack() as stack:
         stack.enter_context(environment(_ALWAYS))
         # Not $TMPDIR, which may be too long for the paths of Ray's sockets.
@@ -48,7 +49,7 @@ def ray_session(shape: PoolShape) -> Iterator[None]:
                 _start_private(shape, scratch)
             else:
                 _join(shape.address)
-        yield
+        yield scratch
 
 
 def _init(address: str, **options: Any) -> None:

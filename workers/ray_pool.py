@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from engine.devices import Device
@@ -39,7 +40,7 @@ def _whereabouts(worker: Worker, device: Device) -> tuple[str, str, int | None]:
 
 
 class RayPool:
-    def __init__(self, shape: PoolShape, start_timeout_s: float) -> None:
+    def __init__(self, shape: PoolShape, start_timeout_s: float, scratch: Path) -> None:
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -64,16 +65,19 @@ class RayPool:
             ).remote()
             for index in range(self.size)
         ]
-        self._seat_workers()
+        # On one machine the ranks meet in a file, because torch's TCP store asks the name server about its clients.
+        self._seat_workers(scratch / "store" if shape.address is None else None)
 
-    def _seat_workers(self) -> None:
+    def _seat_workers(self, store_file: Path | None) -> None:
         import ray
 
         # Bundles come in no order, and the ranks of a node have to be neighbours.
         found = zip(broadcast(self, _whereabouts, self.device), self._hosts, strict=True)
         places, hosts = zip(*sorted(found, key=lambda pair: (pair[0][0], pair[0][2] or 0)), strict=True)
         self._hosts = list(hosts)
-        store = ray.get(self._hosts[0].run.remote(Worker.open_store, places[0][1])) if self.size > 1 else None
+        store = None
+        if self.size > 1:
+            store = store_file or ray.get(self._hosts[0].run.remote(Worker.open_store, places[0][1]))
         nodes = [node for node, _, _ in places]
         on_node = Counter(nodes)
         seats = []
@@ -104,5 +108,5 @@ class RayPool:
 
 @contextmanager
 def open_ray_pool(shape: PoolShape, start_timeout_s: float) -> Iterator[RayPool]:
-    with ray_session(shape):
-        yield RayPool(shape, start_timeout_s)
+    with ray_session(shape) as scratch:
+        yield RayPool(shape, start_timeout_s, scratch)

@@ -34,7 +34,7 @@ class Seat:
     local_rank: int = 0
     workers_on_node: int = 1
     device_index: int = 0
-    store_address: tuple[str, int] | None = None  # of rank 0; None for a pool of one
+    store: tuple[str, int] | Path | None = None  # where the ranks meet: rank 0's address, or a file; None for one rank
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,11 @@ class Worker:
         return host, port
 
     def join(self, seat: Seat) -> None:
-        store = self._store or (dist.TCPStore(*seat.store_address) if seat.store_address else dist.HashStore())
+        store: dist.Store = dist.HashStore()
+        if isinstance(seat.store, Path):
+            store = dist.FileStore(str(seat.store), seat.size)
+        elif seat.store is not None:
+            store = self._store or dist.TCPStore(*seat.store)
         if seat.size > 1:  # outside MPI, oneCCL learns its place from these
             os.environ.update(LOCAL_RANK=str(seat.local_rank), LOCAL_WORLD_SIZE=str(seat.workers_on_node))
         self.world = World(seat.device, seat.device_index, store, seat.rank, seat.size, seat.workers_on_node)

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Installs Windlass into .venv, downloads three small models, and runs the tests with no network but loopback.
+# Usage: test.sh [--quick] [PYTEST ARGUMENT ...]     --quick leaves out the slow tests, and needs no models.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+scripts/setup.sh dev
+if [[ ${1:-} == --quick ]]; then
+  set -- -m "not slow" "${@:2}"
+else
+  .venv/bin/python scripts/download.py HuggingFaceTB/SmolLM2-135M-Instruct distilbert/distilgpt2 \
+    distilbert/distilbert-base-uncased-finetuned-sst-2-english
+fi
+PATH=$PWD/.venv/bin:$PATH exec scripts/loopback.sh python -m pytest "$@"
