@@ -1,0 +1,42 @@
+"""The manual against the product."""
+
+import re
+
+import tiny
+from harness import ROOT, tiny_run
+
+import windlass
+from framework.settings import setting_keys
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+
+
+def expand(pattern):
+    if not (match := re.search(r"\{(.*?)\}", pattern)):
+        return {pattern}
+    return {name for part in match[1].split(",") for name in expand(pattern.replace(match[0], part, 1))}
+
+
+def test_the_documented_metrics_are_those_that_a_run_writes(model, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "one"}])
+    overrides = ["recipe=ppo", "cluster.launcher=inline", f"data.val_files={rows}", f"run.dir={tmp_path}/run"]
+    overrides += [f"algorithm.{term}_coef=0.1" for term in ("kl_loss", "kl_reward", "entropy")]
+    run = windlass.train(
+        tiny_run(model(), rows, *overrides, f"reward.model.path={model(classifier=True, num_labels=1)}")
+    )
+    table = (ROOT / "docs" / "runs.md").read_text().partition("## Metrics")[2]
+    patterns = [name for cell in re.findall(r"(?m)^\|(.*?)\|", table) for name in re.findall("`(.*?)`", cell)]
+    assert {name for pattern in patterns for name in expand(pattern)} == set(tiny.read_rows(run / "metrics.jsonl")[-1])
+
+
+def test_every_setting_that_is_mentioned_exists():
+    keys = set(setting_keys())
+    groups = "|".join(key for key in keys if "." not in key)
+    mentioned = {key for page in PAGES for key in re.findall(rf"(?<![\w/.])(?:{groups})(?:\.\w+)+", page.read_text())}
+    assert mentioned - keys == {"model.chat_template_kwargs.enable_thinking"}
+
+
+def test_links_lead_somewhere():
+    links = [page.parent / target for page in PAGES for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    assert links
+    assert [link for link in links if not link.exists()] == []
