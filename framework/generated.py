@@ -19,7 +19,7 @@ def _sums(held_out: bool) -> list[dict[str, Any]]:
     """Sums of two numbers up to 30. Training sees a held-out pair in neither order."""
     pairs = _part([(a, b) for a in range(1, 31) for b in range(a, 31)], held_out)
     ordered = [pair[:: -1 if index % 2 else 1] for index, pair in enumerate(pairs)]
-    return [{"prompt": f"What is the sum of {a} and {b}?", "answer": str(a + b)} for a, b in ordered]
+    return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in ordered]
 
 
 def _reviews(held_out: bool) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ defaults:
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
+  dtype: fp32  # in bf16, steps this small stay unseen by the forward pass until many have added up
 data:
   train_files: generated:sums
   val_files: generated:sums-held-out
@@ -15,7 +16,7 @@ rollout:
 reward:
   function: final_number
 actor:
-  lr: 2.0e-5
+  lr: 1.0e-5
   lr_schedule: linear
 run:
   steps: 15
