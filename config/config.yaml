@@ -8,6 +8,7 @@ defaults:
 model:
   path: null                    # a Hub name or a folder
   dtype: auto                   # of the computation: auto (bf16 where the device has it), bf16, fp32
+  export_dtype: source          # of the trained model: source (that of model.path), fp32 (exact)
   chat_template: null           # null: the model's own; a .jinja file; the template itself; none: plain text
   chat_template_kwargs: {}      # passed to the template, such as enable_thinking
   trust_remote_code: false      # run code that comes with a model; applies to every model of the run
@@ -102,11 +103,17 @@ critic:
 
 cluster:
   launcher: ray                 # ray, inline (one process, no Ray)
-  address: null                 # null: RAY_ADDRESS if set, else a private Ray on this machine
+  address: null                 # null: the Ray job's cluster, or RAY_ADDRESS, else a private Ray on this machine
   device: auto                  # auto, cpu, cuda, xpu, npu
-  nodes: 1
-  devices_per_node: null        # on CPU: processes; null: this machine's accelerators, or 1
-  start_timeout_s: 120.0        # how long to wait for the devices
+  nodes: 1                      # of the actor's pool
+  devices_per_node: null        # on CPU: processes; null: all of a node's accelerators, or 1
+  sharding: full                # full: over all of a pool's devices; hybrid: within each node, with a copy per node
+  pools: {}                     # further pools, as NAME: {roles: [...], nodes: 1, devices_per_node: 1}
+  start_timeout_s: 120.0        # how long to wait for the nodes, and for each stage of the workers' start
+  optimize_device_cache: null   # true: free the allocator's cache after each phase; null: false
+  optimize_cuda_cache: null     # deprecated spellings of optimize_device_cache
+  optimize_xpu_cache: null
+  force_compile: false          # leave torch.compile on where the device's record turns it off
 
 run:
   dir: null                     # null: a new directory under outputs/
@@ -115,6 +122,7 @@ run:
   seed: 0
   val_every: 0                  # in steps; validation also runs before the first and after the last
   dump_rollouts: false
+  plugins: []                   # modules to import first, such as one that registers a device
   max_skipped_updates: 3        # this many gradients in a row that are not finite end the run
 
 hydra:
@@ -131,7 +139,11 @@ hydra:
     template: |
       Windlass: RL post-training of language models.
 
-      Usage: python -m trainer [recipe=NAME] [key=value ...]     (or: windlass ...)
+      Usage: python -m trainer [COMMAND] [recipe=NAME] [key=value ...]     (or: windlass ...)
+
+      Without a command, it trains. The commands take a run's settings:
+        prepare          fetch the models and check the data, so that the run needs no network
+        doctor [--json]  check the nodes, devices and collectives that the run would use
 
       $APP_CONFIG_GROUPS
       Settings:

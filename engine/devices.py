@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import importlib.util
+import os
 import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from typing import Any
 
 import psutil
 import torch
+
+from engine.ipex import load_ipex
 
 HOST_BACKEND = "gloo"
 HOST = torch.device("cpu")
@@ -22,24 +25,41 @@ def loopback_environment() -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
 
 
+def interface_environment(address: str) -> dict[str, str]:
+    """Points gloo at the interface with this address. Left alone, it follows the host's name, often to loopback."""
+    interfaces = psutil.net_if_addrs().items()
+    names = [name for name, entries in interfaces for entry in entries if entry.address == address]
+    return {"GLOO_SOCKET_IFNAME": names[0]} if names else {}
+
+
 @dataclass(frozen=True)
 class Device:
-    """How to find, use and measure one kind of device. The functions are called in the process that uses it."""
+    """How to find, use and measure one kind of device. Ray pickles it, and the process that uses it calls it."""
 
     name: str
     process_group: str  # for `init_process_group`
-    ray_resource: str | None  # one unit per worker; None where workers share the host's cores
+    ray_resources: tuple[str, ...]  # a worker takes one unit of the first that nodes declare; none: it shares the host
     count: Callable[[], int]  # on this machine
     bind: Callable[[int, int], torch.device]  # from the device's index and the number of workers on the node
     has_bf16: Callable[[], bool]
     synchronize: Callable[[], None]
     free_bytes: Callable[[int], int]  # for this worker, from the number of workers on the node
+    empty_cache: Callable[[], object] = lambda: None  # hands the allocator's unused memory back
+    describe: Callable[[int], str] = lambda index: "unknown model"
+    uuid: Callable[[int], str] = lambda index: ""  # tells apart devices that two containers both call number 0
+    load_extensions: Callable[[], str | None] = lambda: None  # before `bind`; may return a note for the user
     seed: Callable[[int], object] = torch.manual_seed  # reaches every kind of device that torch has loaded
     environment: Mapping[str, str] = field(default_factory=dict)  # for workers, unless the user has set it
     visibility_variable: str | None = None  # the one that hides and renumbers devices
     tokens_between_syncs: int = 16  # how many the sampler decodes before the host looks at them
     head_chunk_logits: int = 2**27  # how many logits exist at a time
     fused_optimizer: bool = True
+    compiles_on_several: bool = True  # whether torch.compile is reliable in a pool of more than one
+
+    def visible_ids(self) -> list[str]:
+        """By index, what the node calls each device that this process sees."""
+        shown = os.environ.get(self.visibility_variable or "", "").split(",")
+        return shown if len(shown) == self.count() and all(shown) else [str(index) for index in range(self.count())]
 
 
 def _bind_cpu(index: int, workers_on_node: int) -> torch.device:
@@ -57,6 +77,15 @@ def _bind_cpu(index: int, workers_on_node: int) -> torch.device:
         mallopt(m_mmap_max, 0)
         mallopt(m_trim_threshold, 2**31 - 1)
     return HOST
+
+
+def _empty_cpu_cache() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _describe_cpu(index: int) -> str:
+    return f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
 
 
 def _cpu_has_bf16() -> bool:
@@ -95,6 +124,9 @@ def _accelerator(name: str, backend: str, **particulars: Any) -> Device:
         bind=partial(_bind, name),
         synchronize=lambda: _namespace(name).synchronize(),
         free_bytes=partial(_free_bytes, name),
+        empty_cache=lambda: _namespace(name).empty_cache(),
+        describe=lambda index: _namespace(name).get_device_name(index),
+        uuid=lambda index: str(getattr(_namespace(name).get_device_properties(index), "uuid", "")),
         **particulars,
     )
 
@@ -102,12 +134,14 @@ def _accelerator(name: str, backend: str, **particulars: Any) -> Device:
 CPU = Device(
     name="cpu",
     process_group=f"cpu:{HOST_BACKEND}",
-    ray_resource=None,
+    ray_resources=(),
     count=lambda: 1,
     bind=_bind_cpu,
     has_bf16=_cpu_has_bf16,
     synchronize=lambda: None,
     free_bytes=lambda workers_on_node: psutil.virtual_memory().available // workers_on_node,
+    empty_cache=_empty_cpu_cache,
+    describe=_describe_cpu,
     tokens_between_syncs=1,
     head_chunk_logits=2**24,
 )
@@ -116,23 +150,25 @@ CPU = Device(
 CUDA = _accelerator(
     "cuda",
     "nccl",
-    ray_resource="GPU",
-    has_bf16=lambda: torch.cuda.is_bf16_supported(including_emulation=False),
+    ray_resources=("GPU",),
+    has_bf16=lambda: _namespace("cuda").is_bf16_supported(including_emulation=False),
     environment={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"},
     visibility_variable="CUDA_VISIBLE_DEVICES",
 )
 XPU = _accelerator(
     "xpu",
     "xccl",
-    ray_resource="xpu",  # Ray finds Intel GPUs itself only where dpctl is installed
-    has_bf16=lambda: torch.xpu.is_bf16_supported(including_emulation=False),
+    ray_resources=("xpu", "GPU"),  # Ray finds Intel GPUs itself, as GPU, only where dpctl is installed
+    load_extensions=load_ipex,
+    compiles_on_several=False,
+    has_bf16=lambda: _namespace("xpu").is_bf16_supported(including_emulation=False),
     environment={"RAY_EXPERIMENTAL_NOSET_ZE_AFFINITY_MASK": "1", "CCL_ATL_TRANSPORT": "ofi"},
     visibility_variable="ZE_AFFINITY_MASK",
 )
 NPU = _accelerator(
     "npu",
     "hccl",
-    ray_resource="NPU",
+    ray_resources=("NPU",),
     has_bf16=lambda: _namespace("npu").is_bf16_supported(),
     environment={"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"},
     visibility_variable="ASCEND_RT_VISIBLE_DEVICES",

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +48,7 @@ class FsdpEngine:
         training: TrainingSettings | None,
         fast_path: bool,
     ) -> None:
-        self._world, self._budget_tokens = world, budget_tokens
+        self._world, self._budget_tokens, self.dtype = world, budget_tokens, dtype
         self._max_grad_norm = training.max_grad_norm if training else None
 
         def build() -> Network:
@@ -123,10 +123,11 @@ class FsdpEngine:
         self.optimizer.zero_grad()
         return grad_norm
 
-    def model_weights(self) -> Iterator[tuple[str, Tensor]]:
+    def model_weights(self, names: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
         """The transformers model's parameters by its own names, gathered one at a time."""
         for name, parameter in self.network.model.named_parameters():
-            yield name, parameter.detach().full_tensor()
+            if names is None or name in names:
+                yield name, parameter.detach().full_tensor()
 
     def _passes(self, network: Network, batch: Batch) -> list[list[int]]:
         """This rank's micro-batches, then empty ones up to the most that any rank has, and at least one."""

@@ -55,11 +55,18 @@ class Pretrained:
                 buffer.copy_(in_files[name])
         return model.eval()
 
-    def save_with(self, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-        """Write the model with these parameters, each in the dtype that the source has it in."""
+    def save_with(
+        self, weights: Iterable[tuple[str, Tensor]], folder: Path, computed_in: torch.dtype, *, as_fp32: bool
+    ) -> None:
+        """Write the model with these fp32 parameters, each in the dtype that the source has it in, or as it is."""
+        generator = torch.Generator().manual_seed(0)
         for name, weight in weights:
             parameter = self.stored.get_parameter(name)
-            parameter.data = weight.to("cpu", parameter.dtype, copy=True)
+            dtype = torch.float32 if as_fp32 else parameter.dtype
+            if dtype in (torch.float32, computed_in):  # just what the run computed with
+                parameter.data = weight.to("cpu", dtype, copy=True)
+            else:
+                parameter.data = _rounded_without_bias(weight.cpu(), dtype, generator)
         # transformers refuses to save many generation configs that it loads, so that file is copied.
         self.stored.generation_config = transformers.GenerationConfig(
             **{name: getattr(self.stored.generation_config, name) for name in ("bos_token_id", "eos_token_id")}
@@ -67,6 +74,19 @@ class Pretrained:
         self.stored.save_pretrained(folder)
         if (generation := self.source.folder / "generation_config.json").is_file():
             shutil.copyfile(generation, folder / generation.name)
+
+
+def _rounded_without_bias(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """To one of the two neighbours in `dtype`, with the odds that keep the expected value.
+
+    RL moves most weights by less than half the gap between two bf16 numbers. Rounding to the nearest would put them
+    back where they started, and so undo the training.
+    """
+    nearest = weight.to(dtype)
+    excess = weight - nearest
+    other = nearest.nextafter(excess.sign().to(dtype) * torch.finfo(dtype).max)
+    takes_other = torch.rand(weight.shape, generator=generator) * (other.float() - nearest).abs() < excess.abs()
+    return torch.where(takes_other, other, nearest)
 
 
 def plain_attention(model: Any) -> str:

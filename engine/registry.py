@@ -14,10 +14,15 @@ def register_device(device: Device) -> None:
     _ENGINES["fsdp2", device.name] = FsdpEngine
 
 
+def known_devices() -> list[Device]:
+    """In the order in which `auto` prefers them: the last registered first."""
+    return list(reversed(_DEVICES.values()))
+
+
 def find_device(name: str) -> Device:
-    """For `auto`, the last registered one that this machine has."""
+    """The record of this name. For `auto`, the preferred one that this machine has."""
     if name == "auto":
-        return next(device for device in reversed(_DEVICES.values()) if device.count())
+        return next(device for device in known_devices() if device.count())
     if name not in _DEVICES:
         raise InputError(f"cluster.device={name} is not auto or one of {', '.join(_DEVICES)}.{suggest(name, _DEVICES)}")
     return _DEVICES[name]

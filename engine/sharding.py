@@ -23,7 +23,7 @@ def shard(network: Network, world: World, dtype: torch.dtype, *, trainable: bool
     for block in _blocks(network.model):
         if checkpointing:  # torch's, because transformers' own works only in training mode, with dropout
             checkpoint(block)
-        fully_shard(block, mesh=world.mesh, mp_policy=policy, reshard_after_forward=world.size > 1 or not trainable)
+        fully_shard(block, mesh=world.mesh, mp_policy=policy, reshard_after_forward=world.shards > 1 or not trainable)
     fully_shard(network, mesh=world.mesh, mp_policy=policy, reshard_after_forward=False)
     # Losses are already divided by a count over all ranks, so gradients are summed. XCCL's AVG can also divide twice
     # (intel/torch-xpu-ops 3020). Neither setter is recursive.
@@ -59,5 +59,6 @@ def fill(network: Network, weights: dict[str, Tensor], world: World) -> None:
         network.get_buffer(name).copy_(buffer)
     for name, parameter in network.named_parameters():
         assert isinstance(parameter, DTensor)
-        rows = -(-len(parameter) // world.size)
-        parameter.to_local().copy_(weights[name][world.rank * rows : (world.rank + 1) * rows])
+        rows = -(-len(parameter) // world.shards)
+        first = world.rank % world.shards * rows
+        parameter.to_local().copy_(weights[name][first : first + rows])

@@ -1,5 +1,6 @@
 """This process's place among the ranks of its pool."""
 
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -11,20 +12,45 @@ from engine.devices import HOST_BACKEND, Device
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Seat:
+    """A worker's place in its pool. The ranks of a node are neighbours."""
+
+    device: Device
+    rank: int = 0
+    nodes: int = 1
+    ranks_per_node: int = 1
+    workers_on_node: int = 1  # of all the run's pools
+    hybrid: bool = False  # shard within each node, and keep a copy per node
+
+    @property
+    def size(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.ranks_per_node
+
+
 class World:
-    def __init__(
-        self, device: Device, device_index: int, store: dist.Store, rank: int, size: int, workers_on_node: int
-    ) -> None:
-        self.device, self.rank, self.size = device, rank, size
-        self._workers_on_node = workers_on_node
-        self.torch_device = device.bind(device_index, workers_on_node)
-        dist.init_process_group(device.process_group, store=store, rank=rank, world_size=size)
-        self.mesh = init_device_mesh(self.torch_device.type, (size,))
+    def __init__(self, seat: Seat, torch_device: torch.device, store: dist.Store) -> None:
+        self.device, self.rank, self.size, self.torch_device = seat.device, seat.rank, seat.size, torch_device
+        self._workers_on_node = seat.workers_on_node
+        self.shards = seat.ranks_per_node if seat.hybrid else seat.size
+        dist.init_process_group(seat.device.process_group, store=store, rank=seat.rank, world_size=seat.size)
+        sizes = {"replicate": self.size // self.shards} if self.shards < self.size else {}
+        sizes["shard"] = self.shards
+        self.mesh = init_device_mesh(torch_device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         self._host_group = dist.new_group(backend=HOST_BACKEND)
+        # Device libraries connect on first use. If they can't, that should show now, under the start's time limit.
+        for group in self.mesh.get_all_groups():
+            dist.all_reduce(torch.zeros(1, device=torch_device), group=group)
+        self.device.synchronize()
 
     def close(self) -> None:
         # torch gives a composite group without NCCL no default back end, and then warns of that as it destroys it.
-        self.mesh.get_group()._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+        assert dist.group.WORLD is not None
+        dist.group.WORLD._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
         dist.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:

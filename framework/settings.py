@@ -32,6 +32,7 @@ class _Group(BaseModel):
 class ModelSettings(_Group):
     path: Text | None
     dtype: Literal["auto", "bf16", "fp32"]
+    export_dtype: Literal["source", "fp32"]
     chat_template: Text | None
     chat_template_kwargs: dict[str, Any]
     trust_remote_code: bool
@@ -140,13 +141,33 @@ class CriticSettings(TrainingSettings):
     model: CriticModelSettings
 
 
+class PoolSettings(_Group):
+    roles: Annotated[
+        tuple[Literal["critic", "reference", "reward", "rollout"], ...], BeforeValidator(_as_list), Field(min_length=1)
+    ]
+    nodes: Count = 1
+    devices_per_node: Count = 1
+
+
 class ClusterSettings(_Group):
     launcher: Literal["ray", "inline"]
     address: Text | None
     device: Text
     nodes: Count
     devices_per_node: Count | None
+    sharding: Literal["full", "hybrid"]
+    pools: dict[str, PoolSettings]
     start_timeout_s: Positive
+    optimize_device_cache: bool | None
+    optimize_cuda_cache: bool | None
+    optimize_xpu_cache: bool | None
+    force_compile: bool
+
+    @property
+    def cache_choices(self) -> dict[str, bool]:
+        """The spellings of `optimize_device_cache` that were given, with their values."""
+        names = ("optimize_device_cache", "optimize_cuda_cache", "optimize_xpu_cache")
+        return {f"cluster.{name}": value for name in names if (value := getattr(self, name)) is not None}
 
 
 class RunSettings(_Group):
@@ -156,6 +177,7 @@ class RunSettings(_Group):
     seed: Natural
     val_every: Natural
     dump_rollouts: bool
+    plugins: Texts
     max_skipped_updates: Count
 
 
@@ -171,6 +193,16 @@ class Settings(_Group):
     cluster: ClusterSettings
     run: RunSettings
 
+    @property
+    def roles(self) -> list[str]:
+        """Those that the run needs."""
+        optional = {
+            "critic": self.algorithm.needs_critic,
+            "reference": self.algorithm.needs_reference,
+            "reward": self.reward.model.path is not None,
+        }
+        return ["actor", *(role for role, needed in optional.items() if needed), "rollout"]
+
 
 def setting_keys(group: type[BaseModel] = Settings, prefix: str = "") -> Iterator[str]:
     """The dotted name of every group and setting."""
@@ -180,20 +212,30 @@ def setting_keys(group: type[BaseModel] = Settings, prefix: str = "") -> Iterato
             yield from setting_keys(field.annotation, f"{prefix}{name}.")
 
 
+def _pool_keys(key: str) -> list[str]:
+    """If `key` lies in a named pool, that pool's settings."""
+    parts = key.split(".")
+    is_in_pool = parts[:2] == ["cluster", "pools"] and len(parts) > 2
+    return list(setting_keys(PoolSettings, f"cluster.pools.{parts[2]}.")) if is_in_pool else []
+
+
 def unknown_key(key: str) -> str:
-    keys = [*setting_keys(), "recipe"]
+    keys = _pool_keys(key) or [*setting_keys(), "recipe"]
     same_name = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, keys)
     return f"{key} is not a setting.{hint}"
 
 
-def parse_settings(tree: Any) -> Settings:
-    """Check a composed tree of plain values. One error lists everything that is wrong."""
+def parse_settings(tree: Any, *, cluster_only: bool = False) -> Settings:
+    """Check a composed tree of plain values. One error lists everything that is wrong.
+
+    With `cluster_only`, the settings need not describe a whole run.
+    """
     try:
         settings = Settings.model_validate(tree)
     except ValidationError as error:
         raise InputError("\n".join(_explain(error))) from None
-    if conflicts := list(_conflicts(settings)):
+    if conflicts := [*(() if cluster_only else _run_conflicts(settings)), *_cluster_conflicts(settings.cluster)]:
         raise InputError("\n".join(conflicts))
     return settings
 
@@ -206,7 +248,8 @@ def _explain(error: ValidationError) -> Iterator[str]:
         if problem["type"] == "extra_forbidden":
             yield unknown_key(key)
             continue
-        while key and key not in keys:  # pydantic appends list indices and the names of a union's members
+        # pydantic appends list indices and the names of a union's members.
+        while key and key not in keys and key not in _pool_keys(key):
             key = key.rpartition(".")[0]
         subject = key if problem["type"] == "missing" else f"{key}={problem['input']!r}"
         complaints.setdefault(subject, []).append(problem["msg"][0].lower() + problem["msg"][1:])
@@ -214,8 +257,8 @@ def _explain(error: ValidationError) -> Iterator[str]:
         yield f"{subject}: {', or '.join(messages)}."
 
 
-def _conflicts(settings: Settings) -> Iterator[str]:
-    algorithm, cluster, data = settings.algorithm, settings.cluster, settings.data
+def _run_conflicts(settings: Settings) -> Iterator[str]:
+    algorithm, data = settings.algorithm, settings.data
     if settings.model.path is None:
         yield "model.path is not set. Give a Hub name or a folder, or try recipe=quickstart."
     if not data.train_files:
@@ -232,5 +275,17 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         yield f"critic.model.path is set, but {algorithm.advantage} has no critic. Use recipe=ppo."
     if settings.run.val_every and not data.val_files:
         yield "run.val_every is set, but data.val_files is not."
-    if cluster.launcher == "inline" and (cluster.nodes > 1 or (cluster.devices_per_node or 1) > 1 or cluster.address):
-        yield "cluster.launcher=inline is one local process. For several devices or an address, use ray."
+
+
+def _cluster_conflicts(cluster: ClusterSettings) -> Iterator[str]:
+    is_spread = cluster.nodes > 1 or (cluster.devices_per_node or 1) > 1 or cluster.pools or cluster.address
+    if cluster.launcher == "inline" and is_spread:
+        yield "cluster.launcher=inline is one local process. For several devices, pools or an address, use ray."
+    if "main" in cluster.pools:
+        yield "cluster.pools.main: that is the actor's pool, which cluster.nodes and cluster.devices_per_node describe."
+    placed = [role for pool in cluster.pools.values() for role in set(pool.roles)]
+    for role in sorted({role for role in placed if placed.count(role) > 1}):
+        yield f"cluster.pools: {role} is in more than one pool."
+    if len(set(cluster.cache_choices.values())) > 1:
+        given = " and ".join(f"{key}={str(value).lower()}" for key, value in cluster.cache_choices.items())
+        yield f"{given} are spellings of one setting, and disagree. Give only cluster.optimize_device_cache."

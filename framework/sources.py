@@ -1,9 +1,11 @@
 """Finding a model, and what the driver can learn about it without loading weights."""
 
+import hashlib
 import logging
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +31,28 @@ class ModelSource:
     key: str  # the setting that named it, for messages
     name: str
     folder: Path
-    trust_remote_code: bool = False
+    trust_remote_code: bool
+    revision: str | None  # the Hub's commit; None for a folder
+    fingerprint: str
 
     def __str__(self) -> str:
         return f"{self.key}={self.name}"
+
+    def on_this_node(self) -> "ModelSource":
+        """The driver's model as a worker reaches it: at the same path, in its working directory, or from the Hub."""
+        for folder in (self.folder, Path(self.name).expanduser().absolute()):
+            if _fingerprint(folder) == self.fingerprint:
+                return replace(self, folder=folder)
+        state = "holds other files" if self.folder.is_dir() else "does not exist"
+        problem = f"{self}: on node {socket.gethostname()}, {self.folder} {state}."
+        if self.revision is None:
+            raise InputError(f"{problem} Put the model on a file system that all nodes share.")
+        try:
+            return replace(self, folder=_download(self.key, self.name, self.trust_remote_code, self.revision))
+        except InputError as error:
+            raise InputError(
+                f"{problem} Set HF_HOME to a folder that all nodes share, and run the `prepare` command. {error}"
+            ) from None
 
     @contextmanager
     def reading(self, part: str) -> Iterator[None]:
@@ -77,13 +97,15 @@ class ModelSource:
 
 
 def find_model(key: str, name: str, trust_remote_code: bool = False) -> ModelSource:
-    """A folder as it is; a Hub name downloaded once, here, so that workers need no network."""
-    folder = Path(name).expanduser()
+    """A folder as it is; a Hub name downloaded once, here, so that workers which share the cache need no network."""
+    folder, revision = Path(name).expanduser(), None
     if not folder.is_dir():
         if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise InputError(f"{key}={name} is not a folder.")
+        log.info("Getting %s from the Hub or its cache.", name)
         folder = _download(key, name, trust_remote_code)
-    source = ModelSource(key, name, folder.absolute(), trust_remote_code)
+        revision = folder.name
+    source = ModelSource(key, name, folder.absolute(), trust_remote_code, revision, _fingerprint(folder))
     if not (folder / "config.json").is_file():
         raise InputError(f"{source} has no config.json, so it is not a transformers model.")
     if not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
@@ -93,12 +115,29 @@ def find_model(key: str, name: str, trust_remote_code: bool = False) -> ModelSou
     return source
 
 
-def _download(key: str, name: str, with_code: bool) -> Path:
-    log.info("Getting %s from the Hub or its cache.", name)
+def _fingerprint(folder: Path) -> str:
+    """Tells two models apart without reading them whole: by the size and end of the config and each weight file."""
+    digest = hashlib.sha256()
+    weights = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+    for file in [*folder.glob("config.json"), *weights]:
+        try:
+            with file.open("rb") as stream:
+                stream.seek(max((size := file.stat().st_size) - 2**20, 0))
+                digest.update(f"{file.name} {size}".encode() + stream.read())
+        except OSError as error:
+            raise InputError(f"On node {socket.gethostname()}, {file} cannot be read. {brief(error)}") from None
+    return digest.hexdigest()
+
+
+def _download(key: str, name: str, with_code: bool, revision: str | None = None) -> Path:
     for weights in _WEIGHT_FILES:
         patterns = [*_SMALL_FILES, weights, *(["*.py"] if with_code else [])]
         try:
-            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+            folder = Path(
+                huggingface_hub.snapshot_download(
+                    name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                )
+            )
         except Exception as error:  # the Hub client's, its HTTP library's or the file system's
             raise InputError(f"{key}={name} is not a folder, and the Hub did not give it. {brief(error)}") from None
         if any(folder.glob(weights)):

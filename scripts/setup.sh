@@ -25,5 +25,10 @@ fi
 
 echo "Installing Windlass into $root/.venv. The first time takes a few minutes." >&2
 cd "$root"
+index=$(scripts/torch_index.sh)
+if [[ -n $index ]]; then
+  echo "Taking torch from $index. For PyPI's build instead, set WINDLASS_TORCH=default." >&2
+  .venv/bin/python -m pip install --quiet --index-url "$index" "$(grep ^torch== scripts/constraints.txt)"
+fi
 .venv/bin/python -m pip install --quiet --constraint scripts/constraints.txt --editable ".${extra:+[$extra]}"
 echo "$wanted" >"$stamp"

@@ -7,7 +7,7 @@ scripts/setup.sh dev
 if [[ ${1:-} == --quick ]]; then
   set -- -m "not slow" "${@:2}"
 else
-  .venv/bin/python scripts/download.py HuggingFaceTB/SmolLM2-135M-Instruct distilbert/distilgpt2 \
-    distilbert/distilbert-base-uncased-finetuned-sst-2-english
+  .venv/bin/windlass prepare recipe=quickstart
+  .venv/bin/windlass prepare recipe=sentiment
 fi
 PATH=$PWD/.venv/bin:$PATH exec scripts/loopback.sh python -m pytest "$@"

@@ -3,12 +3,22 @@ from pathlib import Path
 
 import pytest
 import tiny
-from harness import settings_of
+from harness import pool_of
 
+from engine.registry import find_device, known_devices
 from framework.sources import quiet_transformers
-from workers.pool import open_pool
 
 quiet_transformers()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", action="append", help="run the device tests on this; default: on all that are here")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        here = [device.name for device in known_devices() if device.count()]
+        metafunc.parametrize("device", metafunc.config.getoption("device") or here, scope="module")
 
 
 @pytest.fixture(scope="session")
@@ -20,16 +30,30 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def pool():
-    """One rank in this process, on an accelerator if there is one."""
-    with open_pool(settings_of("cluster.launcher=inline").cluster) as opened:
+def pool(device):
+    """One rank in this process."""
+    with pool_of(f"cluster.device={device}", "cluster.launcher=inline") as opened:
         yield opened
 
 
 @pytest.fixture(scope="module")
-def two_ranks():
-    with open_pool(settings_of("cluster.device=cpu", "cluster.devices_per_node=2").cluster) as opened:
+def two_ranks(device):
+    """Two ranks in a private Ray."""
+    if find_device(device).ray_resources and find_device(device).count() < 2:
+        pytest.skip(f"this machine has only one {device} device")
+    with pool_of(f"cluster.device={device}", "cluster.devices_per_node=2") as opened:
         yield opened
+
+
+@pytest.fixture(params=["pool", pytest.param("two_ranks", marks=pytest.mark.slow)])
+def ranks(request, device):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(autouse=True)
+def own_device_locks(tmp_path, monkeypatch):
+    """So that a test can use a device that the module's `two_ranks` holds."""
+    monkeypatch.setenv("WINDLASS_LOCK_DIR", str(tmp_path.with_name(f"{tmp_path.name}-locks")))
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from trainer.experience import Experience
 from trainer.inputs import read_inputs
 from trainer.online import OnlineRecipe
 from trainer.roles import build_roles
+from workers.launch import open_site
 from workers.pool import broadcast
 from workers.roles import ModelRole, RolloutRole
 from workers.worker import ModelSpec
@@ -29,6 +30,12 @@ REWARDS = Path(__file__).with_name("user_rewards.py")
 def settings_of(*overrides):
     """With placeholders for the settings that have no default."""
     return compose(["model.path=model", "data.train_files=train.jsonl", "reward.function=gsm8k", *overrides])
+
+
+@contextmanager
+def pool_of(*overrides):
+    with open_site(settings_of(*overrides).cluster, ["actor"]) as site:
+        yield site.start(site.plan())["main"]
 
 
 def tiny_run(folder, rows_file, *overrides):
@@ -54,7 +61,7 @@ def recipe_on(pool, overrides, total_steps=10):
         if function:
             stack.enter_context(closing(function))
         inputs = read_inputs(settings)
-        roles = build_roles(pool, settings, inputs)
+        roles = build_roles(dict.fromkeys(settings.roles, pool), settings, inputs)
         yield (
             OnlineRecipe(settings, Experience(roles, inputs, function, settings.run.seed), total_steps),
             roles,

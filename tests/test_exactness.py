@@ -153,19 +153,16 @@ def test_skipped_groups_still_count_in_the_divisor(pool, model, rows, aggregatio
     check_fast_path(pool, model(), rows, "grpo-skipping", f"algorithm.loss_aggregation={aggregation}")
 
 
-@pytest.mark.parametrize("ranks", ["pool", pytest.param("two_ranks", marks=pytest.mark.slow)])
-def test_activation_checkpointing(request, ranks, model, rows):
+def test_activation_checkpointing(ranks, model, rows):
     overrides = ["actor.activation_checkpointing=true", "actor.tokens_per_micro_batch=60"]
-    check_fast_path(request.getfixturevalue(ranks), model("gemma2"), rows, "ppo", *overrides)
+    check_fast_path(ranks, model("gemma2"), rows, "ppo", *overrides)
 
 
-@pytest.mark.parametrize("ranks", ["pool", pytest.param("two_ranks", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", ["lfm2", "bloom"])
-def test_a_declined_model_is_exact_on_the_plain_path(request, ranks, model, rows, family):
-    pool = request.getfixturevalue(ranks)
-    compare(model(family), *second_step(pool, model(family), rows, "ppo", "actor.tokens_per_micro_batch=200"))
-    assert paths_of(pool, "actor") == (False, True)
-    assert not sampler_is_batched(pool)
+def test_a_declined_model_is_exact_on_the_plain_path(ranks, model, rows, family):
+    compare(model(family), *second_step(ranks, model(family), rows, "ppo", "actor.tokens_per_micro_batch=200"))
+    assert paths_of(ranks, "actor") == (False, True)
+    assert not sampler_is_batched(ranks)
 
 
 def test_the_fast_path_can_be_turned_off(pool, model, rows):

@@ -16,10 +16,6 @@ import pytest
 import tiny
 from harness import REWARDS, run_trainer, tiny_run
 
-from engine.devices import CPU
-from workers.pool import PoolShape
-from workers.ray_cluster import ray_session
-
 pytestmark = pytest.mark.slow
 
 
@@ -78,7 +74,7 @@ def test_it_listens_on_loopback_and_is_gone_however_the_run_ends(overrides, tmp_
         if ending == "ctrl-c":
             os.killpg(driver.pid, signal.SIGINT)
         elif ending == "worker dies":
-            next(process for process in alive(family) if "ray::_Host" in " ".join(process.cmdline())).kill()
+            next(process for process in alive(family) if "ray::_RayHost" in " ".join(process.cmdline())).kill()
         else:
             getattr(driver, ending)()
         assert driver.wait(120) == status
@@ -124,17 +120,3 @@ def test_it_contacts_no_other_host(overrides, tmp_path):
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text()))
     assert addresses
     assert all(map(is_loopback, addresses)), addresses
-
-
-def test_a_cluster_at_an_address_is_joined_and_left_running(overrides, tmp_path):
-    with ray_session(PoolShape(CPU, nodes=1, devices_per_node=2, address=None)):
-        import ray
-
-        joining = [*overrides, f"cluster.address={ray.get_runtime_context().gcs_address}"]
-        too_many = run_trainer(*joining, "cluster.devices_per_node=3", "cluster.start_timeout_s=2", cwd=tmp_path)
-        assert too_many.returncode == 2
-        assert "3 x {'CPU': 1.0}" in too_many.stderr and "[{'CPU': 2.0}]" in too_many.stderr
-        result = run_trainer(*joining, cwd=tmp_path)
-        assert result.returncode == 0, result.stderr
-        assert (tmp_path / "run" / "model" / "model.safetensors").is_file()
-        assert ray.cluster_resources()["CPU"] == 2

@@ -183,15 +183,12 @@ def test_a_language_model_is_no_reward_model(model):
         codec_of(model())
 
 
-@pytest.mark.parametrize("ranks", ["pool", pytest.param("two_ranks", marks=pytest.mark.slow)])
-def test_a_step_adds_the_functions_score_to_that_of_a_model_with_another_tokenizer(request, ranks, model, tmp_path):
+def test_a_step_adds_the_functions_score_to_that_of_a_model_with_another_tokenizer(ranks, model, tmp_path):
     tokens = tiny.tokenizer(template=None, alphabet=tiny.ALPHABET[::-1])
     folder = tiny.save_model(tmp_path / "judge", "bert", classifier=True, tokens=tokens, num_labels=1)
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "go on"}])
     overrides = [f"reward.model.path={folder}", f"reward.function={REWARDS}:share_of_a", "model.chat_template=none"]
-    with recipe_on(
-        request.getfixturevalue(ranks), tiny_run(model(), rows, *overrides, "rollout.samples_per_prompt=9")
-    ) as (recipe, _, _):
+    with recipe_on(ranks, tiny_run(model(), rows, *overrides, "rollout.samples_per_prompt=9")) as (recipe, _, _):
         samples, metrics = recipe.step(1, [0])
     scorer = tiny.eager(folder, transformers.AutoModelForSequenceClassification)
     expected = [

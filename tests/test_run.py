@@ -134,7 +134,7 @@ def test_a_reward_function_gets_the_row_and_why_the_response_ended(model, tmp_pa
 def test_wrong_settings_exit_with_2_before_torch_is_imported(tmp_path, arguments, message):
     result = run_trainer(*arguments, cwd=tmp_path, command=[sys.executable, "-X", "importtime", "-m", "trainer"])
     assert result.returncode == 2
-    assert message in result.stderr
+    assert message in result.stderr and "Error executing job" not in result.stderr
     assert "Traceback" not in result.stderr and " torch\n" not in result.stderr
     assert not list(tmp_path.iterdir())
 
@@ -167,3 +167,24 @@ def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path):
     (tmp_path / "engine.py").touch()
     result = run_trainer(cwd=tmp_path, command=[sys.executable, "-c", "import windlass"])
     assert f"{Path(tmp_path, 'engine.py')} hides" in result.stderr
+
+
+@pytest.mark.parametrize("source_dtype", [torch.bfloat16, torch.float16])
+def test_export_to_a_coarser_dtype_keeps_a_small_update(rows, tmp_path, source_dtype):
+    source = tiny.save_model(tmp_path / "source", dtype=source_dtype, hidden_size=128, intermediate_size=512)
+
+    def exported(name, *overrides):
+        run = windlass.train(tiny_run(source, rows, INLINE, "actor.lr=2e-5", f"run.dir={tmp_path / name}", *overrides))
+        return torch.nn.utils.parameters_to_vector(tiny.eager(run / "model").parameters()).detach()
+
+    start = torch.nn.utils.parameters_to_vector(tiny.eager(source).parameters()).detach()
+    exact = exported("exact", "model.export_dtype=fp32")
+
+    def share_kept(weights):
+        return ((weights - start) @ (exact - start) / (exact - start).square().sum()).item()
+
+    assert share_kept(exact.to(source_dtype)) < 0.5
+    assert share_kept(exported("rounded")) == pytest.approx(1, abs=0.05)
+    if source_dtype == torch.bfloat16:  # computed in that dtype, the export is the very model that was validated
+        exact_bf16 = exported("exact_bf16", "model.dtype=bf16", "model.export_dtype=fp32")
+        assert torch.equal(exported("bf16", "model.dtype=bf16"), exact_bf16.bfloat16().float())

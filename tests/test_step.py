@@ -16,14 +16,13 @@ from trainer.experience import Sample, to_batch
 from workers.pool import broadcast
 
 ROWS = [{"prompt": "one", "answer": "1"}, {"prompt": "two two", "answer": "2"}, {"prompt": "three", "answer": "flat"}]
-RANKS = ["pool", pytest.param("two_ranks", marks=pytest.mark.slow)]
 
 
 @pytest.fixture
-def started(request, model, tmp_path):
-    def start(*overrides, folder=None, ranks="pool"):
+def started(request, device, model, tmp_path):
+    def start(*overrides, folder=None, ranks=None):
         rows = tiny.write_rows(tmp_path / "rows.jsonl", ROWS)
-        return recipe_on(request.getfixturevalue(ranks), tiny_run(folder or model(), rows, *overrides))
+        return recipe_on(ranks or request.getfixturevalue("pool"), tiny_run(folder or model(), rows, *overrides))
 
     return start
 
@@ -73,20 +72,18 @@ def test_dropout_is_off_and_all_log_probs_use_the_temperature(started, model, fa
         assert abs(metrics[name]) < 1e-5, name
 
 
-@pytest.mark.parametrize("ranks", RANKS)
-def test_the_sampler_follows_the_actor_and_the_reference_does_not(started, request, ranks):
+def test_the_sampler_follows_the_actor_and_the_reference_does_not(started, ranks):
     with started("actor.lr=1e-2", "algorithm.kl_loss_coef=0.01", ranks=ranks) as (recipe, _, _):
-        start = weights_of(request.getfixturevalue(ranks), "actor")
+        start = weights_of(ranks, "actor")
         steps = [recipe.step(step, [0, 1])[1] for step in (1, 2, 3)]
     assert all(metrics["training/rollout_log_probs_diff_mean"] < 1e-5 for metrics in steps)
     assert steps[-1]["actor/kl_loss"] > 0.01
-    assert largest_change(start, weights_of(request.getfixturevalue(ranks), "reference")) == 0
+    assert largest_change(start, weights_of(ranks, "reference")) == 0
 
 
-@pytest.mark.parametrize("ranks", RANKS)
-def test_with_every_group_skipped_the_optimizer_steps_on_zero_gradients(started, request, ranks):
+def test_with_every_group_skipped_the_optimizer_steps_on_zero_gradients(started, ranks):
     with started(ranks=ranks) as (recipe, _, _):
-        recorded = record_updates(request.getfixturevalue(ranks), "actor")
+        recorded = record_updates(ranks, "actor")
         _, metrics = recipe.step(1, [2])
     ((_, gradients),) = recorded()
     assert not any(gradient.any() for gradient in gradients.values())
@@ -99,8 +96,8 @@ def test_with_every_group_skipped_the_optimizer_steps_on_zero_gradients(started,
 def test_a_rank_with_less_work_or_none_changes_nothing(started, pool, two_ranks, model, rows):
     overrides = ["recipe=ppo", "rollout.samples_per_prompt=1", "algorithm.lam=0.9", "actor.tokens_per_micro_batch=1"]
     gradients = []
-    for name, ranks in (("pool", pool), ("two_ranks", two_ranks)):
-        with started(*overrides, ranks=name) as (recipe, _, _):
+    for ranks in (pool, two_ranks):
+        with started(*overrides, ranks=ranks) as (recipe, _, _):
             recorded = record_updates(ranks, "actor")
             recipe.step(1, rows)
         gradients.append(recorded()[0][1])
@@ -124,10 +121,9 @@ def test_updates_and_epochs_cover_every_row(started):
     assert "timing_s/old_log_prob" in metrics
 
 
-@pytest.mark.parametrize("ranks", RANKS)
-def test_gradients_are_clipped_by_their_norm_over_all_ranks(started, request, ranks):
+def test_gradients_are_clipped_by_their_norm_over_all_ranks(started, ranks):
     with started("actor.max_grad_norm=0.01", ranks=ranks) as (recipe, _, _):
-        recorded = record_updates(request.getfixturevalue(ranks), "actor")
+        recorded = record_updates(ranks, "actor")
         _, metrics = recipe.step(1, [0, 1])
     assert metrics["actor/grad_norm"] > 0.1
     assert torch.cat([gradient.flatten() for gradient in recorded()[0][1].values()]).norm() == pytest.approx(
@@ -142,19 +138,16 @@ def test_tiny_updates_to_a_bf16_model_accumulate_in_fp32(started, pool, model):
     assert (weights_of(pool, "actor")[name] - 1).abs().median() == pytest.approx(1e-6, rel=0.2)
 
 
-@pytest.mark.parametrize("ranks", RANKS)
-def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(started, request, ranks):
-    workers = request.getfixturevalue(ranks)
-
+def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(started, ranks):
     def poisoned(output, batch):
         return Loss(output.log_probs_T.sum() * (math.nan if torch.distributed.get_rank() == 0 else 1), {}, {})
 
     with started(ranks=ranks) as (recipe, _, _):
-        before, sound = weights_of(workers, "actor"), recipe._actor.loss
+        before, sound = weights_of(ranks, "actor"), recipe._actor.loss
         recipe._actor.loss = poisoned
         assert [recipe.step(step, [0, 1])[1]["actor/skipped_updates"] for step in (1, 2)] == [1, 1]
-        assert largest_change(before, weights_of(workers, "actor")) == 0
-        assert set(broadcast(workers, lambda worker: len(worker.engines["actor"].optimizer.state))) == {0}
+        assert largest_change(before, weights_of(ranks, "actor")) == 0
+        assert set(broadcast(ranks, lambda worker: len(worker.engines["actor"].optimizer.state))) == {0}
         recipe._actor.loss = sound
         assert recipe.step(3, [0, 1])[1]["actor/skipped_updates"] == 0
         recipe._actor.loss = poisoned

@@ -1,10 +1,32 @@
+"""The entry of `python -m trainer` and of `windlass`. Our packages have common names, so it first clears their way."""
+
 import os
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
-# `python -m` puts the working directory first on the import path, where a user's engine.py would hide ours.
-if os.getcwd() != os.path.dirname(os.path.dirname(os.path.realpath(__file__))):
-    sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd())]
 
-from trainer.cli import main
+def main() -> None:
+    root, here = Path(__file__).resolve().parents[1], Path.cwd().resolve()
+    # `python -m` puts the working directory first on the import path. If it is in PYTHONPATH too, as in a Ray job,
+    # taking it off is no help: the workers would have it.
+    inherited = {Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry}
+    if here != root and here not in inherited:
+        sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
+    for name in ("workers", "engine", "framework"):
+        spec = find_spec(name)
+        if spec and spec.origin and Path(spec.origin).resolve().parent != root / name:
+            print(
+                f"Error: {spec.origin} hides Windlass's own package {name!r}, because its folder is in PYTHONPATH or "
+                "is the Ray job's working directory. Rename it, or move it to a subfolder.",
+                file=sys.stderr,
+            )
+            sys.exit(2)
 
-main()
+    from trainer import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

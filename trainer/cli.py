@@ -9,17 +9,53 @@ import hydra
 from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig
 
-from framework.errors import InputError, RunError
+from framework.errors import InputError, RunError, suggest
 from trainer.compose import CONFIG_DIR, checked_override, config_errors, settings_from
 from trainer.display import printable
+from trainer.plugins import load_plugins
+
+_COMMANDS = ("prepare", "doctor")
 
 
-@hydra.main(config_path=str(CONFIG_DIR), config_name="config", version_base="1.3")
-def _job(config: DictConfig) -> None:
-    settings = settings_from(config)
-    from trainer.loop import run  # only now: importing torch takes seconds, and a typo should not
+def _job(command: str | None, as_json: bool, config: DictConfig) -> None:
+    """Each command is imported only once the settings have passed: torch takes seconds, and a typo should not."""
+    settings = settings_from(config, cluster_only=command == "doctor")
+    load_plugins(settings.run.plugins)
+    if command == "doctor":
+        from trainer.doctor import doctor
 
-    run(settings)
+        if not doctor(settings, as_json):
+            sys.exit(1)
+    elif command == "prepare":
+        from trainer.prepare import prepare
+
+        prepare(settings)
+    else:
+        from trainer.loop import run
+
+        run(settings)
+
+
+def _take_command() -> tuple[str | None, bool]:
+    """Remove the command and `--json` from the arguments, which leaves Hydra's."""
+    arguments = [text for text in sys.argv[1:] if text != "--json"]
+    as_json, command = len(arguments) < len(sys.argv) - 1, None
+    if arguments and arguments[0].isalpha():
+        command = arguments.pop(0)
+        if command not in _COMMANDS:
+            raise InputError(
+                f"{command} is neither key=value nor a command ({', '.join(_COMMANDS)}).{suggest(command, _COMMANDS)} "
+                "To train, give no command."
+            )
+    if as_json and command != "doctor":
+        raise InputError("--json goes with the doctor command.")
+    sys.argv[1:] = arguments
+    return command, as_json
+
+
+def _reported(error: InputError | RunError) -> int:
+    print(f"Error: {printable(str(error))}", file=sys.stderr)
+    return 2 if isinstance(error, InputError) else 1
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:
@@ -31,17 +67,27 @@ def main() -> None:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors instead of printing them
+    statuses = [0]
+
+    @hydra.main(config_path=str(CONFIG_DIR), config_name="config", version_base="1.3")
+    def job(config: DictConfig) -> None:
+        try:
+            _job(command, as_json, config)
+        except (InputError, RunError) as error:  # here, so that the other jobs of a sweep still run
+            statuses.append(_reported(error))
+
     try:
+        command, as_json = _take_command()
         checked = {text: checked_override(text) for text in get_args_parser().parse_intermixed_args().overrides}
         # Flags first, because Hydra's parser stops reading overrides at a flag that stands between them.
         sys.argv[1:] = [text for text in sys.argv[1:] if text not in checked] + [
             checked[text] for text in sys.argv[1:] if text in checked
         ]
         with config_errors():
-            _job()
-    except (InputError, RunError) as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+            job()
+    except InputError as error:
+        statuses.append(_reported(error))
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        sys.exit(128 + signal.SIGINT)
+        statuses.append(128 + signal.SIGINT)
+    sys.exit(max(statuses))

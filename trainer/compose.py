@@ -16,11 +16,11 @@ from framework.settings import Settings, parse_settings, setting_keys, unknown_k
 
 _HERE = Path(__file__).resolve().parent
 CONFIG_DIR = _HERE / "config" if (_HERE / "config").is_dir() else _HERE.parent / "config"  # in a wheel, in a clone
-_FREE_FORM = "model.chat_template_kwargs."
+_FREE_FORM = ("model.chat_template_kwargs.", "cluster.pools.")
 
 
 def checked_override(text: str) -> str:
-    """Refuse an override that names no setting. A template argument gets the `++` that Hydra wants for a new key."""
+    """Refuse an override that names no setting. A key that users name gets the `++` that Hydra wants."""
     if "=" not in text and not text.startswith("~"):
         raise InputError(f"{text!r} is not key=value. See --help.")
     try:
@@ -31,7 +31,7 @@ def checked_override(text: str) -> str:
             f"Hydra cannot parse {text!r}. Text with punctuation needs two pairs of quotes: \"{key}='some, text'\"."
         ) from None
     key = override.key_or_group
-    if key.startswith(_FREE_FORM):
+    if f"{key}.".startswith(_FREE_FORM):
         return text if text.startswith(("+", "~")) else f"++{text}"
     is_group = "." not in key and override.is_add()  # may be a group in a --config-dir
     if not (key in ("recipe", *setting_keys()) or key.startswith("hydra") or is_group):
@@ -51,9 +51,10 @@ def config_errors() -> Iterator[None]:
         raise InputError(f"{error}\n{error.__cause__ or ''}".strip()) from None
 
 
-def settings_from(config: DictConfig) -> Settings:
+def settings_from(config: DictConfig, *, cluster_only: bool = False) -> Settings:
     with config_errors():
-        return parse_settings(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+        tree = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return parse_settings(tree, cluster_only=cluster_only)
 
 
 def compose(overrides: Sequence[str]) -> Settings:

@@ -22,6 +22,10 @@ class Inputs:
     train: list[Prompt]
     val: list[Prompt]
 
+    def source_of(self, role: str) -> ModelSource:
+        own = {"critic": self.critic, "reward": self.reward_model.source if self.reward_model else None}
+        return own.get(role) or self.policy
+
 
 def read_inputs(settings: Settings) -> Inputs:
     data, trust = settings.data, settings.model.trust_remote_code

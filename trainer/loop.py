@@ -1,5 +1,6 @@
 """A run from start to end: check the inputs, start the workers, loop over steps, export the model."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -14,21 +15,30 @@ from trainer.display import Display
 from trainer.experience import Experience, Sample
 from trainer.inputs import read_inputs
 from trainer.online import OnlineRecipe
+from trainer.plugins import load_plugins
 from trainer.roles import build_roles
 from trainer.rundir import RunDirectory
-from workers.pool import PoolShape, open_pool
+from workers.launch import check_request, open_site
+from workers.pool import Pool, Site
+from workers.visibility import require_shared
+
+log = logging.getLogger("windlass")
 
 
 def train(overrides: Sequence[str]) -> Path:
     """Run what `python -m trainer` would with these overrides. Returns the run directory."""
-    return run(compose(overrides))
+    settings = compose(overrides)
+    load_plugins(settings.run.plugins)
+    return run(settings)
 
 
 def run(settings: Settings) -> Path:
     quiet_transformers()
     with ExitStack() as stack:
         display = stack.enter_context(Display().open())
-        shape = PoolShape.of(settings.cluster)
+        for key in sorted(settings.cluster.cache_choices.keys() - {"cluster.optimize_device_cache"}):
+            log.warning("%s is deprecated. Use cluster.optimize_device_cache.", key)
+        check_request(settings.cluster, settings.roles)
         reward_function = None
         if settings.reward.function is not None:
             reward_function = stack.enter_context(closing(RewardFunction(settings.reward.function, settings.reward)))
@@ -36,20 +46,32 @@ def run(settings: Settings) -> Path:
         order = RowOrder(len(inputs.train), settings.data.rows_per_step, settings.data.shuffle, settings.run.seed)
         total_steps = order.total_steps(settings.run)
         directory = RunDirectory(settings.run.dir)
-        directory.write_settings(settings, shape.device.name, shape.size)
         display.line(f"{len(inputs.train)} training and {len(inputs.val)} validation rows, {total_steps} steps.")
         display.line(f"Run directory: {directory.path}")
-        display.line(f"Starting {shape.size} {shape.device.name} worker(s), launcher {settings.cluster.launcher}.")
 
-        roles = build_roles(stack.enter_context(open_pool(settings.cluster)), settings, inputs)
+        pools = _start_pools(stack.enter_context(open_site(settings.cluster, settings.roles)), settings, directory)
+        roles = build_roles(pools, settings, inputs)
         recipe = OnlineRecipe(settings, Experience(roles, inputs, reward_function, settings.run.seed), total_steps)
         _loop(recipe, order, settings.run, bool(inputs.val), directory, display)
 
         with directory.model_folder() as folder:
-            roles.actor.export(folder)
+            roles.actor.export(folder, as_fp32=settings.model.export_dtype == "fp32")
             inputs.tokenizer.save_pretrained(folder)
         display.line(f"\nThe trained model is in {directory.path / 'model'}")
     return directory.path
+
+
+def _start_pools(site: Site, settings: Settings, directory: RunDirectory) -> dict[str, Pool]:
+    """For each role, its pool."""
+    plan = site.plan()
+    log.info("Starting %s.", plan)
+    pools = site.start(plan)
+    seated = [entry for pool in pools.values() for entry in pool.seated]
+    for note in dict.fromkeys(note for entry in seated for note in entry.notes):
+        log.info("%s", note)
+    require_shared(pools.values(), directory.path)
+    directory.write_settings(settings, plan, sorted({entry.device_model for entry in seated}))
+    return {role: pools[shape.name] for shape in plan.pools for role in shape.roles}
 
 
 def _loop(

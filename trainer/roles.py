@@ -1,5 +1,6 @@
 """Building the roles that the settings need, and no others."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from framework.settings import Settings
@@ -18,9 +19,11 @@ class Roles:
     rollout: RolloutRole
 
 
-def build_roles(pool: Pool, settings: Settings, inputs: Inputs) -> Roles:
-    """All in one pool, so they share its processes and take turns on its devices."""
-    broadcast(pool, Worker.seed, settings.run.seed)
+def build_roles(pools: Mapping[str, Pool], settings: Settings, inputs: Inputs) -> Roles:
+    """Each in the pool given for it. Roles in one pool share its processes, and take turns on its devices."""
+    for role, pool in pools.items():  # before any model loads, which may take minutes
+        broadcast(pool, Worker.require_model, inputs.source_of(role))
+        broadcast(pool, Worker.seed, settings.run.seed)
     policy = ModelSpec(
         source=inputs.policy,
         head="policy",
@@ -29,18 +32,18 @@ def build_roles(pool: Pool, settings: Settings, inputs: Inputs) -> Roles:
         budget_tokens=settings.actor.tokens_per_micro_batch,
         temperature=settings.rollout.temperature,
     )
-    actor = ModelRole("actor", pool, replace(policy, training=settings.actor))
+    actor = ModelRole("actor", pools["actor"], replace(policy, training=settings.actor))
     critic = reference = reward = None
     if inputs.critic is not None:
         budget = settings.critic.tokens_per_micro_batch
         spec = replace(policy, source=inputs.critic, head="value", budget_tokens=budget, training=settings.critic)
-        critic = ModelRole("critic", pool, spec)
+        critic = ModelRole("critic", pools["critic"], spec)
     if settings.algorithm.needs_reference:
-        reference = ModelRole("reference", pool, policy)
+        reference = ModelRole("reference", pools["reference"], policy)
     if inputs.reward_model is not None:
         budget = settings.reward.model.tokens_per_micro_batch
         spec = replace(policy, source=inputs.reward_model.source, head="classifier", budget_tokens=budget)
-        reward = ModelRole("reward", pool, spec)
+        reward = ModelRole("reward", pools["reward"], spec)
     cache_gib = settings.rollout.cache_gib
-    rollout = RolloutRole(pool, policy, None if cache_gib == "auto" else max(int(cache_gib * 2**30), 1))
+    rollout = RolloutRole(pools["rollout"], policy, None if cache_gib == "auto" else max(int(cache_gib * 2**30), 1))
     return Roles(actor, critic, reference, reward, rollout)

@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -16,15 +15,25 @@ import yaml
 
 from framework.errors import InputError, brief
 from framework.settings import Settings
+from framework.versions import versions
 from trainer.experience import Sample
+from workers.placement import Plan
 
-_PACKAGES = ("windlass-rl", "torch", "transformers", "ray", "hydra-core", "tokenizers", "numpy", "pyarrow")
 _RESULTS = ("metrics.jsonl", "model", "rollouts", "validation")
+
+
+def require_lasting(path: Path) -> None:
+    if "working_dir_files" in path.parts and "runtime_resources" in path.parts:
+        raise InputError(
+            "run.dir lies in the Ray job's working directory, which each node has its own copy of, and which Ray "
+            "deletes. Set run.dir to an absolute path on a file system that all nodes share."
+        )
 
 
 class RunDirectory:
     def __init__(self, name: str | None) -> None:
         """A named directory may exist, as long as nothing in it would be overwritten."""
+        require_lasting(Path(name or "outputs").expanduser().absolute())
         try:
             if name is None:
                 Path("outputs").mkdir(exist_ok=True)
@@ -41,18 +50,21 @@ class RunDirectory:
             if (self.path / taken).exists():
                 raise InputError(f"run.dir={name} already holds {taken}, which would be lost. Name another directory.")
 
-    def write_settings(self, settings: Settings, device: str, ranks: int) -> None:
-        versions = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
+    def write_settings(self, settings: Settings, plan: Plan, device_models: Sequence[str]) -> None:
         hardware = {
-            "device": device,
-            "ranks": ranks,
+            "device": plan.device.name,
+            "device_models": list(device_models),
+            "pools": {
+                pool.name: {"roles": list(pool.roles), "nodes": pool.nodes, "devices_per_node": pool.devices_per_node}
+                for pool in plan.pools
+            },
             "driver": {
                 "platform": platform.platform(),
                 "cores": psutil.cpu_count(),
                 "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
             },
         }
-        environment = {"python": platform.python_version(), "packages": versions, "hardware": hardware}
+        environment = {"packages": versions(), "hardware": hardware}
         for name, tree in (("environment.yaml", environment), ("config.yaml", settings.model_dump(mode="json"))):
             (self.path / name).write_text(yaml.safe_dump(tree, sort_keys=False, allow_unicode=True), encoding="utf-8")
 

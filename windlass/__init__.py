@@ -4,8 +4,8 @@ import windlass._clashes  # noqa: F401 (first, to name a file that would break t
 
 # isort: split
 from engine.devices import Device
-from engine.registry import register_device
+from engine.registry import find_device, register_device
 from framework.errors import InputError, RunError
 from trainer.loop import train
 
-__all__ = ["Device", "InputError", "RunError", "register_device", "train"]
+__all__ = ["Device", "InputError", "RunError", "find_device", "register_device", "train"]

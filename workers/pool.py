@@ -1,16 +1,13 @@
-"""A pool is one worker per device, called like one object. The launcher decides where the workers live."""
+"""A pool is one worker per device, called like one object. A site is where a launcher can start pools."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from engine.devices import Device, loopback_environment
-from engine.registry import find_device
-from framework.errors import InputError
-from framework.settings import ClusterSettings
-from workers.worker import Seat, Worker
+from engine.devices import Device
+from workers.host import Seated
+from workers.placement import Node, Plan
 
 T = TypeVar("T")
 
@@ -18,46 +15,29 @@ T = TypeVar("T")
 class Pool(Protocol):
     device: Device
     size: int
+    seated: list[Seated]  # by rank
 
-    def map(self, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
+    def map(
+        self, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]], timeout_s: float | None = None
+    ) -> list[T]:
         """Run `method(worker, *arguments[rank])` on all ranks at once. The first error is raised."""
 
+    def relay(self, call: tuple[Any, ...], target: Any, method: Callable[..., None]) -> None:
+        """Run a call, a method and its arguments, on all ranks. Rank 0's result goes to `method` on all of `target`."""
 
-def broadcast(pool: Pool, method: Callable[..., T], *arguments: Any) -> list[T]:
-    return pool.map(method, [arguments] * pool.size)
+
+class Site(Protocol):
+    def nodes(self) -> list[Node]: ...
+
+    def plan(self) -> Plan:
+        """Waits, for a bounded time, until there are nodes enough."""
+
+    def start(self, plan: Plan) -> dict[str, Pool]:
+        """The pools by name. They last as long as the site."""
 
 
-@dataclass(frozen=True)
-class PoolShape:
-    device: Device
-    nodes: int
-    devices_per_node: int
-    address: str | None  # None: on this machine
-
-    @classmethod
-    def of(cls, cluster: ClusterSettings) -> "PoolShape":
-        """Settle what was left open, and refuse what this machine plainly can't give."""
-        device = find_device(cluster.device)
-        is_inline = cluster.launcher == "inline"
-        address = None if is_inline else cluster.address or os.environ.get("RAY_ADDRESS")
-        address = None if address == "local" else address  # Ray's word for a new one
-        per_node = cluster.devices_per_node or (1 if is_inline else max(device.count(), 1))
-        if address is None and cluster.nodes > 1:
-            raise InputError(f"cluster.nodes={cluster.nodes} needs the cluster.address of a running Ray cluster.")
-        if address is None and device.ray_resource and per_node > device.count():
-            raise InputError(
-                f"cluster.device={device.name}: asked for {per_node}, and torch finds {device.count()} on this "
-                "machine. Check cluster.devices_per_node, and that torch was built for this device."
-            )
-        return cls(device, cluster.nodes, per_node, address)
-
-    @property
-    def size(self) -> int:
-        return self.nodes * self.devices_per_node
-
-    def worker_environment(self) -> dict[str, str]:
-        ours = {**self.device.environment, **(loopback_environment() if self.address is None else {})}
-        return {name: os.environ.get(name, value) for name, value in ours.items()}
+def broadcast(pool: Pool, method: Callable[..., T], *arguments: Any, timeout_s: float | None = None) -> list[T]:
+    return pool.map(method, [arguments] * pool.size, timeout_s)
 
 
 @contextmanager
@@ -72,34 +52,3 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-class InlinePool:
-    """One worker in the driver's own process."""
-
-    size = 1
-
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self.worker = Worker()
-        self.worker.join(Seat(device))
-
-    def map(self, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
-        return [method(self.worker, *arguments[0])]
-
-
-@contextmanager
-def open_pool(cluster: ClusterSettings) -> Iterator[Pool]:
-    shape = PoolShape.of(cluster)
-    if cluster.launcher == "ray":
-        from workers.ray_pool import open_ray_pool  # the inline launcher never imports Ray
-
-        with open_ray_pool(shape, cluster.start_timeout_s) as ray_pool:
-            yield ray_pool
-        return
-    with environment(shape.worker_environment()):
-        pool = InlinePool(shape.device)
-        try:
-            yield pool
-        finally:
-            pool.worker.world.close()

@@ -1,112 +1,152 @@
-"""A pool as a Ray placement group: one bundle and one process per device."""
+"""A pool as Ray actors in a placement group, one per device."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from engine.devices import Device
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from engine.devices import Device, interface_environment, loopback_environment
+from engine.world import Seat
 from framework.errors import InputError, RunError, brief
-from workers.pool import PoolShape, broadcast
-from workers.ray_cluster import ray_session
-from workers.worker import Seat, Worker
+from framework.settings import ClusterSettings
+from workers.host import Host, Seated
+from workers.placement import Plan
 
 T = TypeVar("T")
 
 
-class _Host:
-    """The Ray actor around a worker."""
-
-    def __init__(self) -> None:
-        self._worker = Worker()
-
-    def run(self, method: Callable[..., T], *arguments: Any) -> T:
-        return method(self._worker, *arguments)
+class _Late(RunError):
+    pass
 
 
-def _whereabouts(worker: Worker, device: Device) -> tuple[str, str, int | None]:
-    """The node's id and address, and the index of the device that Ray assigned, if it assigns this kind."""
-    import ray
+def process_environment(devices: Iterable[Device]) -> dict[str, str]:
+    """What a process needs from its start: Ray's own variables, and those that the user gave the driver."""
+    ours = {name: value for device in devices for name, value in device.environment.items()}
+    ours["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "0"  # Ray would hide devices from a worker with a custom resource
+    return {n: os.environ.get(n, value) for n, value in ours.items() if n.startswith("RAY_") or n in os.environ}
 
-    context = ray.get_runtime_context()
-    assigned = context.get_accelerator_ids().get(device.ray_resource or "")
-    index = None
-    if assigned:
-        shown = os.environ.get(device.visibility_variable or "")
-        index = shown.split(",").index(assigned[0]) if shown else int(assigned[0])
-    return context.get_node_id(), ray.util.get_node_ip_address(), index
+
+class _RayHost(Host):
+    def take_assigned_device(self, resource: str | None, is_private: bool) -> Seated:
+        """A private Ray knows nothing of other runs on its machine, so its choice of device is not used."""
+        assigned = None if is_private else ray.get_runtime_context().get_accelerator_ids().get(resource or "")
+        network = loopback_environment() if is_private else interface_environment(ray.util.get_node_ip_address())
+        return self.take_device({**self._seat.device.environment, **network}, assigned[0] if assigned else None)
 
 
 class RayPool:
-    def __init__(self, shape: PoolShape, start_timeout_s: float, scratch: Path) -> None:
-        import ray
-        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
-        self.device, self.size = shape.device, shape.size
-        resource = shape.device.ray_resource
-        bundle = {"CPU": 1.0} | ({resource: 1.0} if resource else {})
-        group = ray.util.placement_group([bundle] * self.size, strategy="STRICT_PACK" if shape.nodes == 1 else "PACK")
-        if not group.wait(start_timeout_s):
-            found = [{name: node["Resources"].get(name, 0) for name in bundle} for node in ray.nodes() if node["Alive"]]
-            raise InputError(
-                f"Asked Ray for {shape.nodes} node(s) with {shape.devices_per_node} x {bundle} each, and they were not "
-                f"free within cluster.start_timeout_s={start_timeout_s:g}. Its nodes have {found}."
-            )
-        host: Any = ray.remote(_Host)
-        self._hosts = [
+    def __init__(self, plan: Plan, group: Any, seats: Sequence[Seat], cluster: ClusterSettings) -> None:
+        self.device, self.size, self.resource = plan.device, len(seats), plan.resource
+        self.seated: list[Seated] = []
+        node_ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        nodes = {entry["NodeID"]: entry for entry in ray.nodes()}
+        self.nodes = [nodes[node_ids[seat.rank // seat.ranks_per_node]] for seat in seats]
+        host: Any = ray.remote(_RayHost)
+        self.hosts = [
             host.options(
                 num_cpus=1,
-                num_gpus=bundle.get("GPU", 0),
-                resources={name: 1 for name in bundle if name not in ("CPU", "GPU")},
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index),
-                runtime_env={"env_vars": shape.worker_environment()},
-            ).remote()
-            for index in range(self.size)
+                num_gpus=plan.per_worker.get("GPU", 0),
+                resources={name: 1 for name in plan.per_worker if name not in ("CPU", "GPU")},
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, seat.rank // seat.ranks_per_node),
+                runtime_env={"env_vars": process_environment([plan.device])},
+            ).remote(seat, cluster)
+            for seat in seats
         ]
-        # On one machine the ranks meet in a file, because torch's TCP store asks the name server about its clients.
-        self._seat_workers(scratch / "store" if shape.address is None else None)
 
-    def _seat_workers(self, store_file: Path | None) -> None:
-        import ray
+    def map(
+        self, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]], timeout_s: float | None = None
+    ) -> list[T]:
+        calls = [host.run.remote(method, *own) for host, own in zip(self.hosts, arguments, strict=True)]
+        return _results(self.named(calls), timeout_s)
 
-        # Bundles come in no order, and the ranks of a node have to be neighbours.
-        found = zip(broadcast(self, _whereabouts, self.device), self._hosts, strict=True)
-        places, hosts = zip(*sorted(found, key=lambda pair: (pair[0][0], pair[0][2] or 0)), strict=True)
-        self._hosts = list(hosts)
-        store = None
-        if self.size > 1:
-            store = store_file or ray.get(self._hosts[0].run.remote(Worker.open_store, places[0][1]))
-        nodes = [node for node, _, _ in places]
-        on_node = Counter(nodes)
-        seats = []
-        for rank, (node, _, index) in enumerate(places):
-            local_rank = rank - nodes.index(node)
-            index = local_rank if index is None else index
-            seats.append((Seat(self.device, rank, self.size, local_rank, on_node[node], index, store),))
-        self.map(Worker.join, seats)
+    def relay(self, call: tuple[Any, ...], target: "RayPool", method: Callable[..., None]) -> None:
+        """Through Ray's object store, not the driver. If rank 0 fails, so do the calls that wait for its result."""
+        sent = [host.run.remote(*call) for host in self.hosts]
+        others = self.named(sent)
+        del others[sent[0]]
+        _results(others | target.named([host.run.remote(method, sent[0]) for host in target.hosts]), None)
 
-    def map(self, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
-        import ray
-
-        calls = [host.run.remote(method, *own) for host, own in zip(self._hosts, arguments, strict=True)]
-        results: dict[Any, T] = {}
-        pending = calls
-        while pending:  # in order of arrival: after one rank fails, the others may wait for it for ever
-            (call,), pending = ray.wait(pending)
-            try:
-                results[call] = ray.get(call)
-            except ray.exceptions.RayTaskError as error:
-                if isinstance(error.cause, InputError | RunError):
-                    raise error.cause from None
-                raise
-            except ray.exceptions.RayError as error:
-                raise RunError(f"The worker of rank {calls.index(call)} was lost. {brief(error)}") from None
-        return [results[call] for call in calls]
+    def named(self, calls: Sequence[Any]) -> dict[Any, str]:
+        """One call per rank, each with how a message names its worker."""
+        return {
+            call: f"rank {rank} on {node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
+            for rank, (call, node) in enumerate(zip(calls, self.nodes, strict=True))
+        }
 
 
-@contextmanager
-def open_ray_pool(shape: PoolShape, start_timeout_s: float) -> Iterator[RayPool]:
-    with ray_session(shape) as scratch:
-        yield RayPool(shape, start_timeout_s, scratch)
+def start_pools(pools: Mapping[str, RayPool], timeout_s: float, private_folder: Path | None) -> None:
+    """Take all pools through the stages of the start together, each stage within the time limit."""
+
+    def stage(goal: str, advice: str, call: Callable[[str, Any], Any]) -> list[Any]:
+        calls: dict[Any, str] = {}
+        for name, pool in pools.items():
+            named = pool.named([call(name, host) for host in pool.hosts])
+            calls |= {started: f"{name} {worker}" for started, worker in named.items()}
+        try:
+            return _results(calls, timeout_s)
+        except _Late as error:
+            raise InputError(f"Asked {len(calls)} worker(s) to {goal}. {error} {advice}") from None
+        except ray.exceptions.RayTaskError as error:
+            raise RunError(f"A worker failed to {goal}. {brief(error.cause)} {advice}") from None
+
+    is_private = private_folder is not None
+    seated = iter(
+        stage(
+            "start and take a device",
+            "Check the device's driver there, or raise cluster.start_timeout_s.",
+            lambda name, host: host.take_assigned_device.remote(pools[name].resource, is_private),
+        )
+    )
+    for pool in pools.values():
+        pool.seated = [next(seated) for _ in pool.hosts]
+    _require_distinct_devices(list(pools.values()))
+    # On one machine the ranks meet in a file, because torch's TCP store asks the name server about its clients.
+    stores = {
+        name: private_folder / f"store-{number}"
+        if private_folder
+        else pool.hosts[0].open_store.remote(pool.nodes[0]["NodeManagerAddress"])
+        for number, (name, pool) in enumerate(pools.items())
+    }
+    stage(
+        "reach rank 0",
+        "Nodes have to reach each other on any TCP port.",
+        lambda name, host: host.reach_store.remote(stores[name]),
+    )
+    stage(
+        "join their process group",
+        "Check the collective library's network settings, such as NCCL_SOCKET_IFNAME or FI_PROVIDER.",
+        lambda name, host: host.join.remote(),
+    )
+
+
+def _require_distinct_devices(pools: Sequence[RayPool]) -> None:
+    taken = [(n["NodeID"], s.device_index) for pool in pools for n, s in zip(pool.nodes, pool.seated, strict=True)]
+    if pools[0].resource and len(set(taken)) < len(taken):
+        raise InputError(
+            f"Ray's ids for {pools[0].resource} do not fit {pools[0].device.visibility_variable}, so two workers got "
+            "one device. Start the nodes with scripts/start_node.py."
+        )
+
+
+def _results(calls: Mapping[Any, str], timeout_s: float | None) -> list[Any]:
+    results: dict[Any, Any] = {}
+    pending = list(calls)
+    deadline = None if timeout_s is None else time.monotonic() + timeout_s
+    while pending:  # in order of arrival: after one rank fails, the others may wait for it for ever
+        ready, pending = ray.wait(pending, timeout=deadline and max(deadline - time.monotonic(), 0))
+        if not ready:
+            late = "; ".join(calls[call] for call in pending[:8]) + (" ..." if len(pending) > 8 else "")
+            raise _Late(f"{len(results)} of {len(calls)} answered within {timeout_s:g} s. Missing: {late}.")
+        try:
+            results[ready[0]] = ray.get(ready[0])
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, InputError | RunError):
+                raise error.cause from None
+            raise
+        except ray.exceptions.RayError as error:
+            raise RunError(f"The worker of {calls[ready[0]]} was lost. {brief(error)}") from None
+    return [results[call] for call in calls]

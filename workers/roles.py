@@ -18,6 +18,8 @@ from workers.worker import ModelSpec, Worker
 
 log = logging.getLogger("windlass")
 
+_BUCKET_BYTES = 2**28  # of weights on their way to another pool
+
 
 @dataclass(frozen=True)
 class Update:
@@ -29,34 +31,34 @@ class ModelRole:
     """The actor, the critic, the reference or the reward model."""
 
     def __init__(self, name: str, pool: Pool, spec: ModelSpec) -> None:
-        self.name, self.spec, self._pool = name, spec, pool
+        self.name, self.spec, self.pool = name, spec, pool
         summary = broadcast(pool, Worker.build_model, name, find_engine("fsdp2", pool.device), spec)[0]
         log.info("%s: %s, %s", name, spec.source.name, summary)
 
     def infer(self, batch: Batch) -> Tensor:
         """A policy's log-probs, a critic's values or a classifier's logits, with a row per response token."""
-        shares = split_for_ranks(batch, self._pool.size)
-        parts = self._pool.map(Worker.infer, [(self.name, batch.select(share)) for share in shares])
+        shares = split_for_ranks(batch, self.pool.size)
+        parts = self.pool.map(Worker.infer, [(self.name, batch.select(share)) for share in shares])
         column = parts[0].new_empty(len(batch.response_ids_T), *parts[0].shape[1:])
         for share, part in zip(shares, parts, strict=True):
             column[batch.tokens_of(share)] = part
         return column
 
     def update(self, batch: Batch, loss: LossFunction, lr: float) -> Update:
-        shares = split_for_ranks(batch, self._pool.size)
-        results = self._pool.map(Worker.update, [(self.name, batch.select(share), loss, lr) for share in shares])
+        shares = split_for_ranks(batch, self.pool.size)
+        results = self.pool.map(Worker.update, [(self.name, batch.select(share), loss, lr) for share in shares])
         tokens = max(sum(result.tokens for result in results), 1)
         metrics: Counter[str] = Counter()
         for result in results:
             metrics.update(result.terms | {name: total / tokens for name, total in result.token_sums.items()})
         return Update(results[0].grad_norm, dict(metrics))
 
-    def export(self, folder: Path) -> None:
-        broadcast(self._pool, Worker.export, self.name, self.spec.source, folder)
+    def export(self, folder: Path, *, as_fp32: bool) -> None:
+        broadcast(self.pool, Worker.export, self.name, self.spec.source, folder, as_fp32)
 
 
 class RolloutRole:
-    """A native sampler on each device of the actor's pool."""
+    """A native sampler on each device of its pool."""
 
     def __init__(self, pool: Pool, spec: ModelSpec, cache_bytes: int | None) -> None:
         self._pool = pool
@@ -82,4 +84,16 @@ class RolloutRole:
         return groups
 
     def load_weights(self, actor: ModelRole) -> None:
-        broadcast(self._pool, Worker.load_sampler_from, actor.name)
+        if actor.pool is self._pool:
+            broadcast(self._pool, Worker.load_sampler_from, actor.name)
+            return
+        buckets: list[set[str]] = []
+        room = 0
+        for name, size in broadcast(actor.pool, Worker.weight_bytes, actor.name)[0].items():
+            if size > room:
+                buckets.append(set())
+                room = _BUCKET_BYTES
+            buckets[-1].add(name)
+            room -= size
+        for names in buckets:
+            actor.pool.relay((Worker.host_weights, actor.name, names), self._pool, Worker.load_sampler)

@@ -1,18 +1,15 @@
 """What runs in a pool's process: this rank's part of every role that lives there."""
 
-import os
-import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from engine.devices import Device
 from engine.fsdp import FsdpEngine, LossFunction, UpdateResult
 from engine.networks import Classifier, Network, Policy, Value
 from engine.pretrained import Pretrained
@@ -22,19 +19,6 @@ from framework.batch import Batch
 from framework.sampling import Completion, Request, SamplingParams
 from framework.settings import TrainingSettings
 from framework.sources import ModelSource, quiet_transformers
-
-
-@dataclass(frozen=True)
-class Seat:
-    """A worker's place in its pool."""
-
-    device: Device
-    rank: int = 0
-    size: int = 1
-    local_rank: int = 0
-    workers_on_node: int = 1
-    device_index: int = 0
-    store: tuple[str, int] | Path | None = None  # where the ranks meet: rank 0's address, or a file; None for one rank
 
 
 @dataclass(frozen=True)
@@ -51,32 +35,16 @@ class ModelSpec:
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, world: World, frees_cache: bool) -> None:
         quiet_transformers()
+        self.world, self._frees_cache = world, frees_cache
         self.engines: dict[str, FsdpEngine] = {}
-        self._store: dist.Store | None = None
-
-    def open_store(self, host: str) -> tuple[str, int]:
-        """Start the server at which the ranks meet. Given a port instead of a socket, it listens on all interfaces."""
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return host, port
-
-    def join(self, seat: Seat) -> None:
-        store: dist.Store = dist.HashStore()
-        if isinstance(seat.store, Path):
-            store = dist.FileStore(str(seat.store), seat.size)
-        elif seat.store is not None:
-            store = self._store or dist.TCPStore(*seat.store)
-        if seat.size > 1:  # outside MPI, oneCCL learns its place from these
-            os.environ.update(LOCAL_RANK=str(seat.local_rank), LOCAL_WORLD_SIZE=str(seat.workers_on_node))
-        self.world = World(seat.device, seat.device_index, store, seat.rank, seat.size, seat.workers_on_node)
 
     def seed(self, seed: int) -> None:
         self.world.device.seed(seed)
+
+    def require_model(self, source: ModelSource) -> None:
+        source.on_this_node()
 
     def build_model(self, role: str, engine: type[FsdpEngine], spec: ModelSpec) -> str:
         """Returns a line that says how the role will compute."""
@@ -86,7 +54,8 @@ class Worker:
             "value": Value,
             "classifier": Classifier,
         }
-        pretrained = Pretrained(spec.source, classifier=spec.head != "policy" and spec.source.is_classifier())
+        source = spec.source.on_this_node()
+        pretrained = Pretrained(source, classifier=spec.head != "policy" and source.is_classifier())
         dtype = self.world.compute_dtype(spec.dtype)
         self.engines[role] = engine(
             self.world, pretrained, networks[spec.head], dtype, spec.budget_tokens, spec.training, spec.fast_path
@@ -95,28 +64,51 @@ class Worker:
 
     def build_sampler(self, spec: ModelSpec, cache_bytes: int | None) -> str:
         dtype = self.world.compute_dtype(spec.dtype)
-        self.sampler = NativeSampler(self.world, Pretrained(spec.source), dtype, cache_bytes, spec.fast_path)
+        pretrained = Pretrained(spec.source.on_this_node())
+        self.sampler = NativeSampler(self.world, pretrained, dtype, cache_bytes, spec.fast_path)
         return _summary(dtype, spec.fast_path, self.sampler.notes)
 
     def infer(self, role: str, batch: Batch) -> Tensor:
-        return self.engines[role].infer(batch)
+        with self._phase():
+            return self.engines[role].infer(batch)
 
     def update(self, role: str, batch: Batch, loss: LossFunction, lr: float) -> UpdateResult:
-        return self.engines[role].update(batch, loss, lr)
+        with self._phase():
+            return self.engines[role].update(batch, loss, lr)
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
-        return self.sampler.generate(requests, params)
+        with self._phase():
+            return self.sampler.generate(requests, params)
 
     def load_sampler_from(self, role: str) -> None:
-        self.sampler.load_weights(self.engines[role].model_weights())
+        with self._phase():
+            self.sampler.load_weights(self.engines[role].model_weights())
 
-    def export(self, role: str, source: ModelSource, folder: Path) -> None:
+    def weight_bytes(self, role: str) -> dict[str, int]:
+        engine = self.engines[role]
+        return {name: p.numel() * engine.dtype.itemsize for name, p in engine.network.model.named_parameters()}
+
+    def host_weights(self, role: str, names: set[str]) -> list[tuple[str, Tensor]]:
+        """On rank 0, in the compute dtype. Between pools they go by way of the host: XPU has no IPC handles."""
+        engine = self.engines[role]
+        return [(n, w.to("cpu", engine.dtype)) for n, w in engine.model_weights(names) if self.world.rank == 0]
+
+    def load_sampler(self, weights: list[tuple[str, Tensor]]) -> None:
+        self.sampler.load_weights(weights)
+
+    def export(self, role: str, source: ModelSource, folder: Path, as_fp32: bool) -> None:
         weights = self.engines[role].model_weights()
         if self.world.rank == 0:
-            Pretrained(source).save_with(weights, folder)
+            Pretrained(source.on_this_node()).save_with(weights, folder, self.engines[role].dtype, as_fp32=as_fp32)
         else:
             for _ in weights:  # take part in each gather
                 pass
+
+    @contextmanager
+    def _phase(self) -> Iterator[None]:
+        yield
+        if self._frees_cache:
+            self.world.device.empty_cache()
 
 
 def _summary(dtype: torch.dtype, fast_path: bool, notes: list[str]) -> str:

@@ -1,0 +1,23 @@
+"""Intel's extension for PyTorch, which ended at 2.8: later versions of torch contain its work."""
+
+import importlib
+from importlib import metadata
+
+from framework.errors import brief
+
+_DISTRIBUTION = "intel-extension-for-pytorch"
+
+
+def load_ipex() -> str | None:
+    """Import it if it is installed and fits. Beside another minor version of torch, importing it ends the process."""
+    try:
+        theirs, ours = metadata.version(_DISTRIBUTION), metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        return None
+    if theirs.split(".")[:2] != ours.split(".")[:2]:
+        return f"{_DISTRIBUTION} {theirs} does not match torch {ours}, so the run goes on without it."
+    try:
+        importlib.import_module(_DISTRIBUTION.replace("-", "_"))
+    except Exception as error:  # it is optional, and its native libraries fail in many ways
+        return f"{_DISTRIBUTION} {theirs} failed to load, so the run goes on without it. {brief(error)}"
+    return f"{_DISTRIBUTION} {theirs} is loaded."

@@ -1,0 +1,150 @@
+"""Checks of a device and its collectives against numbers known on the host. All ranks run each together.
+
+A check returns how far off the device was, and the doctor judges that.
+"""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor
+
+from engine.attention import LayerAttention, causal_attention
+from engine.devices import HOST
+from engine.fsdp import FsdpEngine
+from engine.networks import Policy
+from engine.pretrained import Pretrained
+from engine.world import World
+from framework.batch import Batch
+from framework.losses import Loss
+from framework.settings import TrainingSettings
+from framework.sources import find_model
+
+# torch renamed these in 2.13.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def wrong_collectives(world: World, dtype_setting: str) -> list[str]:
+    """Every collective that training uses, on small integers, for which any correct sum is exact."""
+    wrong = [] if world.gather(world.rank) == list(range(world.size)) else ["all-gather between hosts"]
+    dtype, device = world.compute_dtype(dtype_setting), world.torch_device
+
+    def values(rank: int, count: int) -> Tensor:
+        return ((torch.arange(count) * 7 + rank * 13) % 101 + 1).float()
+
+    def compare(name: str, found: Tensor, expected: Tensor) -> None:
+        if not torch.equal(found := found.cpu().float(), expected):
+            first = int((found != expected).nonzero()[0])
+            wrong.append(f"{name} gave {found[first]:g} for {expected[first]:g}")
+
+    for group in world.mesh.get_all_groups():
+        members = dist.get_process_group_ranks(group)
+        for each in (3, 2**18 // len(members)):  # libraries choose their algorithm by size
+            count = each * len(members)
+            total = sum((values(member, count) for member in members), torch.zeros(count))
+            dist.all_reduce(reduced := values(world.rank, count).to(device), group=group)
+            compare("all-reduce", reduced, total)
+            _reduce_scatter(part := torch.empty(each, device=device), values(world.rank, count).to(device), group=group)
+            compare("reduce-scatter", part, total.view(-1, each)[members.index(world.rank)])
+            for kind in dict.fromkeys([torch.float32, dtype]):
+                whole = torch.empty(count, device=device, dtype=kind)
+                _all_gather(whole, values(world.rank, each).to(device, kind), group=group)
+                compare("all-gather", whole, torch.cat([values(member, each) for member in members]))
+    return wrong
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    return ((found.cpu().float() - expected).norm() / expected.norm()).nan_to_num(torch.inf).item()
+
+
+def attention_error(world: World, dtype_setting: str) -> float:
+    """The largest relative error in output or gradients: for a prompt, a response after one, and a sliding window."""
+    dtype, generator = world.compute_dtype(dtype_setting), torch.Generator().manual_seed(0)
+    errors: list[float] = []
+    for queries, keys, window in ((70, 70, None), (33, 70, None), (33, 70, 16)):
+        shapes = [(1, 4, queries, 64), (1, 2, keys, 64), (1, 2, keys, 64)]
+        query, key, value = inputs = [torch.randn(s, generator=generator).requires_grad_() for s in shapes]
+        distance = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+        scores = (query @ key.repeat_interleave(2, 1).mT / 8).masked_fill(
+            (distance < 0) | (distance >= (window or keys)), -torch.inf
+        )
+        expected = scores.softmax(-1) @ value.repeat_interleave(2, 1)
+        copies = [tensor.detach().to(world.torch_device, dtype).requires_grad_() for tensor in inputs]
+        found = causal_attention(copies[0], copies[1], copies[2], LayerAttention(1 / 8, window, None, None))
+        ours = [found, *torch.autograd.grad(found.float().square().sum(), copies)]
+        errors += map(_error, ours, [expected, *torch.autograd.grad(expected.square().sum(), inputs)])
+    return max(errors)
+
+
+def update_error(world: World, dtype_setting: str, training: TrainingSettings) -> tuple[float, list[str]]:
+    """One FSDP2 update of a small Llama, against plain torch on the host. Also returns the probe's notes.
+
+    The error is the largest relative one of the gradient, its norm, and the step that AdamW takes on that gradient.
+    """
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=211, num_hidden_layers=2, initializer_range=0.05, **sizes)
+    plain = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    rows = torch.randint(211, (world.size, 2, 24))  # for each rank, two responses to a prompt of 8 tokens
+    rows[:, 1, :8] = rows[:, 0, :8]
+    training = training.model_copy(update={"max_grad_norm": None})
+    network = partial(Policy, temperature=1.0, chunk_logits=world.device.head_chunk_logits)
+    with tempfile.TemporaryDirectory() as folder:
+        config.to_json_file(Path(folder, "config.json"))  # not `save_pretrained`, which writes on rank 0 only
+        torch.save(plain.state_dict(), Path(folder, "pytorch_model.bin"))
+        pretrained = Pretrained(find_model("model", folder))
+        engine = FsdpEngine(world, pretrained, network, world.compute_dtype(dtype_setting), 2048, training, True)
+    gradients: list[Tensor] = []
+    engine.optimizer.register_step_pre_hook(
+        lambda *_: gradients.extend(p.grad.full_tensor().to(HOST, copy=True) for p in engine.network.model.parameters())
+    )
+    batch = Batch.of([rows[world.rank, 0, :8].tolist()], [rows[world.rank, :, 8:].tolist()])
+    result = engine.update(batch, lambda output, _: Loss(-output.log_probs_T.sum(), {}, {}), lr=1e-3)
+    if not gradients:  # they were not finite
+        return torch.inf, engine.notes
+
+    rows = rows.flatten(0, 1)
+    torch.nn.functional.cross_entropy(plain(rows).logits[:, 7:-1].mT, rows[:, 8:], reduction="sum").backward()
+    expected, before = _flat(p.grad for p in plain.parameters()), _flat(plain.parameters())
+    for parameter, gradient in zip(plain.parameters(), gradients, strict=True):
+        parameter.grad = gradient
+    torch.optim.AdamW(plain.parameters(), 1e-3, training.betas, weight_decay=training.weight_decay).step()
+    after = _flat(weight for _, weight in engine.model_weights())
+    errors = [_error(_flat(gradients), expected), _error(torch.tensor(result.grad_norm), expected.norm())]
+    return max(*errors, _error(after - before, _flat(plain.parameters()) - before)), engine.notes
+
+
+def _flat(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().cpu().flatten() for tensor in tensors])
+
+
+def _seconds(world: World, work: Callable[[], object], repeats: int = 5) -> float:
+    work()
+    world.device.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    world.device.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def matmul_tflops(world: World, dtype_setting: str) -> float:
+    """At the first size that takes long enough to time."""
+    dtype = world.compute_dtype(dtype_setting)
+    for size in (512, 1024, 2048, 4096, 8192):
+        matrix = torch.randn(size, size, device=world.torch_device, dtype=dtype)
+        if (seconds := _seconds(world, partial(torch.mm, matrix, matrix))) > 0.01:
+            break
+    return 2 * size**3 / seconds / 1e12
+
+
+def all_reduce_gb_per_s(world: World) -> float:
+    """Bytes reduced per second over all ranks, in a message of 64 MiB."""
+    message = torch.zeros(2**24, device=world.torch_device)
+    return message.nbytes / _seconds(world, partial(dist.all_reduce, message), repeats=3) / 1e9

@@ -1,0 +1,183 @@
+"""Device records, claims on devices, and what the engine asks of a device."""
+
+import os
+import pickle
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from harness import ROOT, recipe_on, settings_of, tiny_run
+from torch.overrides import TorchFunctionMode
+
+import windlass
+from engine import registry, selftest
+from engine.attention import visible
+from engine.devices import CPU, XPU
+from framework.errors import InputError
+from workers import claims
+from workers.pool import broadcast
+
+
+def test_each_device_has_its_composite_process_group_and_an_engine():
+    groups = {"cpu": "cpu:gloo", "cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl", "npu": "cpu:gloo,npu:hccl"}
+    for name, group in groups.items():
+        assert registry.find_device(name).process_group == group
+        assert registry.find_engine("fsdp2", registry.find_device(name)).__name__ == "FsdpEngine"
+    with pytest.raises(InputError, match="Did you mean cuda"):
+        registry.find_device("cdua")
+
+
+def test_every_record_can_be_sent_to_a_worker():
+    from ray import cloudpickle
+
+    for device in registry.known_devices():
+        assert pickle.loads(cloudpickle.dumps(device)).count() == device.count()
+
+
+def test_only_the_device_records_name_a_vendor():
+    vendor = re.compile(r"torch\.(cuda|xpu|npu)\b|[\"'](nccl|xccl|hccl|gloo)[\"']")
+    files = [file for name in ("trainer", "workers", "engine", "framework") for file in (ROOT / name).rglob("*.py")]
+    assert [file.name for file in files if vendor.search(file.read_text())] == ["devices.py"]
+
+
+def test_claims_give_no_device_out_twice(monkeypatch):
+    monkeypatch.setattr(claims, "_PATIENCE_S", 0.1)
+    three = replace(XPU, count=lambda: 3, uuid=CPU.uuid)
+    held = [claims.Claim(three, preferred=1) for _ in range(2)]
+    assert [claim.index for claim in held] == [1, 2]
+
+    monkeypatch.setenv("ZE_AFFINITY_MASK", "2,0")  # another run, which has other numbers for the same devices
+    masked = replace(three, count=lambda: 2)
+    held.append(claims.Claim(masked, preferred=0))
+    assert held[-1].index == 1
+    with pytest.raises(InputError, match="It has 2, and other Windlass workers hold them all"):
+        claims.Claim(masked, preferred=0)
+    held.append(claims.Claim(replace(masked, uuid=lambda index: "in another container"), preferred=0))
+    held.pop(1).release()
+    held.append(claims.Claim(masked, preferred=1))
+    assert held[-1].index == 0
+    for claim in held:
+        claim.release()
+
+
+class DeviceLimits(TorchFunctionMode):
+    """Notes fp64, which some XPUs lack."""
+
+    def __init__(self):
+        super().__init__()
+        self.faults = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float64:
+            self.faults.append(f"fp64 in {function}")
+        return result
+
+
+def test_workers_use_no_fp64_and_no_empty_mask_row(pool, model, tmp_path, monkeypatch):
+    masks = []
+
+    def spy(*arguments):
+        masks.append(visible(*arguments))
+        return masks[-1]
+
+    for module in ("engine.attention", "engine.sampler.cache"):
+        monkeypatch.setattr(f"{module}.visible", spy)
+    limits, call = DeviceLimits(), pool.map
+
+    def watched(*arguments):
+        with limits:
+            return call(*arguments)
+
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a"}, {"prompt": "a longer one"}])
+    with recipe_on(pool, tiny_run(model("qwen3"), rows, "recipe=ppo", "algorithm.kl_loss_coef=0.1")) as (recipe, _, _):
+        pool.map = watched
+        recipe.step(1, [0, 1])
+    assert limits.faults == []
+    assert masks and all(mask.any(-1).all() for mask in masks)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_the_doctors_checks_pass_on_the_device(ranks, dtype):
+    training, limit = settings_of().actor, {"fp32": 1e-3, "bf16": 3e-2}[dtype]
+    assert broadcast(ranks, lambda worker: selftest.wrong_collectives(worker.world, dtype)) == [[]] * ranks.size
+    assert max(broadcast(ranks, lambda worker: selftest.attention_error(worker.world, dtype))) < limit
+    for error, notes in broadcast(ranks, lambda worker: selftest.update_error(worker.world, dtype, training)):
+        assert error < limit
+        assert notes == []
+
+
+def test_the_doctor_finds_attention_that_ignores_the_prompt(pool, monkeypatch):
+    monkeypatch.setattr("engine.attention.causal_lower_right", lambda queries, keys: None)
+    assert selftest.attention_error(pool.worker.world, "fp32") > 0.1
+    assert "plain attention" in selftest.update_error(pool.worker.world, "fp32", settings_of().actor)[1][0]
+
+
+@pytest.mark.parametrize("key", [None, "optimize_device_cache", "optimize_cuda_cache", "optimize_xpu_cache"])
+def test_the_cache_is_freed_after_each_phase(model, tmp_path, monkeypatch, capsys, device, key):
+    record, freed = windlass.find_device(device), []
+    monkeypatch.setitem(
+        registry._DEVICES, device, replace(record, empty_cache=lambda: freed.append(record.empty_cache()))
+    )
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a"}])
+    overrides = [
+        "cluster.launcher=inline",
+        f"cluster.device={device}",
+        f"run.dir={tmp_path}/run",
+        "algorithm.kl_loss_coef=0.1",
+    ]
+    windlass.train(tiny_run(model(), rows, *overrides, *([f"cluster.{key}=true"] if key else [])))
+    assert len(freed) == (4 if key else 0)  # sampling, reference, update, weights
+    assert (f"Warning: cluster.{key} is deprecated" in capsys.readouterr().out) == (
+        key not in (None, "optimize_device_cache")
+    )
+
+
+def test_spellings_of_the_cache_setting_have_to_agree():
+    assert settings_of("cluster.optimize_device_cache=true", "cluster.optimize_xpu_cache=true").cluster.cache_choices
+    with pytest.raises(InputError, match=r"optimize_device_cache=false and cluster\.optimize_cuda_cache=true"):
+        settings_of("cluster.optimize_device_cache=false", "cluster.optimize_cuda_cache=true")
+
+
+@pytest.mark.parametrize(
+    ("version", "code", "note"),
+    [
+        ("{torch}", "", "is loaded"),
+        ("{torch}", "raise OSError('no libsycl')", "goes on without it. OSError: no libsycl"),
+        ("2.1.40+xpu", "raise SystemExit(127)", "2.1.40+xpu does not match torch"),
+    ],
+)
+def test_ipex_is_imported_only_if_it_matches(tmp_path, monkeypatch, version, code, note):
+    version = version.format(torch=".".join(torch.__version__.split(".")[:2]) + ".10+xpu")
+    (tmp_path / "intel_extension_for_pytorch.py").write_text(code)
+    (info := tmp_path / f"intel_extension_for_pytorch-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: intel_extension_for_pytorch\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert note in XPU.load_extensions()
+    assert bool(sys.modules.pop("intel_extension_for_pytorch", None)) == (note == "is loaded")
+
+
+@pytest.mark.parametrize(
+    ("cards", "build"),
+    [
+        ([], ""),
+        (["8086"], "xpu"),
+        (["8086", "10de"], ""),
+        (["10de", "8086"], ""),
+        (["1a03", "8086"], "xpu"),
+        (["1002"], ""),
+    ],
+)
+def test_the_set_up_picks_the_xpu_build_for_an_intel_gpu(tmp_path, cards, build):
+    for number, (vendor, kind) in enumerate([("8086", "0x020000"), *((card, "0x038000") for card in cards)]):
+        (folder := tmp_path / str(number)).mkdir()
+        (folder / "vendor").write_text(f"0x{vendor}\n")
+        (folder / "class").write_text(f"{kind}\n")
+    index = subprocess.check_output(
+        [ROOT / "scripts/torch_index.sh", tmp_path], text=True, env=os.environ | {"WINDLASS_TORCH": ""}
+    )
+    assert index.strip().rpartition("/")[2] == build

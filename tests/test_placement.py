@@ -1,0 +1,118 @@
+"""Plans for clusters that are only described, and sharding for ranks that are only pretended."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import settings_of, spec_of
+
+from engine import world as world_module
+from engine.devices import CPU
+from engine.networks import Policy
+from engine.pretrained import Pretrained
+from engine.sharding import fill, shard
+from engine.world import Seat, World
+from framework.errors import InputError
+from workers.placement import Node, TooSmall, plan_here, plan_on
+
+ROLES = ["actor", "critic", "reference", "reward", "rollout"]
+HEAD = Node("head", resources={"CPU": 8}, id="head")
+
+
+def nodes(count, devices, kind="xpu", resource="xpu", cpus=104):
+    return [
+        Node(f"{kind}{n}", {kind: devices}, {"CPU": cpus, resource: devices}, id=f"{kind}{n}") for n in range(count)
+    ]
+
+
+def plan(cluster_nodes, *overrides, roles=ROLES):
+    return plan_on([HEAD, *cluster_nodes], settings_of(*overrides).cluster, roles)
+
+
+@pytest.mark.parametrize(("kind", "resource"), [("xpu", "xpu"), ("xpu", "GPU"), ("cuda", "GPU"), ("npu", "NPU")])
+def test_eight_nodes_of_twelve_devices(kind, resource):
+    found = plan(nodes(8, 12, kind, resource), "cluster.nodes=8")
+    (pool,) = found.pools
+    assert (found.device.name, pool.size, pool.roles) == (kind, 96, tuple(ROLES))
+    assert found.bundles(pool) == [{"CPU": 12, resource: 12}] * 8
+    assert HEAD not in found.nodes
+    seats = found.seats({"main": [node.id for node in reversed(found.nodes)]}, hybrid=True)["main"]
+    assert [(seat.rank, seat.local_rank, seat.size, seat.workers_on_node) for seat in seats] == [
+        (rank, rank % 12, 96, 12) for rank in range(96)
+    ]
+
+
+def test_pools_share_nodes_and_one_without_work_is_left_out():
+    pools = "cluster.pools={a:{roles:rollout,nodes:2,devices_per_node:4},b:{roles:[critic,reward]}}"
+    found = plan(nodes(8, 12), "cluster.nodes=8", "cluster.devices_per_node=8", pools, roles=["actor", "rollout"])
+    assert [(pool.name, pool.roles, pool.size) for pool in found.pools] == [
+        ("main", ("actor",), 64),
+        ("a", ("rollout",), 8),
+    ]
+    seats = found.seats({"main": [f"xpu{n}" for n in range(8)], "a": ["xpu7", "xpu0"]}, hybrid=False)
+    assert [seat.workers_on_node for seat in seats["main"][::8]] == [12, 8, 8, 8, 8, 8, 8, 12]
+    assert [seat.local_rank for seat in seats["a"]] == [0, 1, 2, 3] * 2
+
+
+def test_auto_asks_the_nodes():
+    assert plan([]).device.name == "cpu"
+    assert plan([*nodes(1, 4), *nodes(1, 2, "cuda", "GPU")]).device.name == "cuda"
+    mixed = plan([*nodes(1, 4, "xpu", "GPU"), *nodes(1, 2, "cuda", "GPU")], "cluster.device=xpu")
+    assert ([node.id for node in mixed.nodes], mixed.pools[0].size) == (["xpu0"], 4)
+
+
+@pytest.mark.parametrize(
+    ("cluster_nodes", "overrides", "error", "message"),
+    [
+        (nodes(7, 12), ["cluster.nodes=8"], TooSmall, r"8 node\(s\) x 12.*xpu6 \(127.0.0.1\) declares 104 CPU, 12 xpu"),
+        (nodes(8, 6), ["cluster.nodes=4", "cluster.devices_per_node=12"], TooSmall, "6 xpu"),
+        (nodes(1, 12, cpus=8), [], TooSmall, "1 CPU and 1 xpu.*8 CPU"),
+        (nodes(1, 2), ["cluster.pools.a.roles=critic"], TooSmall, "x 2 for actor.*x 1 for critic"),
+        ([Node("a", {"xpu": 2}, {"CPU": 4})], [], TooSmall, "start_node.py"),
+        ([Node("a", {}, {"CPU": 4, "xpu": 2})], [], InputError, "none can be used"),
+        ([Node("a", {"xpu": 1}, {"CPU": 4, "xpu": 2})], [], InputError, "declares more than it has"),
+        ([Node("a", failure="No module named 'workers'")], ["cluster.nodes=2"], TooSmall, "No module named"),
+    ],
+)
+def test_what_cannot_be_placed_says_what_was_asked_and_found(cluster_nodes, overrides, error, message):
+    with pytest.raises(error, match=f"(?s){message}"):
+        plan(cluster_nodes, *overrides)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["cluster.nodes=2"], "needs a Ray cluster"),
+        (["cluster.device=npu", "cluster.devices_per_node=99"], "asked for 99"),
+    ],
+)
+def test_what_this_machine_cannot_give(overrides, message):
+    with pytest.raises(InputError, match=message):
+        plan_here(settings_of(*overrides).cluster, ROLES)
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_sharding_over_eight_nodes_of_twelve_devices(model, monkeypatch, hybrid):
+    """This process plays each rank in turn, in torch's fake process group."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    monkeypatch.setattr(world_module, "HOST_BACKEND", "fake")
+    pretrained, pieces = Pretrained(spec_of(model("qwen3")).source), []
+    for rank in range(96):
+        world = World(
+            Seat(replace(CPU, process_group="fake"), rank, 8, 12, 12, hybrid), torch.device("cpu"), FakeStore()
+        )
+        try:
+            groups = [dist.get_process_group_ranks(group) for group in world.mesh.get_all_groups()]
+            node = list(range(rank // 12 * 12, rank // 12 * 12 + 12))
+            assert groups == ([list(range(rank % 12, 96, 12)), node] if hybrid else [list(range(96))])
+            network = Policy(pretrained, torch.float32, temperature=1.0, chunk_logits=1)
+            shard(network, world, torch.float32, trainable=True, checkpointing=False)
+            fill(network, network.initial_weights(pretrained.stored), world)
+            pieces.append({name: p.to_local().detach() for name, p in network.model.named_parameters()})
+        finally:
+            dist.destroy_process_group()
+    copies = [pieces[first : first + 12] for first in range(0, 96, 12)] if hybrid else [pieces]
+    for name, whole in pretrained.stored.named_parameters():
+        assert all(torch.equal(torch.cat([piece[name] for piece in copy]), whole) for copy in copies), name

@@ -1,0 +1,50 @@
+"""The inline launcher: one worker in the driver's own process."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from typing import Any, TypeVar
+
+from engine.devices import loopback_environment
+from engine.world import Seat
+from framework.settings import ClusterSettings
+from workers.host import Host
+from workers.placement import Node, Plan
+from workers.pool import Pool, environment
+
+T = TypeVar("T")
+
+
+class InlinePool:
+    size = 1
+
+    def __init__(self, plan: Plan, cluster: ClusterSettings, stack: ExitStack) -> None:
+        self.device = plan.device
+        defaults = {**plan.device.environment, **loopback_environment()}
+        stack.enter_context(environment({name: os.environ.get(name, value) for name, value in defaults.items()}))
+        host = stack.enter_context(closing(Host(Seat(plan.device), cluster)))
+        self.seated = [host.take_device({}, None)]
+        host.join()
+        self.worker = host.worker
+
+    def map(
+        self, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]], timeout_s: float | None = None
+    ) -> list[T]:
+        return [method(self.worker, *arguments[0])]
+
+    def relay(self, call: tuple[Any, ...], target: Any, method: Callable[..., None]) -> None:
+        method(target.worker, call[0](self.worker, *call[1:]))
+
+
+class InlineSite:
+    def __init__(self, plan: Plan, cluster: ClusterSettings, stack: ExitStack) -> None:
+        self._plan, self._cluster, self._stack = plan, cluster, stack
+
+    def nodes(self) -> list[Node]:
+        return list(self._plan.nodes)
+
+    def plan(self) -> Plan:
+        return self._plan
+
+    def start(self, plan: Plan) -> dict[str, Pool]:
+        return {plan.pools[0].name: InlinePool(plan, self._cluster, self._stack)}

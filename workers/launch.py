@@ -1,0 +1,45 @@
+"""Choosing where a run's workers live: inline, in a private Ray, or on a Ray cluster."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+
+from engine.registry import find_device
+from framework.settings import ClusterSettings
+from workers.inline import InlineSite
+from workers.placement import plan_here
+from workers.pool import Site
+
+
+def cluster_address(cluster: ClusterSettings) -> str | None:
+    """None for this machine. In a Ray job, Ray sets the variable."""
+    address = None if cluster.launcher == "inline" else cluster.address or os.environ.get("RAY_ADDRESS")
+    return None if address in ("", "local") else address  # "local" is Ray's word for a new one
+
+
+def check_request(cluster: ClusterSettings, roles: Collection[str]) -> None:
+    """Refuse, before anything is fetched or started, what plainly can't be given."""
+    if cluster_address(cluster) is None:
+        plan_here(cluster, roles)
+    elif cluster.device != "auto":
+        find_device(cluster.device)
+
+
+@contextmanager
+def open_site(cluster: ClusterSettings, roles: Collection[str]) -> Iterator[Site]:
+    with ExitStack() as stack:
+        if cluster.launcher == "inline":
+            yield InlineSite(plan_here(cluster, roles), cluster, stack)
+            return
+        # The inline launcher never imports Ray, and Ray reads on import what a session sets.
+        from workers.ray_session import joined_ray, private_ray
+
+        address, local = cluster_address(cluster), None
+        if address is None:
+            plan = plan_here(cluster, roles)
+            local = plan, stack.enter_context(private_ray(plan.nodes[0].resources))
+        else:
+            stack.enter_context(joined_ray(address, cluster.start_timeout_s))
+        from workers.ray_site import RaySite
+
+        yield RaySite(cluster, roles, local)
