@@ -9,7 +9,7 @@ _DISTRIBUTION = "intel-extension-for-pytorch"
 
 
 def load_ipex() -> str | None:
-    """Import it if it is installed and fits. Beside another minor version of torch, importing it ends the process."""
+    """Import it if it is installed and fits. Beside another minor version of torch, it breaks on import."""
     try:
         theirs, ours = metadata.version(_DISTRIBUTION), metadata.version("torch")
     except metadata.PackageNotFoundError:

@@ -12,6 +12,7 @@ from framework.settings import ColumnSettings
 Messages = list[dict[str, Any]]
 
 _PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
+_ROLES = ("system", "user", "assistant", "tool")
 _ANSWER_COLUMNS = ("ground_truth", "answer", "solution")
 
 
@@ -86,6 +87,8 @@ def _checked_prompt(prompt: Any, place: str) -> str | Messages:
             _checked_text(message["content"], place)
         elif not message.get("tool_calls"):
             raise InputError(f"{place}: the content of message {number} must be text.")
+        if (role := message["role"].strip().lower()) in _ROLES:  # a template may silently drop the turn of a "User"
+            message = message | {"role": role}
         # Parquet gives every message the keys of all the others, as nulls, and templates test for keys.
         messages.append({key: value for key, value in message.items() if value is not None})
     if messages[-1]["role"] == "assistant":

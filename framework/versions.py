@@ -3,6 +3,8 @@
 import platform
 from importlib import metadata
 
+import torch
+
 _PACKAGES = (
     "windlass-rl",
     "torch",
@@ -19,4 +21,5 @@ _PACKAGES = (
 def versions() -> dict[str, str]:
     """Of Python, and of those packages that are installed."""
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
-    return {"python": platform.python_version()} | {name: package.version for name, package in found.items() if package}
+    installed = {name: package.version for name, package in found.items() if package}
+    return {"python": platform.python_version()} | installed | {"torch": str(torch.__version__)}  # which has the build

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import tiny
@@ -181,3 +182,27 @@ def test_the_set_up_picks_the_xpu_build_for_an_intel_gpu(tmp_path, cards, build)
         [ROOT / "scripts/torch_index.sh", tmp_path], text=True, env=os.environ | {"WINDLASS_TORCH": ""}
     )
     assert index.strip().rpartition("/")[2] == build
+
+
+def test_the_real_ipex_loads_beside_its_torch():
+    if find_spec("intel_extension_for_pytorch") is None or not torch.__version__.startswith("2.8."):
+        pytest.skip("needs the ipex extra and torch 2.8, as in scripts/test_oldest.sh")
+    script = "from engine.devices import XPU; print(XPU.load_extensions())"  # it changes torch, so not in this process
+    assert "is loaded" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+@pytest.mark.slow
+def test_the_stand_in_refuses_every_reduction_but_sum():
+    """The cluster tests run PPO on it, so they fail if a step reduces in another way. FSDP2's default would."""
+    script = """if True:
+        import pytest, stand_in, torch, torch.distributed as dist
+        dist.init_process_group("cpu:strict", store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_reduce(torch.ones(2))
+        for op in (dist.ReduceOp.AVG, dist.ReduceOp.MAX, dist.ReduceOp.MIN):
+            with pytest.raises(RuntimeError, match="refuses"):
+                dist.all_reduce(torch.ones(2), op)
+            with pytest.raises(RuntimeError, match="refuses"):
+                dist.reduce_scatter_tensor(torch.ones(2), torch.ones(2), op)
+    """
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests/cluster", capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -6,7 +6,7 @@ import tiny
 from harness import ROOT, tiny_run
 
 import windlass
-from framework.settings import setting_keys
+from framework.settings import PoolSettings, setting_keys
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
@@ -33,7 +33,8 @@ def test_every_setting_that_is_mentioned_exists():
     keys = set(setting_keys())
     groups = "|".join(key for key in keys if "." not in key)
     mentioned = {key for page in PAGES for key in re.findall(rf"(?<![\w/.])(?:{groups})(?:\.\w+)+", page.read_text())}
-    assert mentioned - keys == {"model.chat_template_kwargs.enable_thinking"}
+    keys |= {"model.chat_template_kwargs.enable_thinking", *setting_keys(PoolSettings, "cluster.pools.sampling.")}
+    assert mentioned - keys == set()
 
 
 def test_links_lead_somewhere():

@@ -54,6 +54,12 @@ def test_every_gsm8k_gold_solution_scores_one_and_no_wrong_one_does(public_data)
         assert gsm8k("", solution, number + 1, {}) == 0
 
 
+@pytest.mark.parametrize("answer", [None, "n/a", float("nan"), True, [3]])
+def test_an_answer_that_is_no_number_is_an_error_not_a_zero(answer):
+    with pytest.raises(ValueError, match="holds no number"):
+        gsm8k("", "3", answer, {})
+
+
 def test_final_number_wants_a_reply_that_ended():
     assert [final_number("", "3 + 4 = 7", "7", {"finish_reason": why}) for why in ("eos", "stop", "length")] == [
         1,

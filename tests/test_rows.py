@@ -72,6 +72,11 @@ def test_columns_can_be_named_and_the_rest_are_kept(tmp_path):
     assert (row.prompt, row.answer, row.data_source, row.extra_info["level"]) == ("why", 0, "quiz", 2)
 
 
+def test_the_usual_roles_are_known_in_any_case(tmp_path):
+    messages = [{"role": "Narrator", "content": "once"}, {"role": " User", "content": "hi"}]
+    assert read(tiny.write_rows(tmp_path / "a.jsonl", [{"messages": messages}]))[0].prompt == [messages[0], USER]
+
+
 def test_parquet_adds_no_keys_to_messages(tmp_path):
     messages = [{"role": "system", "content": "be kind", "name": "rules"}, USER]
     assert read(write_parquet(tmp_path / "a.parquet", [{"messages": messages}]))[0].prompt == messages

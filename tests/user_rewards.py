@@ -15,4 +15,4 @@ def share_of_a(data_source, solution_str, ground_truth, extra_info):
 def fails_on_odd(data_source, solution_str, ground_truth, extra_info):
     if zlib.crc32(solution_str.encode()) % 2 or ground_truth == "flat":
         raise ValueError("odd")
-    return len(solution_str)
+    return varied(data_source, solution_str, ground_truth, extra_info)

@@ -1,5 +1,6 @@
 """The built-in reward functions. Reward processes load this file by path, so it imports nothing of ours."""
 
+import math
 import re
 from decimal import Decimal
 from typing import Any
@@ -24,7 +25,7 @@ def _answer(text: str) -> Decimal | None:
 
 
 def _expected(ground_truth: Any) -> Decimal:
-    if isinstance(ground_truth, int | float):
+    if type(ground_truth) in (int, float) and math.isfinite(ground_truth):
         return Decimal(str(ground_truth))
     expected = _answer(ground_truth) if isinstance(ground_truth, str) else None
     if expected is None:

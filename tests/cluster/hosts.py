@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 from harness import ROOT
 
 HEAD = "10.77.0.1"
@@ -91,6 +92,8 @@ def wait_for(condition, timeout_s=200):
 @contextmanager
 def network(folder, names):
     """Hosts on a bridge in the first one. `folder` is shared; each host's `local` is not."""
+    if not can_make_hosts():
+        pytest.skip("cannot make network namespaces here")
     with ExitStack() as stack:
         local = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))  # short, for Ray's sockets
         (folder / "ray_bootstrap_config.yaml").write_text("{}")  # in HOME, it keeps Ray off the metadata addresses
@@ -124,9 +127,9 @@ def network(folder, names):
 class Cluster:
     """A head with neither accelerators nor CPUs for workers, and nodes with stand-in devices."""
 
-    def __init__(self, folder, hosts, devices, node_variables):
+    def __init__(self, folder, hosts, kind, node_variables):
         self.head, *self.nodes = self.hosts = hosts
-        self.local = self.head.local
+        self.local, self.kind = self.head.local, kind
         self._start(self.head, folder, "--head", "--num-cpus=0", f"--dashboard-host={HEAD}")
         started = [
             self._start(
@@ -135,7 +138,7 @@ class Cluster:
                 f"--address={HEAD}:6379",
                 "--num-cpus=4",
                 wait=False,
-                STAND_IN_DEVICES=devices,
+                STAND_IN_DEVICES=f"{kind}:2",
                 **variables,
             )
             for node, variables in zip(self.nodes, node_variables, strict=True)
