@@ -123,7 +123,7 @@ run:
   val_every: 0                  # in steps; validation also runs before the first and after the last
   dump_rollouts: false
   plugins: []                   # modules to import first, such as one that registers a device
-  max_skipped_updates: 3        # this many gradients in a row that are not finite end the run
+  max_skipped_updates: 3        # this many gradients that are not finite, or steps without a score, in a row end the run
 
 hydra:
   output_subdir: null

@@ -116,6 +116,13 @@ def _free_bytes(name: str, workers_on_node: int) -> int:
     return namespace.mem_get_info()[0] + namespace.memory_reserved() - namespace.memory_allocated()
 
 
+def _xpu_free_bytes(workers_on_node: int) -> int:
+    try:
+        return _free_bytes("xpu", workers_on_node)
+    except RuntimeError:  # not every Intel GPU and driver can say; leave a tenth for what torch doesn't know of
+        return int(0.9 * torch.xpu.get_device_properties().total_memory) - torch.xpu.memory_allocated()
+
+
 def _accelerator(name: str, backend: str, **particulars: Any) -> Device:
     return Device(
         name=name,
@@ -123,7 +130,7 @@ def _accelerator(name: str, backend: str, **particulars: Any) -> Device:
         count=partial(_count, name),
         bind=partial(_bind, name),
         synchronize=lambda: _namespace(name).synchronize(),
-        free_bytes=partial(_free_bytes, name),
+        free_bytes=particulars.pop("free_bytes", partial(_free_bytes, name)),
         empty_cache=lambda: _namespace(name).empty_cache(),
         describe=lambda index: _namespace(name).get_device_name(index),
         uuid=lambda index: str(getattr(_namespace(name).get_device_properties(index), "uuid", "")),
@@ -159,6 +166,7 @@ XPU = _accelerator(
     "xpu",
     "xccl",
     ray_resources=("xpu", "GPU"),  # Ray finds Intel GPUs itself, as GPU, only where dpctl is installed
+    free_bytes=_xpu_free_bytes,
     load_extensions=load_ipex,
     compiles_on_several=False,
     has_bf16=lambda: _namespace("xpu").is_bf16_supported(including_emulation=False),

@@ -59,7 +59,9 @@ class Network(nn.Module, ABC):
 
 
 def _backbone(model: Any) -> Any:
-    return model.base_model if model.base_model is not model else model.get_decoder()
+    """All but the head. Some classes, such as Llama 4's, name it wrongly."""
+    parts = [model.base_model, model.get_decoder(), getattr(model, "model", model)]
+    return next((part for part in parts if part is not model), model)
 
 
 def _named(prefix: str, module: nn.Module) -> dict[str, Tensor]:

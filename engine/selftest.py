@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,9 +20,12 @@ from engine.devices import HOST
 from engine.fsdp import FsdpEngine
 from engine.networks import Policy
 from engine.pretrained import Pretrained
+from engine.sampler.native import NativeSampler
+from engine.sampler.tokens import choose
 from engine.world import World
 from framework.batch import Batch
 from framework.losses import Loss
+from framework.sampling import Request, SamplingParams
 from framework.settings import TrainingSettings
 from framework.sources import find_model
 
@@ -82,24 +86,53 @@ def attention_error(world: World, dtype_setting: str) -> float:
     return max(errors)
 
 
+def _small_model(family: str, **options: Any) -> tuple[Any, Pretrained]:
+    """The same on every rank: on the host with eager attention, and as a run would read it."""
+    torch.manual_seed(0)
+    options |= {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=211, num_hidden_layers=2, head_dim=64, initializer_range=0.05, **options
+    )
+    plain = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    with tempfile.TemporaryDirectory() as folder:
+        config.to_json_file(Path(folder, "config.json"))  # not `save_pretrained`, which writes on rank 0 only
+        torch.save(plain.state_dict(), Path(folder, "pytorch_model.bin"))
+        return plain, Pretrained(find_model("model", folder))
+
+
+def sampling_error(world: World, dtype_setting: str) -> tuple[float, list[str]]:
+    """Decoding with a small Gemma 2, which has a window and soft caps. Also returns the probe's notes.
+
+    The error is that of the log-probs relative to their spread, or the share of draws that differ from the host's.
+    """
+    plain, pretrained = _small_model("gemma2", sliding_window=8)
+    sampler = NativeSampler(world, pretrained, None, world.compute_dtype(dtype_setting), None, True)
+    params, prompt = SamplingParams(40, top_k=50, top_p=0.9, end_ids=frozenset(range(10))), list(range(20, 32))
+    found, expected = [], []
+    for completion in sampler.generate([Request(prompt, list(range(8)))], params)[0]:
+        ids = torch.tensor(prompt + completion.ids)
+        log_probs = plain(ids[None]).logits[0, len(prompt) - 1 : -1].detach().log_softmax(-1)
+        expected += log_probs.gather(1, ids[len(prompt) :, None])[:, 0].tolist()
+        found += completion.log_probs
+    centre = sum(expected) / len(expected)
+    inputs = [torch.randn(4000, 211), torch.arange(4000) * 2**50, torch.arange(4000)]
+    logits, seeds, index = (tensor.to(world.torch_device) for tensor in inputs)
+    differing = choose(logits, seeds, index, params)[0].cpu() != choose(inputs[0], inputs[1], inputs[2], params)[0]
+    error = _error(torch.tensor(found) - centre, torch.tensor(expected) - centre)
+    return max(error, differing.float().mean().item()), sampler.notes
+
+
 def update_error(world: World, dtype_setting: str, training: TrainingSettings) -> tuple[float, list[str]]:
     """One FSDP2 update of a small Llama, against plain torch on the host. Also returns the probe's notes.
 
     The error is the largest relative one of the gradient, its norm, and the step that AdamW takes on that gradient.
     """
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=211, num_hidden_layers=2, initializer_range=0.05, **sizes)
-    plain = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    plain, pretrained = _small_model("llama")
     rows = torch.randint(211, (world.size, 2, 24))  # for each rank, two responses to a prompt of 8 tokens
     rows[:, 1, :8] = rows[:, 0, :8]
     training = training.model_copy(update={"max_grad_norm": None})
     network = partial(Policy, temperature=1.0, chunk_logits=world.device.head_chunk_logits)
-    with tempfile.TemporaryDirectory() as folder:
-        config.to_json_file(Path(folder, "config.json"))  # not `save_pretrained`, which writes on rank 0 only
-        torch.save(plain.state_dict(), Path(folder, "pytorch_model.bin"))
-        pretrained = Pretrained(find_model("model", folder))
-        engine = FsdpEngine(world, pretrained, network, world.compute_dtype(dtype_setting), 2048, training, True)
+    engine = FsdpEngine(world, pretrained, network, world.compute_dtype(dtype_setting), 2048, training, True)
     gradients: list[Tensor] = []
     engine.optimizer.register_step_pre_hook(
         lambda *_: gradients.extend(p.grad.full_tensor().to(HOST, copy=True) for p in engine.network.model.parameters())

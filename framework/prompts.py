@@ -43,6 +43,9 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._template_kwargs = model.chat_template_kwargs
         self._data = data
+        for name in self._template_kwargs:
+            if name not in str(tokenizer.chat_template):
+                log.warning("The chat template does not mention %s, which model.chat_template_kwargs sets.", name)
         # What the tokenizer puts before a text. What it puts after one, an end token, must not close a prompt.
         bare, dressed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
         self._start_ids = dressed[: dressed.index(bare[0])] if bare else []
@@ -51,6 +54,7 @@ class PromptEncoder:
         if not rows:
             return []
         rendered = [self._render(row) for row in rows]
+        self._require_prompt_is_used(rows[0])
         encoded = self._tokenizer([text for _, text in rendered], add_special_tokens=False, verbose=False)["input_ids"]
         prompts = []
         for row, (messages, text), ids in zip(rows, rendered, encoded, strict=True):
@@ -59,6 +63,16 @@ class PromptEncoder:
             # A chat template writes its own start token.
             prompts.append(Prompt(row, messages, text, ids if messages else self._with_start(ids)))
         return self._within(prompts, limit_tokens, limit_reason)
+
+    def _require_prompt_is_used(self, row: Row) -> None:
+        prompts: list[str | Messages] = ["one", "two"]
+        if not isinstance(row.prompt, str):
+            prompts = [[*row.prompt[:-1], row.prompt[-1] | {"content": text}] for text in prompts]
+        if len({self._render(replace(row, prompt=prompt))[1] for prompt in prompts}) == 1:
+            raise InputError(
+                f"{row.place}: the chat template leaves the prompt out. It has to write the content of its `messages`. "
+                "Check model.chat_template, and the role of the last message."
+            )
 
     def _with_start(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._start_ids)] == self._start_ids else self._start_ids + ids

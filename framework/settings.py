@@ -17,6 +17,7 @@ Count = Annotated[int, Field(strict=True, ge=1)]
 Natural = Annotated[int, Field(strict=True, ge=0)]
 Positive = Annotated[float, Field(strict=True, gt=0)]
 NonNegative = Annotated[float, Field(strict=True, ge=0)]
+Seconds = Annotated[float, Field(strict=True, gt=0, le=10**6)]
 Share = Annotated[float, Field(strict=True, ge=0, le=1)]
 Beta = Annotated[float, Field(strict=True, ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
@@ -26,7 +27,7 @@ Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mea
 
 
 class _Group(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class ModelSettings(_Group):
@@ -82,7 +83,7 @@ class RewardModelSettings(_Group):
 
 class RewardSettings(_Group):
     function: Text | None
-    timeout_s: Positive
+    timeout_s: Seconds
     on_error: Literal["stop", "skip"]
     processes: Count
     model: RewardModelSettings
@@ -157,7 +158,7 @@ class ClusterSettings(_Group):
     devices_per_node: Count | None
     sharding: Literal["full", "hybrid"]
     pools: dict[str, PoolSettings]
-    start_timeout_s: Positive
+    start_timeout_s: Seconds
     optimize_device_cache: bool | None
     optimize_cuda_cache: bool | None
     optimize_xpu_cache: bool | None
@@ -174,7 +175,7 @@ class RunSettings(_Group):
     dir: Text | None
     steps: Count | None
     epochs: Count | None
-    seed: Natural
+    seed: Annotated[int, Field(strict=True, ge=0, lt=2**63)]
     val_every: Natural
     dump_rollouts: bool
     plugins: Texts
@@ -252,7 +253,10 @@ def _explain(error: ValidationError) -> Iterator[str]:
         while key and key not in keys and key not in _pool_keys(key):
             key = key.rpartition(".")[0]
         subject = key if problem["type"] == "missing" else f"{key}={problem['input']!r}"
-        complaints.setdefault(subject, []).append(problem["msg"][0].lower() + problem["msg"][1:])
+        message = problem["msg"][0].lower() + problem["msg"][1:]
+        if problem["type"] == "string_type":  # turning it back would make 20261225 of 2026_12_25
+            message += " (text that looks like a number needs two pairs of quotes: \"key='1.50'\")"
+        complaints.setdefault(subject, []).append(message)
     for subject, messages in complaints.items():
         yield f"{subject}: {', or '.join(messages)}."
 

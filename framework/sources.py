@@ -80,7 +80,15 @@ class ModelSource:
         return tokenizer
 
     def context_tokens(self) -> int | None:
-        return getattr(self.config().get_text_config(), "max_position_embeddings", None)
+        """The longest sequence whose log-probs don't depend on what else is in its batch."""
+        config = self.config().get_text_config()
+        limits = [getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len")]
+        # LongRoPE changes the frequencies of a whole batch as soon as one position in it passes the original context.
+        rope = getattr(config, "rope_parameters", None) or {}
+        for kind in (rope, *rope.values()):  # it may be given per type of layer
+            if isinstance(kind, dict) and kind.get("rope_type") == "longrope":
+                limits.append(kind.get("original_max_position_embeddings"))
+        return min((limit for limit in limits if limit and limit > 0), default=None)
 
     def is_classifier(self) -> bool:
         return any(name.endswith("ForSequenceClassification") for name in self.config().architectures or [])

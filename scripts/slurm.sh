@@ -36,4 +36,5 @@ for node in "${nodes[@]:1}"; do
 done
 
 # This script runs on the first node. Windlass waits for the others to join.
-"$python" -m trainer "$@" "cluster.nodes=${WINDLASS_NODES:-${#nodes[@]}}"
+[[ " $*" == *" cluster.nodes="* ]] || set -- "$@" "cluster.nodes=${#nodes[@]}"
+"$python" -m trainer "$@"

@@ -7,9 +7,10 @@ if [[ -z $build ]]; then
   build=default
   for device in "${1:-/sys/bus/pci/devices}"/*; do
     [[ -r $device/class && $(<"$device/class") == 0x03* ]] || continue # display controllers, with a screen or not
+    [[ $device != */0000:00:02.0 ]] || continue # Intel's integrated graphics, most of which torch cannot use
     case $(<"$device/vendor") in
       0x8086) build=xpu ;;
-      0x10de) build=default && break ;; # NVIDIA's card, beside which Intel's is most likely integrated graphics
+      0x10de) build=default && break ;; # NVIDIA
     esac
   done
 fi

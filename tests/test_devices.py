@@ -107,7 +107,8 @@ def test_the_doctors_checks_pass_on_the_device(ranks, dtype):
     training, limit = settings_of().actor, {"fp32": 1e-3, "bf16": 3e-2}[dtype]
     assert broadcast(ranks, lambda worker: selftest.wrong_collectives(worker.world, dtype)) == [[]] * ranks.size
     assert max(broadcast(ranks, lambda worker: selftest.attention_error(worker.world, dtype))) < limit
-    for error, notes in broadcast(ranks, lambda worker: selftest.update_error(worker.world, dtype, training)):
+    results = broadcast(ranks, lambda worker: selftest.update_error(worker.world, dtype, training))
+    for error, notes in results + broadcast(ranks, lambda worker: selftest.sampling_error(worker.world, dtype)):
         assert error < limit
         assert notes == []
 
@@ -178,6 +179,9 @@ def test_the_set_up_picks_the_xpu_build_for_an_intel_gpu(tmp_path, cards, build)
         (folder := tmp_path / str(number)).mkdir()
         (folder / "vendor").write_text(f"0x{vendor}\n")
         (folder / "class").write_text(f"{kind}\n")
+    (folder := tmp_path / "0000:00:02.0").mkdir()  # integrated graphics
+    (folder / "vendor").write_text("0x8086\n")
+    (folder / "class").write_text("0x030000\n")
     index = subprocess.check_output(
         [ROOT / "scripts/torch_index.sh", tmp_path], text=True, env=os.environ | {"WINDLASS_TORCH": ""}
     )

@@ -142,3 +142,9 @@ def test_a_critic_starts_from_a_reward_models_head(pool, model):
     values = role_on(pool, folder, "value").infer(Batch.of([[5, 6, 7]], [[[8, 9]]]))
     scorer = tiny.eager(folder, transformers.AutoModelForSequenceClassification)
     assert_near(values, [scorer(torch.tensor([ids])).logits.item() for ids in ([5, 6, 7], [5, 6, 7, 8])])
+
+
+def test_a_critic_on_a_model_that_misnames_its_backbone(pool, model):
+    role_on(pool, model("llama4_text"))
+    assert paths_of(pool, "actor") == (False, True)
+    assert role_on(pool, model("llama4_text"), "value").infer(Batch.of([[5, 6]], [[[8, 9]]])).tolist() == [0, 0]

@@ -56,6 +56,17 @@ def test_a_template_that_raises_names_the_row(inputs, tmp_path):
         inputs(["hi"], f"model.chat_template={tmp_path}/t.jinja")
 
 
+@pytest.mark.parametrize("prompt", ["hi", [USER]])
+def test_a_template_that_drops_the_prompt_is_refused(inputs, prompt):
+    with pytest.raises(InputError, match="leaves the prompt out"):
+        inputs([prompt], "model.chat_template='{{ bos_token }}{{ prompt }}'")
+
+
+def test_an_argument_that_the_template_does_not_know_gets_a_warning(inputs, caplog):
+    inputs(["hi"], "model.chat_template_kwargs.enable_thinkng=false")
+    assert "does not mention enable_thinkng" in caplog.text
+
+
 def test_end_tokens_come_from_config_generation_config_and_tokenizer(inputs, tmp_path):
     folder = tiny.save_model(tmp_path / "model", eos_token_id=5)
     tiny.edit_json(folder / "generation_config.json", eos_token_id=[6, 7])
@@ -71,7 +82,7 @@ def test_long_prompts_are_named_and_the_user_chooses(inputs, caplog):
     assert caplog.text.count("row 2 (9 tokens)") == 2
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mpt", "phi3"])
 def test_prompt_and_response_have_to_fit_the_context(inputs, model, family):
     overrides = ["model.chat_template=none", "rollout.max_new_tokens=120"]
     assert len(inputs(["a" * 7], *overrides, folder=model(family)).train) == 1

@@ -54,9 +54,9 @@ def test_every_gsm8k_gold_solution_scores_one_and_no_wrong_one_does(public_data)
         assert gsm8k("", solution, number + 1, {}) == 0
 
 
-@pytest.mark.parametrize("answer", [None, "n/a", float("nan"), True, [3]])
+@pytest.mark.parametrize("answer", [None, "n/a", float("nan"), True, [3], "1/3", "\\sqrt{3}", "1e-3", "#### 3 or 4"])
 def test_an_answer_that_is_no_number_is_an_error_not_a_zero(answer):
-    with pytest.raises(ValueError, match="holds no number"):
+    with pytest.raises(ValueError, match="not a plain number"):
         gsm8k("", "3", answer, {})
 
 

@@ -28,6 +28,8 @@ from trainer.display import Display
         ("run.val_every=5", r"data\.val_files"),
         ("algorithm.kl_target=0.1", "kl_reward_coef"),
         ("data.system_prompt=Be (very) brief!", "quotes"),
+        ("run.dir=2026_12_25", "two pairs of quotes"),
+        ("reward.timeout_s=1e12", "less than"),
         ("train", "not key=value"),
         ("cluster.pools.judges.roles=actor", r"cluster\.pools\.judges\.roles='actor'"),
         ("cluster.pools.judges.node=2", r"Did you mean cluster\.pools\.judges\.nodes"),

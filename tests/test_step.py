@@ -163,6 +163,9 @@ def test_skipped_samples_are_counted_and_left_out_of_their_group(started):
         batches = spy_on_updates(roles.actor)
         samples, metrics = recipe.step(1, [2, 0])
         _, all_skipped = recipe.step(2, [2])
+        recipe.step(3, [2])
+        with pytest.raises(RunError, match="every sample of 3 steps in a row"):
+            recipe.step(4, [2])
     kept = [sample for sample in samples if sample.score is not None]
     assert 1 < len(kept) < 12
     assert metrics["reward/skipped_samples"] == 24 - len(kept)
@@ -216,3 +219,12 @@ def test_validation_has_the_prompts_and_stop_strings_of_training(started, tmp_pa
     assert checked[0].prompt.text == "<s>[system]be brief</s>[user]one</s>[assistant]"
     assert all(any(sample.completion.finish_reason == "stop" for sample in samples) for samples in (checked, trained))
     assert metrics["val/score"] == pytest.approx(sum(sample.score for sample in checked) / 12)
+
+
+def test_a_sampler_with_stale_weights_gets_a_warning(started, caplog):
+    with started("actor.lr=3e-2") as (recipe, roles, _):
+        roles.rollout.load_weights = lambda actor: None
+        recipe.step(1, [0, 1])
+        assert "sampler and actor differ" not in caplog.text
+        recipe.step(2, [0, 1])
+    assert "Step 2: sampler and actor differ" in caplog.text

@@ -41,6 +41,14 @@ CONFIGS = {
     "gpt_oss": _DECODER | _WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 1},  # attention sinks
     "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},  # a hybrid
     "bloom": _COMMON | {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # its own attention, with ALiBi
+    "llama4_text": _DECODER | {"intermediate_size_mlp": 32, "num_local_experts": 2, "attention_chunk_size": 16},
+    "mpt": _COMMON | {"d_model": 32, "n_heads": 4, "n_layers": 2, "max_seq_len": 128},
+    "phi3": _DECODER
+    | {
+        "max_position_embeddings": 512,
+        "original_max_position_embeddings": 128,
+        "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4},
+    },
     "bert": _DECODER | {"pad_token_id": 2},
 }
 

@@ -122,6 +122,7 @@ class _PoolChecks:
         checks: list[tuple[str, Callable[[], tuple[bool, str, list[Any]]], str]] = [
             ("collectives", self._collectives, _COLLECTIVES),
             ("attention", self._attention, _NEWER_STACK),
+            ("sampling", self._sampling, _NEWER_STACK),
             ("update", self._update, f"If the collectives failed, mend those first. {_NEWER_STACK}"),
             ("matmul rate", self._matmul, _NEWER_STACK),
             *([("collective bandwidth", self._bandwidth, _COLLECTIVES)] if self.pool.size > 1 else []),
@@ -150,6 +151,10 @@ class _PoolChecks:
 
     def _attention(self) -> tuple[bool, str, list[Any]]:
         return self._judged(self._on_ranks(selftest.attention_error, self.settings.model.dtype), [])
+
+    def _sampling(self) -> tuple[bool, str, list[Any]]:
+        results = self._on_ranks(selftest.sampling_error, self.settings.model.dtype)
+        return self._judged([error for error, _ in results], results[0][1])
 
     def _update(self) -> tuple[bool, str, list[Any]]:
         results = self._on_ranks(selftest.update_error, self.settings.model.dtype, self.settings.actor)

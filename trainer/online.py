@@ -1,5 +1,6 @@
 """The step of the online recipes, and their validation."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from framework.advantages import ADVANTAGES
 from framework.batch import Batch, given
+from framework.errors import RunError
 from framework.kl import kl_estimate, next_kl_coef
 from framework.losses import actor_loss, critic_loss, moves_actor, moves_critic
 from framework.metrics import Metrics, experience_metrics, timed
@@ -15,6 +17,10 @@ from framework.sampling import SamplingParams
 from framework.settings import Settings
 from trainer.experience import Experience, Sample, sample_metrics, to_batch
 from trainer.learner import Learner
+
+log = logging.getLogger("windlass")
+
+_MISMATCH_WARNING = 0.15  # several times what bf16 gives
 
 
 class OnlineRecipe:
@@ -32,6 +38,7 @@ class OnlineRecipe:
             rollout.stop,
         )
         self._kl_coef = algorithm.kl_reward_coef
+        self._unscored_in_a_row = 0
         common = (algorithm.loss_aggregation, total_steps, settings.run.max_skipped_updates)
         self._actor = Learner(
             self._roles.actor, settings.actor, partial(actor_loss, algorithm), partial(moves_actor, algorithm), *common
@@ -51,7 +58,8 @@ class OnlineRecipe:
             samples, reward_metrics = self._experience.score(samples)
         metrics |= reward_metrics | sample_metrics(samples)
         batch, rewards_T = to_batch(samples, algorithm)
-        if not len(batch):  # the reward function failed on every sample, and the user chose to skip those
+        self._note_if_empty(batch, step)
+        if not len(batch):
             return samples, metrics
 
         if algorithm.kl_reward_coef or not self._actor.updates_once(batch):
@@ -78,7 +86,22 @@ class OnlineRecipe:
             metrics |= self._actor.learn(batch, step)
         with timed(metrics, "update_weights"):
             roles.rollout.load_weights(roles.actor)
+        if (difference := metrics.get("training/rollout_log_probs_diff_mean", 0)) > _MISMATCH_WARNING:
+            log.warning(
+                "Step %d: sampler and actor differ by %.2f in log-prob, more than rounding explains.", step, difference
+            )
         return samples, metrics
+
+    def _note_if_empty(self, batch: Batch, step: int) -> None:
+        """With `reward.on_error=skip`, a grader that is down would otherwise use up the whole run."""
+        self._unscored_in_a_row = 0 if len(batch) else self._unscored_in_a_row + 1
+        if self._unscored_in_a_row >= self._settings.run.max_skipped_updates:
+            raise RunError(
+                f"The reward function failed on every sample of {self._unscored_in_a_row} steps in a row, up to step "
+                f"{step} (run.max_skipped_updates)."
+            )
+        if len(batch) and not batch.trained_T.any():
+            log.warning("Step %d: every response was cut off and masked. Raise rollout.max_new_tokens.", step)
 
     def _kl_penalty(self, batch: Batch, metrics: Metrics) -> Tensor:
         """Per token, at the present coefficient, which then adapts for the next step."""

@@ -65,7 +65,9 @@ class Worker:
     def build_sampler(self, spec: ModelSpec, cache_bytes: int | None) -> str:
         dtype = self.world.compute_dtype(spec.dtype)
         pretrained = Pretrained(spec.source.on_this_node())
-        self.sampler = NativeSampler(self.world, pretrained, dtype, cache_bytes, spec.fast_path)
+        self.sampler = NativeSampler(
+            self.world, pretrained, pretrained.source.tokenizer(), dtype, cache_bytes, spec.fast_path
+        )
         return _summary(dtype, spec.fast_path, self.sampler.notes)
 
     def infer(self, role: str, batch: Batch) -> Tensor:

@@ -1,6 +1,7 @@
 """The native sampler: token ids in, token ids and log-probs out, on any device."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,10 +21,16 @@ class NativeSampler:
     """Holds a whole copy of the model in the compute dtype. Only its construction involves other ranks."""
 
     def __init__(
-        self, world: World, pretrained: Pretrained, dtype: torch.dtype, cache_bytes: int | None, fast_path: bool
+        self,
+        world: World,
+        pretrained: Pretrained,
+        tokenizer: Any,
+        dtype: torch.dtype,
+        cache_bytes: int | None,
+        fast_path: bool,
     ) -> None:
         self._world, self._cache_bytes = world, cache_bytes
-        self._tokenizer = pretrained.source.tokenizer()
+        self._tokenizer = tokenizer  # only for stop strings
         self.model = model = pretrained.skeleton(dtype).requires_grad_(False)
         needed = sum(p.numel() * dtype.itemsize for p in model.parameters())
         free = min(world.gather(world.free_bytes()))

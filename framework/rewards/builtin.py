@@ -27,10 +27,14 @@ def _answer(text: str) -> Decimal | None:
 def _expected(ground_truth: Any) -> Decimal:
     if type(ground_truth) in (int, float) and math.isfinite(ground_truth):
         return Decimal(str(ground_truth))
-    expected = _answer(ground_truth) if isinstance(ground_truth, str) else None
-    if expected is None:
-        raise ValueError(f"the row's answer, {ground_truth!r}, holds no number; is data.columns.answer right?")
-    return expected
+    # Nothing but a number: the last one in 1/2 or \sqrt{2} would make wrong responses right.
+    text = ground_truth.rpartition("####")[2].strip().rstrip(".") if isinstance(ground_truth, str) else ""
+    if not _NUMBER.fullmatch(text.replace("{,}", ",")):
+        raise ValueError(
+            f"the row's answer, {str(ground_truth)[-80:]!r}, is not a plain number, alone or after ####. "
+            "Check data.columns.answer, or give a function of your own."
+        )
+    return _numbers(text)[0]
 
 
 def gsm8k(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> float:

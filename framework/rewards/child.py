@@ -5,6 +5,7 @@ It answers the start and each call with `(value, None)` or `(None, what went wro
 """
 
 import asyncio
+import ctypes
 import importlib.util
 import inspect
 import math
@@ -98,6 +99,8 @@ def _serve(connection: Connection, file: Path, name: str) -> None:
 
 
 if __name__ == "__main__":
+    if sys.platform == "linux":  # PR_SET_PDEATHSIG, for a call that never lets the thread below run
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     try:
         _serve(Connection(int(sys.argv[1])), Path(sys.argv[2]), sys.argv[3])
