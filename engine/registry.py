@@ -1,17 +1,28 @@
 """Looking up a device by name, and an engine by (strategy, device)."""
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
 from engine.devices import CPU, CUDA, NPU, XPU, Device
-from engine.fsdp import FsdpEngine
 from framework.errors import InputError, suggest
 
+if TYPE_CHECKING:
+    from engine.fsdp import FsdpEngine
+
 _DEVICES: dict[str, Device] = {}
-_ENGINES: dict[tuple[str, str], type[FsdpEngine]] = {}
+_ENGINES: dict[tuple[str, str], Callable[[], type["FsdpEngine"]]] = {}
+
+
+def _fsdp2() -> type["FsdpEngine"]:
+    from engine.fsdp import FsdpEngine  # it takes seconds, which a process that only counts devices is spared
+
+    return FsdpEngine
 
 
 def register_device(device: Device) -> None:
     """Make `cluster.device=<device.name>` work, with the FSDP2 engine. A known name is replaced."""
     _DEVICES[device.name] = device
-    _ENGINES["fsdp2", device.name] = FsdpEngine
+    _ENGINES["fsdp2", device.name] = _fsdp2
 
 
 def known_devices() -> list[Device]:
@@ -28,8 +39,8 @@ def find_device(name: str) -> Device:
     return _DEVICES[name]
 
 
-def find_engine(strategy: str, device: Device) -> type[FsdpEngine]:
-    return _ENGINES[strategy, device.name]
+def find_engine(strategy: str, device: Device) -> type["FsdpEngine"]:
+    return _ENGINES[strategy, device.name]()
 
 
 for _device in (CPU, NPU, XPU, CUDA):

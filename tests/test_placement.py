@@ -14,7 +14,8 @@ from engine.pretrained import Pretrained
 from engine.sharding import fill, shard
 from engine.world import Seat, World
 from framework.errors import InputError
-from workers.placement import Node, TooSmall, plan_here, plan_on
+from workers.nodes import Node
+from workers.placement import TooSmall, plan_here, plan_on
 
 ROLES = ["actor", "critic", "reference", "reward", "rollout"]
 HEAD = Node("head", resources={"CPU": 8}, id="head")

@@ -17,7 +17,7 @@ from framework.versions import versions
 from trainer.display import Display
 from trainer.rundir import require_lasting
 from workers.launch import check_request, open_site
-from workers.placement import Node
+from workers.nodes import Node
 from workers.pool import Pool, broadcast
 from workers.visibility import require_shared
 

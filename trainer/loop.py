@@ -1,7 +1,6 @@
 """A run from start to end: check the inputs, start the workers, loop over steps, export the model."""
 
 import logging
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -10,12 +9,10 @@ from framework.rewards.processes import RewardFunction
 from framework.schedules import RowOrder
 from framework.settings import RunSettings, Settings
 from framework.sources import quiet_transformers
-from trainer.compose import compose
 from trainer.display import Display
 from trainer.experience import Experience, Sample
 from trainer.inputs import read_inputs
 from trainer.online import OnlineRecipe
-from trainer.plugins import load_plugins
 from trainer.roles import build_roles
 from trainer.rundir import RunDirectory
 from workers.launch import check_request, open_site
@@ -23,13 +20,6 @@ from workers.pool import Pool, Site
 from workers.visibility import require_shared
 
 log = logging.getLogger("windlass")
-
-
-def train(overrides: Sequence[str]) -> Path:
-    """Run what `python -m trainer` would with these overrides. Returns the run directory."""
-    settings = compose(overrides)
-    load_plugins(settings.run.plugins)
-    return run(settings)
 
 
 def run(settings: Settings) -> Path:

@@ -3,9 +3,23 @@
 import windlass._clashes  # noqa: F401 (first, to name a file that would break the next imports)
 
 # isort: split
+from collections.abc import Sequence
+from pathlib import Path
+
 from engine.devices import Device
 from engine.registry import find_device, register_device
 from framework.errors import InputError, RunError
-from trainer.loop import train
 
 __all__ = ["Device", "InputError", "RunError", "find_device", "register_device", "train"]
+
+
+def train(overrides: Sequence[str]) -> Path:
+    """Run what `python -m trainer` would with these overrides. Returns the run directory."""
+    # Here, so that a plug-in, which every node imports, does not wait for transformers.
+    from trainer.compose import compose
+    from trainer.loop import run
+    from trainer.plugins import load_plugins
+
+    settings = compose(overrides)
+    load_plugins(settings.run.plugins)
+    return run(settings)

@@ -9,7 +9,8 @@ from engine.devices import loopback_environment
 from engine.world import Seat
 from framework.settings import ClusterSettings
 from workers.host import Host
-from workers.placement import Node, Plan
+from workers.nodes import Node
+from workers.placement import Plan
 from workers.pool import Pool, environment
 
 T = TypeVar("T")

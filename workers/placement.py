@@ -1,42 +1,19 @@
 """From what the settings ask and the nodes have, to pools and seats. Nothing here starts a process."""
 
-import socket
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from engine.devices import Device
 from engine.registry import find_device, known_devices
 from engine.world import Seat
 from framework.errors import InputError
 from framework.settings import ClusterSettings
-from framework.versions import versions
+from workers.nodes import Node, this_node
 
 
 class TooSmall(InputError):
     """The nodes do not have what was asked for. More may yet join."""
-
-
-@dataclass(frozen=True)
-class Node:
-    hostname: str
-    devices: Mapping[str, int] = field(default_factory=dict)  # the accelerators that torch finds, by kind
-    resources: Mapping[str, float] = field(default_factory=dict)  # what it declares to Ray
-    versions: Mapping[str, str] = field(default_factory=dict)
-    id: str = ""
-    address: str = "127.0.0.1"
-    failure: str | None = None  # why Windlass does not run there
-
-    def __str__(self) -> str:
-        declared = ", ".join(f"{amount:g} {name}" for name, amount in sorted(self.resources.items())) or "nothing"
-        found = ", ".join(f"{count} {name}" for name, count in self.devices.items()) or "no accelerator"
-        state = f"Windlass does not run there: {self.failure}" if self.failure else f"torch finds {found}"
-        return f"{self.hostname} ({self.address}) declares {declared}; {state}"
-
-
-def this_node(kinds: Sequence[Device]) -> Node:
-    devices = {kind.name: count for kind in kinds if kind.ray_resources and (count := kind.count())}
-    return Node(socket.gethostname(), devices, versions=versions())
 
 
 @dataclass(frozen=True)

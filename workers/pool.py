@@ -7,7 +7,8 @@ from typing import Any, Protocol, TypeVar
 
 from engine.devices import Device
 from workers.host import Seated
-from workers.placement import Node, Plan
+from workers.nodes import Node
+from workers.placement import Plan
 
 T = TypeVar("T")
 

@@ -13,7 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from engine.registry import known_devices
 from framework.errors import InputError, brief
 from framework.settings import ClusterSettings
-from workers.placement import Node, Plan, PoolShape, TooSmall, plan_on, this_node
+from workers.nodes import Node, this_node
+from workers.placement import Plan, PoolShape, TooSmall, plan_on
 from workers.pool import Pool
 from workers.ray_pool import RayPool, process_environment, start_pools
 

@@ -90,5 +90,9 @@ def check_two_jobs_on_a_node_get_different_devices_and_stop_leaves_nothing(clust
     for job in jobs:
         assert cluster.job("stop", job.id).returncode == 0
     wait_for(lambda: not set(ours) & {process for host in cluster.hosts for process in host.processes()}, 30)
-    assert "no resource demands" in (status := cluster.head.run("ray", "status", f"--address={HEAD}:6379").stdout)
-    assert "reserved in placement groups" not in status
+
+    def nothing_is_reserved():  # Ray's report is a few seconds old
+        status = cluster.head.run("ray", "status", f"--address={HEAD}:6379").stdout
+        return "0.0/8.0 CPU\n" in status and "reserved in placement groups" not in status
+
+    wait_for(nothing_is_reserved, 60)
