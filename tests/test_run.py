@@ -59,7 +59,7 @@ def test_a_tiny_model_learns(model, rows, tmp_path, recipe, launcher):
 def test_the_run_directory(model, rows, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     overrides = tiny_run(model(), rows, INLINE, f"data.val_files={rows}", "data.rows_per_step=3", "run.val_every=2")
-    overrides.append("run.dump_rollouts=true")
+    overrides += ["run.dump_rollouts=true", "actor.lr=1e-2"]
     run = windlass.train(overrides)
     assert run.parent == tmp_path / "outputs"
     assert parse_settings(yaml.safe_load((run / "config.yaml").read_text())) == compose(overrides)
@@ -77,6 +77,9 @@ def test_the_run_directory(model, rows, tmp_path, monkeypatch, capsys):
         assert tiny.tokenizer().decode(sample["prompt_ids"]) == sample["prompt"]
         assert tiny.tokenizer().decode(sample["response_ids"], skip_special_tokens=True) == sample["response"]
     shown = capsys.readouterr().out
+    first, last = (tiny.read_rows(run / "validation" / f"step_{step}.jsonl") for step in (0, 3))
+    gains = [new["score"] - old["score"] for old, new in zip(first, last, strict=True)]
+    assert f"{sum(g > 0 for g in gains)} score higher than before, and {sum(g < 0 for g in gains)} lower" in shown
     assert "step 3/3" in shown and "before (" in shown and "after  (" in shown
 
     again, other_seed = windlass.train(overrides), windlass.train([*overrides, "run.seed=1"])

@@ -85,9 +85,19 @@ class Display(logging.Handler):
         self._progress.update(self._task, completed=step)
 
     def before_and_after(self, before: Sequence["Sample"], after: Sequence["Sample"]) -> None:
-        """The first sample of each of the first validation prompts."""
+        """Examples, mostly of improvement, after the counts that say how typical they are."""
         pairs = [(old, new) for old, new in zip(before, after, strict=True) if old.index == 0]
-        for old, new in pairs[:_EXAMPLES]:
+        scored = [
+            (new.score - old.score, (old, new)) for old, new in pairs if old.score is not None and new.score is not None
+        ]
+        better, worse = ([pair for gain, pair in scored if sign * gain > 0] for sign in (1, -1))
+        if pairs:
+            self.line(
+                f"\nOf {len(pairs)} validation prompts, {len(better)} score higher than before, and {len(worse)} lower."
+            )
+        chosen = better[: _EXAMPLES - 1] + worse[:1]
+        chosen += [pair for pair in pairs[: 2 * _EXAMPLES] if pair not in chosen]
+        for old, new in chosen[:_EXAMPLES]:
             messages = old.prompt.messages
             self.line(f"\n{_excerpt(messages[-1].get('content', '') if messages else old.prompt.text)}", "bold")
             for label, sample in (("before", old), ("after ", new)):
