@@ -126,3 +126,11 @@ def test_a_continuation_keeps_its_leading_space():
     tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Metaspace()
     a, b, space = tokenizer.convert_tokens_to_ids(list("ab▁"))
     assert response_text(tokenizer, Prompt(None, None, "a", [a]), [space, b]) == " b"
+
+
+def test_a_node_with_another_model_at_the_same_path_is_found_out(inputs, tmp_path):
+    source = inputs(["hi"], folder=tiny.save_model(tmp_path / "model")).policy
+    assert source.on_this_node() == source
+    tiny.save_model(tmp_path / "model", seed=1)
+    with pytest.raises(InputError, match="holds other files"):
+        source.on_this_node()

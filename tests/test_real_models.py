@@ -1,10 +1,15 @@
 """The presets' models from the Hub. scripts/test.sh downloads them."""
 
+from dataclasses import replace
+
 import plain
 import pytest
 import tiny
 import transformers
 from harness import assert_near, paths_of, recipe_on, sampler_is_batched
+
+from framework.errors import InputError
+from framework.sources import find_model
 
 pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,3 +46,10 @@ def test_the_sentiment_preset_scores_the_probability_of_positive(pool):
     expected = [entry["score"] for verdict in verdicts for entry in verdict if entry["label"] == "POSITIVE"]
     assert_near([sample.score for sample in samples], expected)
     assert metrics["critic/grad_norm"] > 0
+
+
+def test_a_node_with_its_hub_cache_elsewhere_finds_the_drivers_revision(tmp_path):
+    source = find_model("model.path", SMOL)
+    assert replace(source, folder=tmp_path / "the driver's cache").on_this_node() == source
+    with pytest.raises(InputError, match=r"HF_HOME.*prepare"):
+        replace(source, folder=tmp_path / "the driver's cache", revision="0" * 40).on_this_node()
