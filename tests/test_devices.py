@@ -120,6 +120,7 @@ def test_the_doctor_finds_attention_that_ignores_the_prompt(pool, monkeypatch):
 
 
 @pytest.mark.parametrize("key", [None, "optimize_device_cache", "optimize_cuda_cache", "optimize_xpu_cache"])
+@pytest.mark.slow
 def test_the_cache_is_freed_after_each_phase(model, tmp_path, monkeypatch, capsys, device, key):
     record, freed = windlass.find_device(device), []
     monkeypatch.setitem(

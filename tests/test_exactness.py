@@ -135,7 +135,7 @@ def check_fast_path(pool, folder, rows, recipe, *overrides):
 
 @pytest.mark.parametrize("budget", [BUDGETS[1], *(pytest.param(b, marks=pytest.mark.slow) for b in BUDGETS[::2])])
 @pytest.mark.parametrize("recipe", ["grpo", "ppo"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [f if f == "gemma2" else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES])
 def test_one_rank(pool, model, rows, family, recipe, budget):
     check_fast_path(pool, model(family), rows, recipe, f"actor.tokens_per_micro_batch={budget}")
 
@@ -153,12 +153,14 @@ def test_skipped_groups_still_count_in_the_divisor(pool, model, rows, aggregatio
     check_fast_path(pool, model(), rows, "grpo-skipping", f"algorithm.loss_aggregation={aggregation}")
 
 
+@pytest.mark.slow
 def test_activation_checkpointing(ranks, model, rows):
     overrides = ["actor.activation_checkpointing=true", "actor.tokens_per_micro_batch=60"]
     check_fast_path(ranks, model("gemma2"), rows, "ppo", *overrides)
 
 
 @pytest.mark.parametrize("family", ["lfm2", "bloom"])
+@pytest.mark.slow
 def test_a_declined_model_is_exact_on_the_plain_path(ranks, model, rows, family):
     compare(model(family), *second_step(ranks, model(family), rows, "ppo", "actor.tokens_per_micro_batch=200"))
     assert paths_of(ranks, "actor") == (False, True)

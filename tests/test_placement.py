@@ -94,6 +94,7 @@ def test_what_this_machine_cannot_give(overrides, message):
 
 
 @pytest.mark.parametrize("hybrid", [False, True])
+@pytest.mark.slow
 def test_sharding_over_eight_nodes_of_twelve_devices(model, monkeypatch, hybrid):
     """This process plays each rank in turn, in torch's fake process group."""
     from torch.testing._internal.distributed.fake_pg import FakeStore

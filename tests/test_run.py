@@ -29,6 +29,7 @@ def rows(tmp_path):
     ("recipe", "launcher"),
     [("grpo", INLINE), ("ppo", INLINE), pytest.param("grpo", "cluster.devices_per_node=2", marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_a_tiny_model_learns(model, rows, tmp_path, recipe, launcher):
     held_out = tiny.write_rows(tmp_path / "val.jsonl", [{"prompt": f"say {number}"} for number in (7, 8, 9)])
     overrides = [
@@ -97,6 +98,7 @@ def test_the_run_directory(model, rows, tmp_path, monkeypatch, capsys):
     ("family", "dtype"),
     [("qwen3", torch.bfloat16), ("gpt2", torch.float32), ("gpt_oss", torch.bfloat16), ("llama", torch.float16)],
 )
+@pytest.mark.slow
 def test_the_exported_model_has_the_sources_dtype_ties_and_generation_config(rows, tmp_path, family, dtype):
     source = tiny.save_model(tmp_path / "source", family, dtype=dtype)
     tiny.edit_json(source / "generation_config.json", top_k=3)
@@ -173,6 +175,7 @@ def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("source_dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.slow
 def test_export_to_a_coarser_dtype_keeps_a_small_update(rows, tmp_path, source_dtype):
     source = tiny.save_model(tmp_path / "source", dtype=source_dtype, hidden_size=128, intermediate_size=512)
 

@@ -195,6 +195,7 @@ def test_truncated_responses(choice, rewards, trained):
 
 @pytest.mark.parametrize("recipe_name", ["grpo", "ppo"])
 @pytest.mark.parametrize("new_tokens", [1, 14])
+@pytest.mark.slow
 def test_masking_most_or_all_responses_gives_finite_metrics(started, recipe_name, new_tokens):
     overrides = ["algorithm.truncated=mask", f"rollout.max_new_tokens={new_tokens}", "algorithm.kl_reward_coef=0.1"]
     with started(f"recipe={recipe_name}", *overrides) as (recipe, _, _):
