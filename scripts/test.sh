@@ -10,4 +10,6 @@ else
   .venv/bin/windlass prepare recipe=quickstart
   .venv/bin/windlass prepare recipe=sentiment
 fi
-PATH=$PWD/.venv/bin:$PATH exec scripts/loopback.sh python -m pytest "$@"
+# Two files at a time. Threads that spin while they wait would take the other's core.
+export OMP_WAIT_POLICY=passive PATH=$PWD/.venv/bin:$PATH
+exec scripts/loopback.sh python -m pytest --numprocesses=2 --dist=loadfile "$@"
