@@ -1,4 +1,5 @@
 # Every setting with its default. framework/settings.py holds the types and limits.
+# ${x10_with_lora:N} is N, or 10 N where LoRA is on.
 defaults:
   - _self_
   - recipe: grpo
@@ -13,19 +14,35 @@ model:
   chat_template_kwargs: {}      # passed to the template, such as enable_thinking
   trust_remote_code: false      # run code that comes with a model; applies to every model of the run
   fast_path: true               # false: always use the model's own padded forward pass and `generate`
+  lora:                         # for the actor and the critic
+    rank: 0                     # 0: train all weights
+    alpha: null                 # null: 32
+    target_modules: null        # names such as [q_proj,v_proj]; null: every linear layer but the head
+    path: null                  # a peft adapter to continue from, with its own rank, alpha and targets
 
 data:
-  train_files: null             # a JSON Lines or Parquet file, or a list of them
+  train_files: null             # a file, a folder, a pattern, hub:OWNER/NAME[:CONFIG][@SPLIT], or a list of these
   val_files: null
+  val_share: 0.0                # without val_files: the share of the prompts that is held out
   rows_per_step: 32
-  max_prompt_tokens: 1024
+  max_prompt_tokens: 1024       # online recipes
   long_prompts: error           # error, drop, or truncate (keeps the end)
+  max_tokens: 1024              # offline recipes: of a prompt with its response, or of a packed row
+  long_rows: truncate           # truncate (keeps the beginning), drop, error
+  max_row_mib: 16.0             # a larger row is refused
   shuffle: true                 # anew in each epoch
   system_prompt: null           # for rows without a system message of their own
-  columns:                      # null: recognise the column by its name
+  transform: null               # file.py:name, a function that reshapes or filters each row
+  text_documents: file          # pretrain: a text file is one document (file), or holds one per line (line)
+  cache_dir: null               # pretrain: for the tokens; null: ~/.cache/windlass
+  columns:                      # null: recognise the column by its name; a.b reaches into an object
     prompt: null
     messages: null
     answer: null
+    response: null
+    chosen: null
+    rejected: null
+    text: null
 
 rollout:
   backend: auto                 # auto, native
@@ -50,12 +67,13 @@ reward:
   model:                        # with a function too, the two scores are added
     path: null                  # a sequence-classification model
     label: null                 # name or index; needed when the model has several
-    output: logit               # logit, probability
+    output: logit               # logit, probability, standardised (by the scale that recipe=reward_model stored)
     tokens_per_micro_batch: 4096
 
 algorithm:
+  objective: rl                 # rl, pretrain, sft, reward_model, dpo; the recipe sets it
   advantage: grpo               # grpo, gae (adds a critic)
-  loss: ppo
+  loss: ppo                     # the recipe sets it; dpo has sigmoid and ipo
   loss_aggregation: token-mean  # token-mean, token-sum, seq-mean-token-mean, seq-mean-token-sum
   clip_low: 0.2
   clip_high: 0.2
@@ -72,9 +90,11 @@ algorithm:
   kl_horizon_sequences: 10000
   truncated: keep               # a response cut off at max_new_tokens: keep, mask, penalise
   truncated_penalty: 1.0
+  beta: 0.1                     # dpo: how closely the policy is held to the reference
+  label_smoothing: 0.0          # dpo and reward_model: the share of labels taken to be wrong
 
 actor:
-  lr: 1.0e-6
+  lr: ${x10_with_lora:1.0e-6}
   lr_schedule: constant         # after the warm-up: constant, linear, cosine
   warmup_steps: 0
   min_lr_ratio: 0.0             # the share of lr that linear and cosine head for
@@ -89,7 +109,7 @@ actor:
 critic:
   model:
     path: null                  # null: model.path
-  lr: 1.0e-5
+  lr: ${x10_with_lora:1.0e-5}
   lr_schedule: constant
   warmup_steps: 0
   min_lr_ratio: 0.0
@@ -100,6 +120,10 @@ critic:
   epochs_per_step: ${actor.epochs_per_step}
   tokens_per_micro_batch: ${actor.tokens_per_micro_batch}
   activation_checkpointing: ${actor.activation_checkpointing}
+
+reference:
+  model:
+    path: null                  # null: the model as the run found it
 
 cluster:
   launcher: ray                 # ray, inline (one process, no Ray)
@@ -142,8 +166,10 @@ hydra:
       Usage: python -m trainer [COMMAND] [recipe=NAME] [key=value ...]     (or: windlass ...)
 
       Without a command, it trains. The commands take a run's settings:
-        prepare          fetch the models and check the data, so that the run needs no network
-        doctor [--json]  check the nodes, devices and collectives that the run would use
+        inspect [--json]  show what the model will see of the data
+        eval [--json]     run the recipe's validation without training, and save the results
+        prepare           fetch the models and check the data, so that the run needs no network
+        doctor [--json]   check the nodes, devices and collectives that the run would use
 
       $APP_CONFIG_GROUPS
       Settings:

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from engine.lora import is_adapter_weight, plain_name
 from engine.networks import Network
 from engine.pretrained import Pretrained
 from engine.probe import probed_network
-from engine.sharding import fill, shard, sharded_modules
+from engine.sharding import fill, shard, sharded_modules, stays_whole
 from engine.world import World
+from framework.adapters import AdapterSpec
 from framework.batch import Batch
 from framework.losses import Loss
 from framework.settings import TrainingSettings
@@ -47,21 +49,28 @@ class FsdpEngine:
         budget_tokens: int,
         training: TrainingSettings | None,
         fast_path: bool,
+        adapter: AdapterSpec | None = None,
     ) -> None:
         self._world, self._budget_tokens, self.dtype = world, budget_tokens, dtype
         self._max_grad_norm = training.max_grad_norm if training else None
 
+        is_stored_in_bf16 = all(parameter.dtype == torch.bfloat16 for parameter in pretrained.stored.parameters())
+        frozen_dtype = torch.bfloat16 if is_stored_in_bf16 else dtype
+
         def build() -> Network:
             network = make_network(pretrained, dtype)
+            if adapter is not None:
+                network.adapt(adapter)
             checkpointing = training is not None and training.activation_checkpointing
-            shard(network, world, dtype, trainable=training is not None, checkpointing=checkpointing)
+            shard(network, world, dtype, frozen_dtype, trainable=training is not None, checkpointing=checkpointing)
             fill(network, network.initial_weights(pretrained.stored), world)
             return network
 
         self.network, self.notes = probed_network(build, self._infer, pretrained.source, world, dtype, fast_path)
+        self._starting_adapter = [shard.clone() for shard in self._adapter_shards()]
         if training is not None:
             self.optimizer = torch.optim.AdamW(
-                self.network.parameters(),
+                [parameter for parameter in self.network.parameters() if parameter.requires_grad],
                 betas=training.betas,
                 weight_decay=training.weight_decay,
                 fused=world.device.fused_optimizer,
@@ -70,6 +79,21 @@ class FsdpEngine:
     def infer(self, batch: Batch) -> Tensor:
         """The network's result for each response token, on the host; 0 where a token is not trained."""
         return self._infer(self.network, batch, outputs=1)[0]
+
+    @torch.no_grad()
+    def infer_at_start(self, batch: Batch) -> Tensor:
+        """`infer` with the adapter as it was before training. A new one was 0, which leaves the base model."""
+        shards = self._adapter_shards()
+        present = [shard.clone() for shard in shards]
+        torch._foreach_copy_(shards, self._starting_adapter)
+        try:
+            return self.infer(batch)
+        finally:
+            torch._foreach_copy_(shards, present)
+
+    def _adapter_shards(self) -> list[Tensor]:
+        parameters: Iterator[tuple[str, Any]] = self.network.named_parameters()
+        return [parameter.detach().to_local() for name, parameter in parameters if is_adapter_weight(name)]
 
     @torch.no_grad()
     def _infer(self, network: Network, batch: Batch, outputs: int | None = None) -> list[Tensor]:
@@ -93,7 +117,7 @@ class FsdpEngine:
         for number, sequences in enumerate(passes, start=1):
             if self._world.size == 1:  # with nothing to exchange, weights and gradients stay where they are
                 root.set_requires_gradient_sync(number == len(passes))
-                root.set_reshard_after_backward(number == len(passes))
+                root.set_reshard_after_backward(number == len(passes) or not stays_whole(root, self._world))
             if not sequences:
                 (self._forward(self.network, _FILLER)[0].sum() * 0).backward()
                 continue
@@ -123,11 +147,28 @@ class FsdpEngine:
         self.optimizer.zero_grad()
         return grad_norm
 
+    def changing_weights(self) -> dict[str, int]:
+        """The weights of the plain transformers model that training changes, with their sizes."""
+        parameters, adapter = self._parameters(), self.network.adapter
+        return {name: parameters[name].numel() for name in (adapter.adapted_weights if adapter else parameters)}
+
     def model_weights(self, names: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
-        """The transformers model's parameters by its own names, gathered one at a time."""
-        for name, parameter in self.network.model.named_parameters():
+        """The changing weights, gathered one at a time, with the adapter merged into them."""
+        parameters, adapter = self._parameters(), self.network.adapter
+
+        def whole(name: str) -> Tensor:
+            return parameters[name].detach().full_tensor()
+
+        for name in self.changing_weights():
             if names is None or name in names:
-                yield name, parameter.detach().full_tensor()
+                yield name, adapter.merged(name, whole(name), whole) if adapter else whole(name)
+
+    def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The model's parameters that the optimizer has, gathered one at a time."""
+        return ((name, p.detach().full_tensor()) for name, p in self._parameters().items() if p.requires_grad)
+
+    def _parameters(self) -> dict[str, Any]:
+        return {plain_name(name): parameter for name, parameter in self.network.model.named_parameters()}
 
     def _passes(self, network: Network, batch: Batch) -> list[list[int]]:
         """This rank's micro-batches, then empty ones up to the most that any rank has, and at least one."""

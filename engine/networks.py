@@ -1,6 +1,5 @@
 """A transformers model with a policy, value or reward head: the module that an engine shards and runs."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,10 +9,13 @@ from torch import Tensor, nn
 from engine.attention import Declined, use_fast_attention
 from engine.layout import Layout, packed_layout, padded_layout
 from engine.logits import ChunkedHead, LogitTransform, log_probs_and_entropy
-from engine.pretrained import Pretrained, plain_attention
+from engine.lora import Adapter, is_adapter_weight, plain_name
+from engine.pretrained import Pretrained, plain_attention, score_head
 from framework import packing
+from framework.adapters import AdapterSpec
 from framework.batch import Batch
 from framework.losses import PolicyOutput, ValueOutput
+from framework.rewards.classifier import ScoreScale
 
 
 @dataclass(frozen=True)
@@ -25,21 +27,35 @@ class Path:
     eager: bool = False  # the model's own attention in its simplest form, for the probe to compare with
 
 
-class Network(nn.Module, ABC):
+class Network(nn.Module):
     """Maps a layout to a named tuple of tensors, each with a row per trained token. The first is the role's result."""
 
     fast_parts: ClassVar[tuple[str, ...]] = ("packed",)
     must_be_causal: ClassVar[bool] = True
+    own_head: ClassVar[tuple[str, ...]] = ()  # the parameters that are trained beside an adapter
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
         self.path = Path()
+        self.adapter: Adapter | None = None
         self._plain_attention = plain_attention(model)
 
-    @abstractmethod
+    def adapt(self, spec: AdapterSpec) -> None:
+        self.adapter = Adapter(self.model, spec)
+
+    def trains(self, name: str) -> bool:
+        return self.adapter is None or is_adapter_weight(name) or name in self.own_head
+
     def initial_weights(self, stored: Any) -> dict[str, Tensor]:
-        """By parameter name, from the model as it was read."""
+        """By parameter name, from the model as it was read and from the adapter."""
+        weights = self._stored_weights(stored)
+        if self.adapter is not None:
+            weights |= {f"model.{name}": weight for name, weight in self.adapter.initial_weights().items()}
+        return {name: weights[plain_name(name)] for name, _ in self.named_parameters()}
+
+    def _stored_weights(self, stored: Any) -> dict[str, Tensor]:
+        return _named("model", stored)
 
     def take(self, path: Path) -> None:
         if path.packed:
@@ -78,9 +94,6 @@ class Policy(Network):
         self._transform = LogitTransform.of(self.model.config.get_text_config(), temperature)
         self._chunk_logits = chunk_logits
 
-    def initial_weights(self, stored: Any) -> dict[str, Tensor]:
-        return _named("model", stored)
-
     def take(self, path: Path) -> None:
         if path.chunked_head and type(self.model.get_output_embeddings()) is not nn.Linear:
             raise Declined("its output layer is not a plain linear one")
@@ -98,24 +111,45 @@ class Policy(Network):
 class Value(Network):
     """A value for the state before each response token. The head starts at 0, or as a reward model's own."""
 
-    def __init__(self, pretrained: Pretrained, dtype: torch.dtype) -> None:
+    own_head = ("head.weight", "head.bias")
+
+    def __init__(self, pretrained: Pretrained, dtype: torch.dtype, *, score_scale: ScoreScale | None = None) -> None:
         model = pretrained.skeleton(dtype)
         super().__init__(_backbone(model))
+        self._score_scale = score_scale
         old_head = getattr(model, "score", None) or model.get_output_embeddings()
         width = getattr(old_head, "in_features", None) or model.config.get_text_config().hidden_size
         self.head = nn.Linear(width, 1, device="meta", dtype=dtype)
 
-    def initial_weights(self, stored: Any) -> dict[str, Tensor]:
+    def _stored_weights(self, stored: Any) -> dict[str, Tensor]:
         weights = _named("model", _backbone(stored))
         weights |= {"head.weight": torch.zeros(self.head.weight.shape), "head.bias": torch.zeros(1)}
         if isinstance(score := getattr(stored, "score", None), nn.Linear) and score.out_features == 1:
             weights |= _named("head", score)
+            if (scale := self._score_scale) is not None:  # as the rewards are
+                weights["head.weight"] = weights["head.weight"].float() / scale.std
+                weights["head.bias"] = (weights["head.bias"].float() - scale.mean) / scale.std
         return weights
 
     def forward(self, layout: Layout) -> ValueOutput:
         hidden = self._hidden(layout)
         # In fp32: advantages are small differences between neighbouring values.
         return ValueOutput(hidden.float() @ self.head.weight[0].float() + self.head.bias.float(), hidden)
+
+
+class Scorer(Network):
+    """A reward model in training: transformers' classifier with one label, read before each trained token."""
+
+    own_head = ("model.score.weight",)
+
+    def __init__(self, pretrained: Pretrained, dtype: torch.dtype) -> None:
+        super().__init__(pretrained.skeleton(dtype))
+        score_head(self.model, pretrained.source)
+
+    def forward(self, layout: Layout) -> ValueOutput:
+        hidden, head = self._hidden(layout), self.model.score
+        scores = hidden.float() @ head.weight[0].float()
+        return ValueOutput(scores if head.bias is None else scores + head.bias.float(), hidden)
 
 
 class ClassifierOutput(NamedTuple):
@@ -130,9 +164,6 @@ class Classifier(Network):
     def __init__(self, pretrained: Pretrained, dtype: torch.dtype) -> None:
         super().__init__(pretrained.skeleton(dtype))
         self._pad_id = self.model.config.get_text_config().pad_token_id
-
-    def initial_weights(self, stored: Any) -> dict[str, Tensor]:
-        return _named("model", stored)
 
     def take(self, path: Path) -> None:
         if path.packed and not hasattr(self.model, "score"):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from framework.errors import InputError
 from framework.sources import ModelSource
@@ -18,14 +19,15 @@ class Pretrained:
     """A model's files. Weights that are stored as the model uses them are mapped, and read only when touched."""
 
     def __init__(self, source: ModelSource, *, classifier: bool = False) -> None:
+        """A language model that is read as a classifier gets one label, whose weights are 0."""
         self.source = source
-        self._auto = (
-            transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
-        )
         config = source.config()
         config.dtype = None  # take the weights' own, so that nothing is converted
+        if has_new_head := classifier and not source.is_classifier():
+            config.num_labels = 1
         with source.reading("weights as a sequence classifier" if classifier else "weights as a causal language model"):
-            self.stored, report = self._auto.from_pretrained(
+            loader = _classifier_class(config) if classifier else transformers.AutoModelForCausalLM
+            self.stored, report = loader.from_pretrained(
                 source.folder,
                 config=config,
                 dtype="auto",
@@ -33,6 +35,10 @@ class Pretrained:
                 trust_remote_code=source.trust_remote_code,
                 use_kernels=False,  # they are code from the Hub
             )
+        if has_new_head:
+            for name, parameter in score_head(self.stored, source).named_parameters("score"):
+                parameter.data.zero_()
+                report["missing_keys"] = set(report["missing_keys"]) - {name}
         if missing := sorted(report["missing_keys"]):
             raise InputError(
                 f"{source} lacks {len(missing)} of its weights, such as {missing[0]}. They would be random."
@@ -41,9 +47,7 @@ class Pretrained:
     def skeleton(self, dtype: torch.dtype) -> Any:
         """The model as if loaded in `dtype`, without dropout: parameters on the meta device, buffers on the host."""
         with torch.device("meta"):
-            model = self._auto.from_config(
-                copy.deepcopy(self.stored.config), dtype=dtype, trust_remote_code=self.source.trust_remote_code
-            )
+            model = type(self.stored)._from_config(copy.deepcopy(self.stored.config), dtype=dtype)
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.zeros_like(buffer, device="cpu"))
@@ -67,6 +71,9 @@ class Pretrained:
                 parameter.data = weight.to("cpu", dtype, copy=True)
             else:
                 parameter.data = _rounded_without_bias(weight.cpu(), dtype, generator)
+        if not self.stored.can_generate():
+            self.stored.save_pretrained(folder)
+            return
         # transformers refuses to save many generation configs that it loads, so that file is copied.
         self.stored.generation_config = transformers.GenerationConfig(
             **{name: getattr(self.stored.generation_config, name) for name in ("bos_token_id", "eos_token_id")}
@@ -74,6 +81,24 @@ class Pretrained:
         self.stored.save_pretrained(folder)
         if (generation := self.source.folder / "generation_config.json").is_file():
             shutil.copyfile(generation, folder / generation.name)
+
+
+def _classifier_class(config: Any) -> Any:
+    """transformers' own, or where it has none for this family, one made the way that it makes most."""
+    has_own = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
+    if has_own or type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return transformers.AutoModelForSequenceClassification
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    family = next(base for base in causal.__mro__[1:] if issubclass(base, transformers.PreTrainedModel))
+    attributes = {"__module__": causal.__module__, "base_model_prefix": causal.base_model_prefix}
+    name = f"{family.__name__.removesuffix('PreTrainedModel')}ForSequenceClassification"
+    return type(name, (GenericForSequenceClassification, family), attributes | {"config_class": type(config)})
+
+
+def score_head(model: Any, source: ModelSource) -> torch.nn.Linear:
+    if not isinstance(head := getattr(model, "score", None), torch.nn.Linear):
+        raise InputError(f"{source} cannot be trained as a reward model: that takes a causal model with a score layer.")
+    return head
 
 
 def _rounded_without_bias(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:

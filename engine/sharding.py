@@ -13,23 +13,36 @@ from engine.networks import Network
 from engine.world import World
 
 
-def shard(network: Network, world: World, dtype: torch.dtype, *, trainable: bool, checkpointing: bool) -> None:
-    """Shard a network whose parameters are on the meta device: in fp32 if it is trained, else in `dtype`."""
-    for parameter in network.parameters():
-        parameter.data = parameter.data.to(torch.float32 if trainable else dtype)
-    network.requires_grad_(trainable)
+def shard(
+    network: Network,
+    world: World,
+    dtype: torch.dtype,
+    frozen_dtype: torch.dtype,
+    *,
+    trainable: bool,
+    checkpointing: bool,
+) -> None:
+    """Shard a network whose parameters are on the meta device. Those that are trained are kept in fp32."""
+    for name, parameter in network.named_parameters():
+        parameter.requires_grad_(trainable and network.trains(name))
+        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else frozen_dtype)
     # The model casts its own activations, and keeps some in fp32 on purpose.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for block in _blocks(network.model):
         if checkpointing:  # torch's, because transformers' own works only in training mode, with dropout
             checkpoint(block)
-        fully_shard(block, mesh=world.mesh, mp_policy=policy, reshard_after_forward=world.shards > 1 or not trainable)
+        fully_shard(block, mesh=world.mesh, mp_policy=policy, reshard_after_forward=not stays_whole(network, world))
     fully_shard(network, mesh=world.mesh, mp_policy=policy, reshard_after_forward=False)
     # Losses are already divided by a count over all ranks, so gradients are summed. XCCL's AVG can also divide twice
     # (intel/torch-xpu-ops 3020). Neither setter is recursive.
     for module in sharded_modules(network):
         module.set_force_sum_reduction_for_comms(True)
         module.set_gradient_divide_factor(1.0)
+
+
+def stays_whole(network: Network, world: World) -> bool:
+    """With nothing to exchange, weights stay in place between passes, unless that would hold frozen ones twice."""
+    return world.shards == 1 and network.adapter is None and next(network.parameters()).requires_grad
 
 
 def _blocks(model: Any) -> list[nn.Module]:

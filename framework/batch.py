@@ -46,6 +46,7 @@ class Batch:
     advantages_T: Tensor | None = None
     returns_T: Tensor | None = None
     loss_weights_T: Tensor | None = None
+    whole_groups: bool = False  # a loss needs all of a prompt's sequences in one micro-batch
 
     @classmethod
     def of(cls, prompts: Sequence[Sequence[int]], groups: Sequence[Sequence[Sequence[int]]]) -> Self:
@@ -83,7 +84,9 @@ class Batch:
 
     def totals(self, values_T: Tensor) -> Tensor:
         """Each sequence's sum over its tokens."""
-        return values_T.new_zeros(len(self)).index_add(0, self.spread(torch.arange(len(self))), values_T)
+        return values_T.new_zeros(len(self)).index_add(
+            0, self.spread(torch.arange(len(self), device=values_T.device)), values_T
+        )
 
     def tokens_of(self, sequences: Sequence[int] | Tensor) -> Tensor:
         """The indices of these sequences' tokens in a per-token column."""
@@ -101,14 +104,29 @@ class Batch:
             prompt_lengths_P=prompt_lengths,
             prompt_of_S=prompt_of,
             response_lengths_S=self.response_lengths_S[index],
+            whole_groups=self.whole_groups,
             **{name: column[tokens] for name, column in self._tensors().items() if name.endswith("_T")},
         )
+
+    def distinct(self) -> tuple["Batch", Tensor]:
+        """Equal prompts and equal sequences once each, and for each of this batch's tokens its index in that one."""
+
+        def firsts(keys: list[Any]) -> list[int]:
+            seen: dict[Any, int] = {}
+            return [seen.setdefault(key, index) for index, key in enumerate(keys)]
+
+        prompt_of_S = _longs(firsts([tuple(ids.tolist()) for ids in self.prompts()]))[self.prompt_of_S]
+        marked = (2 * self.response_ids_T + self.trained_T).split(self.response_lengths_S.tolist())
+        keys = [(prompt, *ids.tolist()) for prompt, ids in zip(prompt_of_S.tolist(), marked, strict=True)]
+        kept, places = _longs(firsts(keys)).unique(return_inverse=True)
+        distinct = replace(self, prompt_of_S=prompt_of_S, whole_groups=False).select(kept)
+        return distinct, distinct.tokens_of(places)
 
     def to(self, device: torch.device) -> "Batch":
         return replace(self, **{name: tensor.to(device) for name, tensor in self._tensors().items()})
 
     def _tensors(self) -> dict[str, Any]:
-        return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
+        return {field.name: value for field in fields(self) if isinstance(value := getattr(self, field.name), Tensor)}
 
 
 def _longs(values: Sequence[int] | Tensor) -> Tensor:

@@ -19,12 +19,12 @@ class _Piece:
 
 
 def _pieces(batch: Batch, max_tokens: float) -> Iterator[_Piece]:
-    """Whole groups, except that one over `max_tokens` is cut into runs that fit or hold a single sequence."""
+    """Whole groups, except that one over `max_tokens` may be cut into runs that fit or hold a single sequence."""
     lengths = batch.response_lengths_S.tolist()
     for prompt_tokens, group in zip(batch.prompt_lengths_P.tolist(), batch.groups(), strict=True):
         piece = _Piece(prompt_tokens)
         for sequence in group:
-            if piece.sequences and piece.tokens + lengths[sequence] > max_tokens:
+            if piece.sequences and piece.tokens + lengths[sequence] > max_tokens and not batch.whole_groups:
                 yield piece
                 piece = _Piece(prompt_tokens)
             piece.tokens += lengths[sequence]
@@ -47,7 +47,7 @@ def split_for_ranks(batch: Batch, ranks: int) -> list[list[int]]:
     """Shares of about equal cost. A group is cut only if it is well over what one rank should get."""
     fair_share = (len(batch.prompt_ids) + len(batch.response_ids_T)) / ranks
     pieces = list(_pieces(batch, 1.25 * fair_share))
-    while len(pieces) < min(ranks, len(batch)):  # a rank would sit idle
+    while len(pieces) < min(ranks, len(batch)) and not batch.whole_groups:  # a rank would sit idle
         piece = max(pieces, key=lambda piece: len(piece.sequences))
         half = len(piece.sequences) // 2
         pieces.append(_Piece(0, piece.sequences[half:]))
@@ -81,10 +81,11 @@ def pack(batch: Batch, budget_tokens: int) -> list[list[int]]:
 def pack_padded(batch: Batch, budget_tokens: int) -> list[list[int]]:
     """Like `pack`, for the plain path: every sequence has its own prompt and is padded to the longest."""
     lengths = (batch.prompt_lengths_P[batch.prompt_of_S] + batch.response_lengths_S).tolist()
-    bins: list[list[int]] = []
-    for sequence in sorted(range(len(batch)), key=lambda sequence: -lengths[sequence]):
-        if bins and lengths[bins[-1][0]] * (len(bins[-1]) + 1) <= budget_tokens:
-            bins[-1].append(sequence)
+    pieces = [(max(lengths[s] for s in piece.sequences), piece.sequences) for piece in _pieces(batch, 0)]
+    bins: list[_Piece] = []  # whose tokens are those of the longest sequence
+    for width, sequences in sorted(pieces, key=lambda piece: -piece[0]):
+        if bins and bins[-1].tokens * (len(bins[-1].sequences) + len(sequences)) <= budget_tokens:
+            bins[-1].sequences += sequences
         else:
-            bins.append([sequence])
-    return bins
+            bins.append(_Piece(width, sequences))
+    return [found.sequences for found in bins]

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
-
-from framework.errors import InputError, suggest
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def _as_list(value: Any) -> Any:
@@ -19,15 +17,35 @@ Positive = Annotated[float, Field(strict=True, gt=0)]
 NonNegative = Annotated[float, Field(strict=True, ge=0)]
 Seconds = Annotated[float, Field(strict=True, gt=0, le=10**6)]
 Share = Annotated[float, Field(strict=True, ge=0, le=1)]
-Beta = Annotated[float, Field(strict=True, ge=0, lt=1)]
+BelowOne = Annotated[float, Field(strict=True, ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
 KlEstimator = Literal["k1", "k2", "k3", "abs"]
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum"]
 
+# For each objective, the losses that it can have.
+LOSSES = {
+    "rl": ("ppo",),
+    "pretrain": ("cross_entropy",),
+    "sft": ("cross_entropy",),
+    "reward_model": ("bradley_terry",),
+    "dpo": ("sigmoid", "ipo"),
+}
+
 
 class _Group(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class LoraSettings(_Group):
+    rank: Natural
+    alpha: Positive | None
+    target_modules: Texts
+    path: Text | None
+
+    @property
+    def is_on(self) -> bool:
+        return self.rank > 0 or self.path is not None
 
 
 class ModelSettings(_Group):
@@ -38,22 +56,34 @@ class ModelSettings(_Group):
     chat_template_kwargs: dict[str, Any]
     trust_remote_code: bool
     fast_path: bool
+    lora: LoraSettings
 
 
 class ColumnSettings(_Group):
     prompt: Text | None
     messages: Text | None
     answer: Text | None
+    response: Text | None
+    chosen: Text | None
+    rejected: Text | None
+    text: Text | None
 
 
 class DataSettings(_Group):
     train_files: Texts
     val_files: Texts
+    val_share: BelowOne
     rows_per_step: Count
     max_prompt_tokens: Count
     long_prompts: Literal["error", "drop", "truncate"]
+    max_tokens: Annotated[int, Field(strict=True, ge=2)]
+    long_rows: Literal["truncate", "drop", "error"]
+    max_row_mib: Annotated[float, Field(strict=True, gt=0, le=1024)]
     shuffle: bool
     system_prompt: str | None
+    transform: Text | None
+    text_documents: Literal["file", "line"]
+    cache_dir: Text | None
     columns: ColumnSettings
 
 
@@ -77,7 +107,7 @@ class ValSettings(_Group):
 class RewardModelSettings(_Group):
     path: Text | None
     label: Natural | Text | None
-    output: Literal["logit", "probability"]
+    output: Literal["logit", "probability", "standardised"]
     tokens_per_micro_batch: Count
 
 
@@ -90,8 +120,9 @@ class RewardSettings(_Group):
 
 
 class AlgorithmSettings(_Group):
+    objective: Literal["rl", "pretrain", "sft", "reward_model", "dpo"]
     advantage: Literal["grpo", "gae"]
-    loss: Literal["ppo"]
+    loss: Text
     loss_aggregation: Aggregation
     clip_low: Share
     clip_high: NonNegative
@@ -108,14 +139,20 @@ class AlgorithmSettings(_Group):
     kl_horizon_sequences: Count
     truncated: Literal["keep", "mask", "penalise"]
     truncated_penalty: NonNegative
+    beta: Positive
+    label_smoothing: Annotated[float, Field(strict=True, ge=0, lt=0.5)]
+
+    @property
+    def is_online(self) -> bool:
+        return self.objective == "rl"
 
     @property
     def needs_critic(self) -> bool:
-        return self.advantage == "gae"
+        return self.is_online and self.advantage == "gae"
 
     @property
     def needs_reference(self) -> bool:
-        return self.kl_loss_coef > 0 or self.kl_reward_coef > 0
+        return self.objective == "dpo" or self.kl_loss_coef > 0 or self.kl_reward_coef > 0
 
 
 class TrainingSettings(_Group):
@@ -125,7 +162,7 @@ class TrainingSettings(_Group):
     lr_schedule: Literal["constant", "linear", "cosine"]
     warmup_steps: Natural
     min_lr_ratio: Share
-    betas: tuple[Beta, Beta]
+    betas: tuple[BelowOne, BelowOne]
     weight_decay: NonNegative
     max_grad_norm: Positive | None
     rows_per_update: Count | None
@@ -134,12 +171,16 @@ class TrainingSettings(_Group):
     activation_checkpointing: bool
 
 
-class CriticModelSettings(_Group):
+class OtherModelSettings(_Group):
     path: Text | None
 
 
 class CriticSettings(TrainingSettings):
-    model: CriticModelSettings
+    model: OtherModelSettings
+
+
+class ReferenceSettings(_Group):
+    model: OtherModelSettings
 
 
 class PoolSettings(_Group):
@@ -191,18 +232,32 @@ class Settings(_Group):
     algorithm: AlgorithmSettings
     actor: TrainingSettings
     critic: CriticSettings
+    reference: ReferenceSettings
     cluster: ClusterSettings
     run: RunSettings
 
     @property
     def roles(self) -> list[str]:
-        """Those that the run needs."""
-        optional = {
+        """Those that a run has to build. With LoRA, the actor can be its own reference."""
+        has_own_reference = self.reference.model.path is not None or not self.model.lora.is_on
+        needed = {
+            "actor": True,
             "critic": self.algorithm.needs_critic,
-            "reference": self.algorithm.needs_reference,
+            "reference": self.algorithm.needs_reference and has_own_reference,
             "reward": self.reward.model.path is not None,
+            "rollout": self.algorithm.is_online,
         }
-        return ["actor", *(role for role, needed in optional.items() if needed), "rollout"]
+        return [role for role, is_needed in needed.items() if is_needed]
+
+    @property
+    def roles_to_evaluate(self) -> list[str]:
+        needed = {
+            "actor": not self.algorithm.is_online or self.model.lora.path is not None,  # it merges for the sampler
+            "reference": self.algorithm.objective == "dpo",
+            "reward": self.reward.model.path is not None,
+            "rollout": self.algorithm.is_online,
+        }
+        return [role for role, is_needed in needed.items() if is_needed]
 
 
 def setting_keys(group: type[BaseModel] = Settings, prefix: str = "") -> Iterator[str]:
@@ -211,85 +266,3 @@ def setting_keys(group: type[BaseModel] = Settings, prefix: str = "") -> Iterato
         yield prefix + name
         if isinstance(field.annotation, type) and issubclass(field.annotation, _Group):
             yield from setting_keys(field.annotation, f"{prefix}{name}.")
-
-
-def _pool_keys(key: str) -> list[str]:
-    """If `key` lies in a named pool, that pool's settings."""
-    parts = key.split(".")
-    is_in_pool = parts[:2] == ["cluster", "pools"] and len(parts) > 2
-    return list(setting_keys(PoolSettings, f"cluster.pools.{parts[2]}.")) if is_in_pool else []
-
-
-def unknown_key(key: str) -> str:
-    keys = _pool_keys(key) or [*setting_keys(), "recipe"]
-    same_name = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
-    hint = f" Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, keys)
-    return f"{key} is not a setting.{hint}"
-
-
-def parse_settings(tree: Any, *, cluster_only: bool = False) -> Settings:
-    """Check a composed tree of plain values. One error lists everything that is wrong.
-
-    With `cluster_only`, the settings need not describe a whole run.
-    """
-    try:
-        settings = Settings.model_validate(tree)
-    except ValidationError as error:
-        raise InputError("\n".join(_explain(error))) from None
-    if conflicts := [*(() if cluster_only else _run_conflicts(settings)), *_cluster_conflicts(settings.cluster)]:
-        raise InputError("\n".join(conflicts))
-    return settings
-
-
-def _explain(error: ValidationError) -> Iterator[str]:
-    keys = set(setting_keys())
-    complaints: dict[str, list[str]] = {}
-    for problem in error.errors():
-        key = ".".join(map(str, problem["loc"]))
-        if problem["type"] == "extra_forbidden":
-            yield unknown_key(key)
-            continue
-        # pydantic appends list indices and the names of a union's members.
-        while key and key not in keys and key not in _pool_keys(key):
-            key = key.rpartition(".")[0]
-        subject = key if problem["type"] == "missing" else f"{key}={problem['input']!r}"
-        message = problem["msg"][0].lower() + problem["msg"][1:]
-        if problem["type"] == "string_type":  # turning it back would make 20261225 of 2026_12_25
-            message += " (text that looks like a number needs two pairs of quotes: \"key='1.50'\")"
-        complaints.setdefault(subject, []).append(message)
-    for subject, messages in complaints.items():
-        yield f"{subject}: {', or '.join(messages)}."
-
-
-def _run_conflicts(settings: Settings) -> Iterator[str]:
-    algorithm, data = settings.algorithm, settings.data
-    if settings.model.path is None:
-        yield "model.path is not set. Give a Hub name or a folder, or try recipe=quickstart."
-    if not data.train_files:
-        yield "data.train_files is not set. Give a JSON Lines or Parquet file."
-    if settings.reward.function is None and settings.reward.model.path is None:
-        yield "There is no reward. Set reward.function (gsm8k, or file.py:name) or reward.model.path."
-    if data.columns.prompt and data.columns.messages:
-        yield "data.columns.prompt and data.columns.messages both name the prompt. Set one."
-    if algorithm.advantage == "grpo" and settings.rollout.samples_per_prompt == 1:
-        yield "rollout.samples_per_prompt=1: grpo compares the samples of a prompt, so it needs at least 2."
-    if algorithm.kl_target is not None and algorithm.kl_reward_coef == 0:
-        yield "algorithm.kl_target adapts algorithm.kl_reward_coef, which is 0. Raise it, or set the target to null."
-    if settings.critic.model.path is not None and not algorithm.needs_critic:
-        yield f"critic.model.path is set, but {algorithm.advantage} has no critic. Use recipe=ppo."
-    if settings.run.val_every and not data.val_files:
-        yield "run.val_every is set, but data.val_files is not."
-
-
-def _cluster_conflicts(cluster: ClusterSettings) -> Iterator[str]:
-    is_spread = cluster.nodes > 1 or (cluster.devices_per_node or 1) > 1 or cluster.pools or cluster.address
-    if cluster.launcher == "inline" and is_spread:
-        yield "cluster.launcher=inline is one local process. For several devices, pools or an address, use ray."
-    if "main" in cluster.pools:
-        yield "cluster.pools.main: that is the actor's pool, which cluster.nodes and cluster.devices_per_node describe."
-    placed = [role for pool in cluster.pools.values() for role in set(pool.roles)]
-    for role in sorted({role for role in placed if placed.count(role) > 1}):
-        yield f"cluster.pools: {role} is in more than one pool."
-    if len(set(cluster.cache_choices.values())) > 1:
-        given = " and ".join(f"{key}={str(value).lower()}" for key, value in cluster.cache_choices.items())
-        yield f"{given} are spellings of one setting, and disagree. Give only cluster.optimize_device_cache."

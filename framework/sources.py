@@ -90,6 +90,9 @@ class ModelSource:
                 limits.append(kind.get("original_max_position_embeddings"))
         return min((limit for limit in limits if limit and limit > 0), default=None)
 
+    def vocabulary_size(self) -> int:
+        return self.config().get_text_config().vocab_size
+
     def is_classifier(self) -> bool:
         return any(name.endswith("ForSequenceClassification") for name in self.config().architectures or [])
 
@@ -104,23 +107,38 @@ class ModelSource:
         return frozenset(token for ids in found for token in (ids if isinstance(ids, list) else [ids]))
 
 
-def find_model(key: str, name: str, trust_remote_code: bool = False) -> ModelSource:
+def find_model(key: str, name: str, trust_remote_code: bool = False, *, weights: bool = True) -> ModelSource:
     """A folder as it is; a Hub name downloaded once, here, so that workers which share the cache need no network."""
-    folder, revision = Path(name).expanduser(), None
-    if not folder.is_dir():
-        if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
-            raise InputError(f"{key}={name} is not a folder.")
-        log.info("Getting %s from the Hub or its cache.", name)
-        folder = _download(key, name, trust_remote_code)
+    folder, revision = _local_folder(key, name), None
+    if folder is None:
+        folder = _download(key, name, trust_remote_code, weights=weights)
         revision = folder.name
     source = ModelSource(key, name, folder.absolute(), trust_remote_code, revision, _fingerprint(folder))
     if not (folder / "config.json").is_file():
-        raise InputError(f"{source} has no config.json, so it is not a transformers model.")
-    if not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
+        if (folder / "adapter_config.json").is_file():
+            raise InputError(f"{source} is an adapter. Give it as model.lora.path, with its base as model.path.")
+        hint = f" Did you mean {name.rstrip('/')}/model?" if (folder / "model" / "config.json").is_file() else ""
+        raise InputError(f"{source} has no config.json, so it is not a transformers model.{hint}")
+    if weights and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
         raise InputError(f"{source} has no weights ({' or '.join(_WEIGHT_FILES)}).")
     if getattr(source.config(), "quantization_config", None):
         raise InputError(f"{source} is quantised. Use the model's unquantised weights.")
     return source
+
+
+def find_folder(key: str, name: str, files: list[str]) -> Path:
+    """A folder as it is, or these files of a Hub name."""
+    return _local_folder(key, name) or _snapshot(key, name, files, None)
+
+
+def _local_folder(key: str, name: str) -> Path | None:
+    """None for what can only be a Hub name."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"{key}={name} is not a folder.")
+    log.info("Getting %s from the Hub or its cache.", name)
+    return None
 
 
 def _fingerprint(folder: Path) -> str:
@@ -137,17 +155,21 @@ def _fingerprint(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _download(key: str, name: str, with_code: bool, revision: str | None = None) -> Path:
-    for weights in _WEIGHT_FILES:
-        patterns = [*_SMALL_FILES, weights, *(["*.py"] if with_code else [])]
-        try:
-            folder = Path(
-                huggingface_hub.snapshot_download(
-                    name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-                )
-            )
-        except Exception as error:  # the Hub client's, its HTTP library's or the file system's
-            raise InputError(f"{key}={name} is not a folder, and the Hub did not give it. {brief(error)}") from None
-        if any(folder.glob(weights)):
+def _download(key: str, name: str, with_code: bool, revision: str | None = None, *, weights: bool = True) -> Path:
+    patterns = [*_SMALL_FILES, *(["*.py"] if with_code else [])]
+    if not weights:
+        return _snapshot(key, name, patterns, revision)
+    for pattern in _WEIGHT_FILES:
+        if any((folder := _snapshot(key, name, [*patterns, pattern], revision)).glob(pattern)):
             break
     return folder
+
+
+def _snapshot(key: str, name: str, patterns: list[str], revision: str | None) -> Path:
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+        )
+    except Exception as error:  # the Hub client's, its HTTP library's or the file system's
+        raise InputError(f"{key}={name} is not a folder, and the Hub did not give it. {brief(error)}") from None
+    return Path(folder)

@@ -10,7 +10,6 @@ import time
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
-from itertools import islice
 from pathlib import Path
 
 import benchmark_workload as workload
@@ -18,7 +17,6 @@ import psutil
 
 from engine.registry import find_device
 from framework.errors import InputError
-from framework.files import read_records
 from framework.sources import find_model
 
 HERE = Path(__file__).resolve().parent
@@ -85,9 +83,9 @@ def main(scratch: Path) -> None:
     arguments = parse_arguments()
     device = find_device("auto")
     dtype = arguments.dtype if arguments.dtype != "auto" else "bf16" if device.has_bf16() else "fp32"
-    records = islice(read_records(arguments.gsm8k), workload.ROWS_PER_STEP * (arguments.steps + 1))
+    lines = Path(arguments.gsm8k).read_text().splitlines()[: workload.ROWS_PER_STEP * (arguments.steps + 1)]
     rows = scratch / "rows.jsonl"
-    rows.write_text("".join(json.dumps({"prompt": record["question"]}) + "\n" for _, record in records))
+    rows.write_text("".join(json.dumps({"prompt": json.loads(line)["question"]}) + "\n" for line in lines))
     model = find_model("model", workload.MODEL).folder
     print(f"{device.name}, {psutil.cpu_count()} cores, {dtype}, torch {version('torch')}", flush=True)
 

@@ -56,6 +56,11 @@ def own_device_locks(tmp_path, monkeypatch):
     monkeypatch.setenv("WINDLASS_LOCK_DIR", str(tmp_path.with_name(f"{tmp_path.name}-locks")))
 
 
+@pytest.fixture(autouse=True)
+def own_token_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("framework.data.corpus.default_cache", lambda: tmp_path.with_name(f"{tmp_path.name}-cache"))
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = Path(__file__).resolve().parents[2] / "shared" / "data"

@@ -13,10 +13,9 @@ from framework.batch import Batch
 from framework.rewards.processes import RewardFunction
 from framework.sources import find_model
 from trainer.compose import compose
-from trainer.experience import Experience
 from trainer.inputs import read_inputs
-from trainer.online import OnlineRecipe
-from trainer.roles import build_roles
+from trainer.roles import Roles
+from trainer.session import Session
 from workers.launch import open_site
 from workers.pool import broadcast
 from workers.roles import ModelRole, RolloutRole
@@ -52,6 +51,10 @@ def tiny_run(folder, rows_file, *overrides):
     ]
 
 
+def offline_run(recipe, folder, file, *overrides):
+    return [f"recipe={recipe}", f"model.path={folder}", f"data.train_files={file}", "model.dtype=fp32", *overrides]
+
+
 @contextmanager
 def recipe_on(pool, overrides, total_steps=10):
     """The real step on real workers, without the loop around it. Yields the recipe, its roles and its settings."""
@@ -61,12 +64,8 @@ def recipe_on(pool, overrides, total_steps=10):
         if function:
             stack.enter_context(closing(function))
         inputs = read_inputs(settings)
-        roles = build_roles(dict.fromkeys(settings.roles, pool), settings, inputs)
-        yield (
-            OnlineRecipe(settings, Experience(roles, inputs, function, settings.run.seed), total_steps),
-            roles,
-            settings,
-        )
+        roles = Roles(dict.fromkeys(settings.roles, pool), settings, inputs)
+        yield Session(settings, inputs, None, roles, function).recipe(total_steps), roles, settings
 
 
 def spec_of(folder, head="policy", **changes):
@@ -115,13 +114,33 @@ def record_updates(pool, role):
             parameters = dict(engine.network.named_parameters())
             weights = {name: p.detach().full_tensor().cpu().clone() for name, p in parameters.items()}
             engine.recorded.append(
-                (weights, {name: p.grad.full_tensor().cpu().clone() for name, p in parameters.items()})
+                (weights, {n: p.grad.full_tensor().cpu().clone() for n, p in parameters.items() if p.requires_grad})
             )
 
         engine.optimizer.register_step_pre_hook(record)
 
     broadcast(pool, install)
     return lambda: broadcast(pool, lambda worker: worker.engines[role].recorded)[0]
+
+
+def load(module, weights, prefix=""):
+    for name, parameter in module.named_parameters():
+        parameter.data = weights[prefix + name].clone()
+        parameter.grad = None
+    return module
+
+
+def gradient_error(module, found, prefix=""):
+    """The largest error of any parameter's gradient, as a share of its size. Some, such as a key bias's, are zero."""
+    expected = {
+        prefix + name: parameter.grad for name, parameter in module.named_parameters() if parameter.requires_grad
+    }
+    assert found.keys() == expected.keys()
+    total = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
+    assert total > 1e-3
+    return max(
+        ((found[name] - expected[name]).norm() / (expected[name].norm() + 1e-3 * total)).item() for name in found
+    )
 
 
 def random_batch(seed, *, prompts=4, samples=4, longest=14, vocabulary=40):

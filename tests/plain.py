@@ -89,3 +89,32 @@ def aggregate(per_token, lengths, how):
         "seq-mean-token-mean": torch.stack([part.mean() for part in per_sequence]).mean(),
         "seq-mean-token-sum": torch.stack([part.sum() for part in per_sequence]).mean(),
     }[how]
+
+
+def cross_entropy(model, sequences):
+    """transformers' own loss, over (ids, trained) sequences."""
+    inputs = _padded([(ids, []) for ids, _ in sequences])
+    width = inputs["input_ids"].shape[1]
+    trained = torch.tensor([mask + [False] * (width - len(mask)) for _, mask in sequences])
+    return model(**inputs, labels=inputs["input_ids"].masked_fill(~trained, -100)).loss
+
+
+def scores(classifier, texts):
+    """Of each text alone."""
+    return torch.stack([classifier(torch.tensor([ids])).logits[0, 0] for ids in texts])
+
+
+def preference_loss(margins, smoothing=0.0):
+    return torch.nn.functional.binary_cross_entropy_with_logits(margins, torch.full_like(margins, 1 - smoothing))
+
+
+def dpo_loss(policy, reference, chosen, rejected, beta, loss="sigmoid", smoothing=0.0):
+    """`chosen` and `rejected` are lists of (prompt ids, response ids)."""
+
+    def log_ratios(pairs):
+        per_token = log_probs_and_entropy(policy, pairs)[0] - log_probs(reference, pairs)
+        parts = per_token.split([len(response) for _, response in pairs])
+        return torch.stack([part.mean() if loss == "ipo" else part.sum() for part in parts])
+
+    margins = log_ratios(chosen) - log_ratios(rejected)
+    return ((margins - 1 / (2 * beta)) ** 2).mean() if loss == "ipo" else preference_loss(beta * margins, smoothing)

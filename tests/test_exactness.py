@@ -6,7 +6,7 @@ import plain
 import pytest
 import tiny
 import torch
-from harness import paths_of, recipe_on, record_updates, sampler_is_batched, tiny_run
+from harness import gradient_error, load, paths_of, recipe_on, record_updates, sampler_is_batched, tiny_run
 
 FAMILIES = ["llama", "qwen3", "gemma2", "gpt2"]
 # One micro-batch; groups cut in pieces that repeat their prompt; a sequence at a time.
@@ -51,24 +51,6 @@ def second_step(pool, folder, rows, recipe, *overrides):
         recorders = {role.name: record_updates(pool, role.name) for role in (roles.actor, roles.critic) if role}
         samples, metrics = online.step(2, [0, 1, 2])
     return samples, metrics, {role: recorded() for role, recorded in recorders.items()}, settings
-
-
-def load(module, weights, prefix=""):
-    for name, parameter in module.named_parameters():
-        parameter.data = weights[prefix + name].clone()
-        parameter.grad = None
-    return module
-
-
-def gradient_error(module, found, prefix=""):
-    """The largest error of any parameter's gradient, as a share of its size. Some, such as a key bias's, are zero."""
-    expected = {prefix + name: parameter.grad for name, parameter in module.named_parameters()}
-    assert found.keys() == expected.keys()
-    total = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
-    assert total > 1e-3
-    return max(
-        ((found[name] - expected[name]).norm() / (expected[name].norm() + 1e-3 * total)).item() for name in found
-    )
 
 
 def compare(folder, samples, metrics, updates, settings, tolerance=2e-4):

@@ -7,8 +7,8 @@ import tiny
 import tokenizers
 from harness import tiny_run
 
+from framework.data.prompts import Prompt, response_text
 from framework.errors import InputError
-from framework.prompts import Prompt, response_text
 from trainer.compose import compose
 from trainer.inputs import read_inputs
 
@@ -58,7 +58,7 @@ def test_a_template_that_raises_names_the_row(inputs, tmp_path):
 
 @pytest.mark.parametrize("prompt", ["hi", [USER]])
 def test_a_template_that_drops_the_prompt_is_refused(inputs, prompt):
-    with pytest.raises(InputError, match="leaves the prompt out"):
+    with pytest.raises(InputError, match="leaves out message 1"):
         inputs([prompt], "model.chat_template='{{ bos_token }}{{ prompt }}'")
 
 

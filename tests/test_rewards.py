@@ -10,8 +10,8 @@ import torch
 import transformers
 from harness import REWARDS, assert_near, paths_of, recipe_on, role_on, settings_of, tiny_run
 
+from framework.data.prompts import Prompt
 from framework.errors import InputError, RunError
-from framework.prompts import Prompt
 from framework.rewards.builtin import final_number, gsm8k
 from framework.rewards.classifier import ClassifierCodec
 from framework.rewards.processes import RewardCall, RewardFunction

@@ -1,56 +1,117 @@
-"""Reading prompt files."""
+"""Recognising layouts, and holding rows out."""
 
 import json
-import random
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 import tiny
 from harness import settings_of
 
+from framework.data.rows import files_of, is_held_out, read_rows
 from framework.errors import InputError
-from framework.rows import read_rows
 
-USER = {"role": "user", "content": "hi"}
-
-
-def read(file, *overrides):
-    return read_rows([str(file)], settings_of(*overrides).data.columns)
+USER, REPLY = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}
+OTHER, SYSTEM = {"role": "assistant", "content": "no"}, {"role": "system", "content": "be kind"}
+SHAREGPT = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}]
 
 
-def write_parquet(file, rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
-    return file
+def read(file, *overrides, objective="rl"):
+    data = settings_of(*overrides).data.model_copy(update={"train_files": (str(file),)})
+    return list(read_rows(files_of("data.train_files", data), objective))
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_any_text_survives_any_way_of_saving_it(tmp_path, seed):
-    rng = random.Random(seed)
-    texts = [
-        "x" + "".join(rng.choices('ab "\\\n\r\t\x00\x0b\x85\u2028\ufeffé漢😀{}', k=rng.randrange(12))) for _ in range(8)
+@pytest.fixture
+def row(tmp_path):
+    return lambda record, objective, *overrides: read(
+        tiny.write_rows(tmp_path / "a.jsonl", [record]), *overrides, objective=objective
+    )[0]
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt", "response"),
+    [
+        ({"messages": [SYSTEM, USER, REPLY, USER, OTHER]}, [SYSTEM, USER], [REPLY, USER, OTHER]),
+        ({"prompt": "a summary", "messages": [USER, REPLY]}, [USER], [REPLY]),
+        ({"messages": [REPLY, USER, OTHER]}, [], [REPLY, USER, OTHER]),
+        ({"Conversations": SHAREGPT}, [USER], [REPLY]),
+        ({"messages": json.dumps([USER, REPLY])}, [USER], [REPLY]),
+        ({"messages": str([USER, REPLY])}, [USER], [REPLY]),
+        ({"messages": [USER | {"content": [{"type": "text", "text": "hi"}]}, REPLY]}, [USER], [REPLY]),
+        ({"messages": [USER, OTHER, USER], "response": "yo"}, [USER, OTHER, USER], "yo"),
+        ({"instruction": "add", "input": "1 and 2", "output": 3, "text": "all of it"}, "add\n\n1 and 2", "3"),
+        ({"instruction": "hi", "input": "", "output": "no", "history": [["hi", "yo"]]}, [USER, REPLY, USER], "no"),
+        ({"prompt": "hi", "completion": "yo"}, "hi", "yo"),
+        ({"prompt": [USER, OTHER, USER], "completion": [REPLY]}, [USER, OTHER, USER], [REPLY]),
+        ({" Question": "hi", "ANSWER": "yo"}, "hi", "yo"),
+        ({"prompt": "hi", "chosen": [USER, REPLY], "rejected": [USER, OTHER]}, [USER], [REPLY]),
+        ({"prompt": [USER], "reward_model": {"ground_truth": "yo"}}, [USER], "yo"),
+    ],
+)
+def test_layouts_of_demonstrations(row, record, prompt, response):
+    found = row(record, "sft")
+    assert (found.prompt, found.responses) == (prompt, (response,))
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"prompt": "hi", "chosen": "yo", "rejected": "no"}, ("hi", "yo", "no")),
+        ({"prompt": [USER], "chosen": [REPLY], "rejected": [OTHER]}, ([USER], [REPLY], [OTHER])),
+        (
+            {"chosen": [USER, OTHER, USER, REPLY], "rejected": [USER, OTHER] * 2},
+            ([USER, OTHER, USER], [REPLY], [OTHER]),
+        ),
+        ({"prompt": "hi", "chosen": [USER, REPLY], "rejected": [USER, OTHER]}, ([USER], [REPLY], [OTHER])),
+        ({"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": "no"}, ([USER], [REPLY], "no")),
+    ],
+)
+def test_layouts_of_pairs(row, record, expected):
+    found = row(record, "dpo")
+    assert (found.prompt, *found.responses) == expected
+
+
+@pytest.mark.parametrize("record", [{"messages": [USER, REPLY]}, {"conversations": SHAREGPT}])
+def test_a_demonstration_gives_an_online_recipe_its_prompt_and_answer(row, record):
+    found = row(record, "rl")
+    assert (found.prompt, found.answer) == ([USER], "yo")
+
+
+def test_every_spelling_of_a_tool_call_becomes_one(row, tmp_path):
+    function, as_text = {"name": "f", "arguments": {"x": 1}}, {"name": "f", "arguments": '{"x": 1}'}
+    tool, result = {"name": "f", "parameters": {"x": {}}}, {"role": "tool", "content": "2"}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+    old = [USER, {"role": "assistant", "function_call": as_text}, {"role": "function", "content": "2"}]
+    turns = [SHAREGPT[0], {"from": "function_call", "value": json.dumps(function)}, {"from": "observation", "value": 2}]
+    records = [
+        {"messages": [USER, call, result], "tools": [{"type": "function", "function": tool}]},
+        {"messages": old, "functions": [tool]},
+        {"conversations": turns, "tools": json.dumps([tool])},
     ]
-    rows = [{"prompt": text, "answer": text[::-1]} for text in texts]
-    newline = rng.choice(["\n", "\r\n", "\r", "\n\n"])
-    lines = newline.join(json.dumps(row, ensure_ascii=seed % 2 == 0) for row in rows) + rng.choice(["", newline])
-    (tmp_path / "a.jsonl").write_bytes(lines.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
-    for file in (tmp_path / "a.jsonl", write_parquet(tmp_path / "a.parquet", rows)):
-        assert [{"prompt": row.prompt, "answer": row.answer} for row in read(file)] == rows
+    for found in (row(record, "sft") for record in records):
+        assert (found.responses, found.tools) == (([call, result],), records[0]["tools"])
+
+    other = call | {"tool_calls": [{"type": "function", "function": {"name": "g", "arguments": {"y": 2}}}]}
+    file = tiny.write_parquet(tmp_path / "a.parquet", [{"messages": [USER, call]}, {"messages": [USER, other]}])
+    assert [found.responses for found in read(file, objective="sft")] == [([call],), ([other],)]
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, seed):
-    rng = random.Random(seed)
-    rows = [{"prompt": [USER], "answer": str(number)} for number in range(5)]
-    for file in (tiny.write_rows(tmp_path / "a.jsonl", rows), write_parquet(tmp_path / "a.parquet", rows)):
-        whole = file.read_bytes()
-        for _ in range(20):
-            place = rng.randrange(len(whole))
-            file.write_bytes(whole[:place] + rng.choice([b"", rng.randbytes(1) + whole[place + 1 :]]))
-            try:
-                assert all(row.prompt for row in read(file))
-            except InputError as error:
-                assert str(file) in str(error)
+def test_numbers_stay_the_text_that_was_written(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": 12, "answer": 1.50}\n{"prompt": "a", "answer": "007"}')
+    (tmp_path / "a.csv").write_text("prompt,answer\n12,1.50\na,007")
+    for name in ("a.jsonl", "a.csv"):
+        assert [(row.prompt, row.answer) for row in read(tmp_path / name)] == [("12", "1.50"), ("a", "007")]
+
+
+def test_every_stage_holds_out_the_same_prompts(row):
+    rows = [
+        row({"question": "hi"}, "rl"),
+        row({"messages": [SYSTEM, USER, REPLY, USER | {"content": "more"}, OTHER]}, "sft"),
+        row({"chosen": [USER, REPLY], "rejected": [USER, OTHER]}, "dpo"),
+    ]
+    assert {found.opening for found in rows} == {"hi"}
+    few, many = ({n for n in range(4000) if is_held_out(f"prompt {n}", share)} for share in (0.1, 0.3))
+    assert few < many
+    assert (len(few), len(many)) == (pytest.approx(400, abs=60), pytest.approx(1200, abs=90))
+    assert few == {n for n in range(4000) if is_held_out(f" prompt  {n}\n", 0.1)}
 
 
 def test_verls_columns(tmp_path):
@@ -61,7 +122,7 @@ def test_verls_columns(tmp_path):
         "reward_model": {"style": "rule", "ground_truth": "7"},
         "extra_info": {"index": 3},
     }
-    (row,) = read(write_parquet(tmp_path / "a.parquet", [record]))
+    (row,) = read(tiny.write_parquet(tmp_path / "a.parquet", [record]))
     assert (row.prompt, row.answer, row.data_source) == ([USER], "7", "math")
     assert (row.extra_info["index"], row.extra_info["ability"]) == (3, "sums")
 
@@ -69,7 +130,7 @@ def test_verls_columns(tmp_path):
 def test_columns_can_be_named_and_the_rest_are_kept(tmp_path):
     file = tiny.write_rows(tmp_path / "quiz.jsonl", [{"q": "why", "prompt": "not this", "a": 0, "level": 2}])
     (row,) = read(file, "data.columns.prompt=q", "data.columns.answer=a")
-    assert (row.prompt, row.answer, row.data_source, row.extra_info["level"]) == ("why", 0, "quiz", 2)
+    assert (row.prompt, row.answer, row.data_source, row.extra_info["level"]) == ("why", "0", "quiz", 2)
 
 
 def test_the_usual_roles_are_known_in_any_case(tmp_path):
@@ -79,37 +140,33 @@ def test_the_usual_roles_are_known_in_any_case(tmp_path):
 
 def test_parquet_adds_no_keys_to_messages(tmp_path):
     messages = [{"role": "system", "content": "be kind", "name": "rules"}, USER]
-    assert read(write_parquet(tmp_path / "a.parquet", [{"messages": messages}]))[0].prompt == messages
+    assert read(tiny.write_parquet(tmp_path / "a.parquet", [{"messages": messages}]))[0].prompt == messages
+
+
+def test_a_dotted_name_reaches_into_an_object(row):
+    found = row({"info": {"q": "hi", "a": "yo"}}, "sft", "data.columns.prompt=info.q", "data.columns.response=info.a")
+    assert (found.prompt, found.responses) == ("hi", ("yo",))
 
 
 @pytest.mark.parametrize(
-    ("line", "complaint"),
+    ("objective", "record", "complaint"),
     [
-        (b'{"prompt": "a",}', "not JSON"),
-        (b'["a"]', "one JSON object"),
-        (b'{"text": "a"}', "data.columns.prompt"),
-        (b'{"prompt": " "}', "empty"),
-        (b'{"prompt": 3}', "text or a list of messages"),
-        (b'{"prompt": [{"from": "human"}]}', "message 1"),
-        (b'{"prompt": [{"role": "assistant", "content": "a"}]}', "assistant's turn"),
-        (b'{"prompt": "\\ud83d"}', "half a Unicode character"),
-        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        ("rl", {"q": "a"}, "data.columns.prompt"),
+        ("rl", {"prompt": " "}, "empty"),
+        ("rl", {"prompt": [{"from": "human"}]}, "message 1"),
+        ("rl", {"prompt": [REPLY]}, "assistant's turn"),
+        ("rl", {"prompt": "\ud83d"}, "half a Unicode character"),
+        ("sft", {"prompt": "a", "completion": float("nan")}, "data.columns.response"),
+        ("sft", {"text": "a"}, "recipe=pretrain"),
+        ("sft", {"messages": [USER | {"content": [{"type": "image"}]}, REPLY]}, "must be text"),
+        ("sft", {"messages": [USER, REPLY | {"function_call": {"name": "f", "arguments": "{x"}}]}, "not valid JSON"),
+        ("dpo", {"prompt": "a", "chosen": "b"}, "data.columns.rejected"),
+        ("dpo", {"chosen": "a b", "rejected": "a c"}, "no prompt"),
     ],
 )
-def test_a_bad_row_is_named(tmp_path, line, complaint):
-    (tmp_path / "a.jsonl").write_bytes(b'{"prompt": "fine"}\n\n' + line)
-    with pytest.raises(InputError, match=f"a.jsonl, row 3: .*{complaint}"):
-        read(tmp_path / "a.jsonl")
-
-
-@pytest.mark.parametrize(
-    ("name", "complaint"),
-    [("a.jsonl", "no rows"), ("a.csv", "neither"), ("a.parquet", "cannot be read"), ("b.jsonl", "not a file")],
-)
-def test_a_bad_file_is_named(tmp_path, name, complaint):
-    (tmp_path / name.replace("b.", "c.")).touch()
-    with pytest.raises(InputError, match=f"{name} .*{complaint}"):
-        read(tmp_path / name)
+def test_a_bad_row_is_named(row, objective, record, complaint):
+    with pytest.raises(InputError, match=f"a.jsonl, row 1: .*{complaint}"):
+        row(record, objective)
 
 
 @pytest.mark.parametrize("name", ["sums", "reviews"])
@@ -127,5 +184,20 @@ def test_real_files(public_data):
     assert len(gsm8k) == 7473
     assert gsm8k[0].answer.endswith("#### 72")
     math = read(public_data / "formats" / "verl_math500.parquet")
-    assert len(math) == 500
     assert all(row.prompt[-1]["role"] == "user" and row.answer for row in math)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("alpaca_identity.json", 91),
+        ("openai_messages.jsonl", 2),
+        ("openai_messages_functions.jsonl", 100),
+        ("prompts.csv", 170),
+        ("sharegpt_identity.json", 500),
+        ("verl_math500.parquet", 500),
+    ],
+)
+def test_files_from_other_projects(public_data, name, rows):
+    for objective in ["rl"] if name == "prompts.csv" else ["rl", "sft"]:
+        assert len(read(public_data / "formats" / name, objective=objective)) == rows

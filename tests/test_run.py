@@ -14,7 +14,7 @@ import yaml
 from harness import REWARDS, run_trainer, tiny_run
 
 import windlass
-from framework.settings import parse_settings
+from framework.settings_check import parse_settings
 from trainer.compose import compose
 
 INLINE = "cluster.launcher=inline"

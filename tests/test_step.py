@@ -9,9 +9,9 @@ import tiny
 import torch
 from harness import REWARDS, pairs_of, recipe_on, record_updates, settings_of, tiny_run, weights_of
 
+from framework.data.prompts import Prompt
 from framework.errors import RunError
 from framework.losses import Loss
-from framework.prompts import Prompt
 from framework.sampling import Completion
 from trainer.experience import Sample, to_batch
 from workers.pool import broadcast

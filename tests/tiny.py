@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow.parquet
 import tokenizers
 import torch
 import transformers
@@ -74,8 +75,8 @@ def save_model(folder, family="llama", *, classifier=False, dtype=torch.float32,
     return folder
 
 
-def eager(folder, auto=transformers.AutoModelForCausalLM):
-    return auto.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+def eager(folder, auto=transformers.AutoModelForCausalLM, **options):
+    return auto.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32, **options).eval()
 
 
 def edit_json(file, **changes):
@@ -84,6 +85,11 @@ def edit_json(file, **changes):
 
 def write_rows(file, rows):
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+def write_parquet(file, rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
     return file
 
 

@@ -14,18 +14,27 @@ from trainer.compose import CONFIG_DIR, checked_override, config_errors, setting
 from trainer.display import printable
 from trainer.plugins import load_plugins
 
-_COMMANDS = ("prepare", "doctor")
+_COMMANDS = ("inspect", "eval", "prepare", "doctor")
+_WITH_JSON = ("inspect", "eval", "doctor")
 
 
 def _job(command: str | None, as_json: bool, config: DictConfig) -> None:
     """Each command is imported only once the settings have passed: torch takes seconds, and a typo should not."""
-    settings = settings_from(config, cluster_only=command == "doctor")
+    settings = settings_from(config, command)
     load_plugins(settings.run.plugins)
     if command == "doctor":
         from trainer.doctor import doctor
 
         if not doctor(settings, as_json):
             sys.exit(1)
+    elif command == "inspect":
+        from trainer.inspect_data import inspect_data
+
+        inspect_data(settings, as_json)
+    elif command == "eval":
+        from trainer.evaluate import evaluate
+
+        evaluate(settings, as_json)
     elif command == "prepare":
         from trainer.prepare import prepare
 
@@ -47,8 +56,8 @@ def _take_command() -> tuple[str | None, bool]:
                 f"{command} is neither key=value nor a command ({', '.join(_COMMANDS)}).{suggest(command, _COMMANDS)} "
                 "To train, give no command."
             )
-    if as_json and command != "doctor":
-        raise InputError("--json goes with the doctor command.")
+    if as_json and command not in _WITH_JSON:
+        raise InputError(f"--json goes with a command: {', '.join(_WITH_JSON)}.")
     sys.argv[1:] = arguments
     return command, as_json
 

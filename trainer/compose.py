@@ -12,11 +12,21 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from framework.errors import InputError, suggest
-from framework.settings import Settings, parse_settings, setting_keys, unknown_key
+from framework.settings import Settings, setting_keys
+from framework.settings_check import parse_settings, unknown_key
 
 _HERE = Path(__file__).resolve().parent
 CONFIG_DIR = _HERE / "config" if (_HERE / "config").is_dir() else _HERE.parent / "config"  # in a wheel, in a clone
 _FREE_FORM = ("model.chat_template_kwargs.", "cluster.pools.")
+
+
+def _x10_with_lora(lr: float, *, _root_: DictConfig) -> float:
+    """An adapter learns best at about ten times the rate of the whole model."""
+    is_on = any(OmegaConf.select(_root_, f"model.lora.{name}") for name in ("rank", "path"))
+    return float(f"{10 * lr:.12g}") if is_on else lr
+
+
+OmegaConf.register_new_resolver("x10_with_lora", _x10_with_lora, replace=True)
 
 
 def checked_override(text: str) -> str:
@@ -51,12 +61,12 @@ def config_errors() -> Iterator[None]:
         raise InputError(f"{error}\n{error.__cause__ or ''}".strip()) from None
 
 
-def settings_from(config: DictConfig, *, cluster_only: bool = False) -> Settings:
+def settings_from(config: DictConfig, command: str | None = None) -> Settings:
     with config_errors():
         tree = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    return parse_settings(tree, cluster_only=cluster_only)
+    return parse_settings(tree, command)
 
 
-def compose(overrides: Sequence[str]) -> Settings:
+def compose(overrides: Sequence[str], command: str | None = None) -> Settings:
     with config_errors(), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-        return settings_from(hydra.compose("config", [checked_override(text) for text in overrides]))
+        return settings_from(hydra.compose("config", [checked_override(text) for text in overrides]), command)

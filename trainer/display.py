@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STEP_COLUMNS = {
+    "train/loss": "loss {:.4f}",
+    "train/accuracy": "accuracy {:.2f}",
     "critic/score/mean": "score {:.3f}",
     "response_length/mean": "length {:.1f}",
     "actor/kl_loss": "KL {:.4f}",
@@ -22,6 +24,13 @@ _STEP_COLUMNS = {
     "actor/entropy": "entropy {:.2f}",
     "actor/grad_norm": "grad norm {:.2f}",
     "timing_s/step": "{:.1f} s",
+}
+_VALIDATION_COLUMNS = {
+    "val/score": "val/score {:.3f}",
+    "val/loss": "val/loss {:.4f}",
+    "val/perplexity": "perplexity {:.2f}",
+    "val/accuracy": "accuracy {:.3f}",
+    "val/longer_accuracy": "(picking the longer answer: {:.3f})",
 }
 _EXAMPLES = 4
 
@@ -69,8 +78,13 @@ class Display(logging.Handler):
         self.line(("Warning: " if is_warning else "") + record.getMessage(), "yellow" if is_warning else "")
 
     def line(self, text: str, style: str = "") -> None:
+        self.parts([(text, style)])
+
+    def parts(self, parts: Sequence[tuple[str, str]]) -> None:
+        """One line, of texts with their styles."""
         encoding = self._console.encoding
-        self._console.print(Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style))
+        safe = [(printable(text).encode(encoding, "backslashreplace").decode(encoding), style) for text, style in parts]
+        self._console.print(Text.assemble(*safe))
 
     def begin(self, total_steps: int) -> None:
         self._total_steps = total_steps
@@ -78,10 +92,13 @@ class Display(logging.Handler):
         self._progress.start()
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
-        if parts := [pattern.format(metrics[name]) for name, pattern in _STEP_COLUMNS.items() if name in metrics]:
+        def formatted(columns: Mapping[str, str]) -> list[str]:
+            return [pattern.format(metrics[name]) for name, pattern in columns.items() if name in metrics]
+
+        if parts := formatted(_STEP_COLUMNS):
             self.line("  ".join([f"step {step:>{len(str(self._total_steps))}}/{self._total_steps}", *parts]))
-        if "val/score" in metrics:
-            self.line(f"validation at step {step}: val/score {metrics['val/score']:.3f}", "bold")
+        if parts := formatted(_VALIDATION_COLUMNS):
+            self.line(f"validation at step {step}: {'  '.join(parts)}", "bold")
         self._progress.update(self._task, completed=step)
 
     def before_and_after(self, before: Sequence["Sample"], after: Sequence["Sample"]) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from framework.batch import Batch
+from framework.data.prompts import Prompt, response_text
 from framework.metrics import Metrics, describe
-from framework.prompts import Prompt, response_text
 from framework.rewards.processes import RewardCall, RewardFunction
 from framework.sampling import Completion, Request, SamplingParams, sample_seed
 from framework.settings import AlgorithmSettings
@@ -60,7 +60,8 @@ class Experience:
 
     def score(self, samples: Sequence[Sample]) -> tuple[list[Sample], Metrics]:
         """The function's score plus the model's, whichever are set."""
-        scores: list[float | None] = [0.0] * len(samples)
+        has_reward = self.reward_function is not None or self.roles.reward is not None  # `eval` can do without
+        scores: list[float | None] = [0.0 if has_reward else None] * len(samples)
         metrics: Metrics = {}
         if self.reward_function is not None:
             outcomes = self.reward_function.score([_reward_call(sample) for sample in samples])

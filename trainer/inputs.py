@@ -1,94 +1,81 @@
 """Everything that a run reads, found and checked before a worker starts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from framework.adapters import AdapterSpec, find_adapter
+from framework.data.chat import Chat, set_chat_template
 from framework.errors import InputError
-from framework.prompts import Prompt, PromptEncoder, set_chat_template
-from framework.rewards.builtin import BUILT_IN
 from framework.rewards.classifier import ClassifierCodec
-from framework.rows import Row, read_rows
 from framework.settings import Settings
 from framework.sources import ModelSource, find_model
+from trainer.splits import DataReader, Readers
 
 
 @dataclass(frozen=True)
 class Inputs:
     policy: ModelSource
+    adapter: AdapterSpec | None
     critic: ModelSource | None
+    reference: ModelSource
     reward_model: ClassifierCodec | None
     tokenizer: Any
     end_ids: frozenset[int]
-    train: list[Prompt]
-    val: list[Prompt]
+    train: Sequence[Any]  # Prompts, or lists of Examples
+    val: Sequence[Any]
 
     def source_of(self, role: str) -> ModelSource:
-        own = {"critic": self.critic, "reward": self.reward_model.source if self.reward_model else None}
-        return own.get(role) or self.policy
+        reward = self.reward_model.source if self.reward_model else None
+        return {"critic": self.critic, "reference": self.reference, "reward": reward}.get(role) or self.policy
 
 
-def read_inputs(settings: Settings) -> Inputs:
-    data, trust = settings.data, settings.model.trust_remote_code
-    train_rows, val_rows = read_rows(data.train_files, data.columns), read_rows(data.val_files, data.columns)
-    if settings.reward.function in BUILT_IN:
-        _require_answers(train_rows + val_rows, settings.reward.function)
-
-    assert settings.model.path is not None
-    policy = find_model("model.path", settings.model.path, trust)
-    tokenizer = policy.tokenizer()
-    set_chat_template(tokenizer, settings.model.chat_template)
-    critic = policy if settings.algorithm.needs_critic else None
-    if settings.critic.model.path is not None:
-        critic = find_model("critic.model.path", settings.critic.model.path, trust)
-        _require_same_vocabulary(critic, policy, tokenizer)
+def read_inputs(settings: Settings, *, trains: bool = True) -> Inputs:
+    data = DataReader(settings, trains=trains)
+    policy, chat, end_ids = read_policy(settings)
+    adapter = find_adapter(settings.model.lora, settings.run.seed)
+    _require_fitting_head(settings, policy, adapter, trains)
+    critic = _beside(policy, chat, "critic", settings) if settings.algorithm.needs_critic and trains else None
+    reference = _beside(policy, chat, "reference", settings)
     reward_model = None
     if settings.reward.model.path is not None:
-        source = find_model("reward.model.path", settings.reward.model.path, trust)
+        source = find_model("reward.model.path", settings.reward.model.path, settings.model.trust_remote_code)
         reward_model = ClassifierCodec(source, settings.reward.model)
-
-    encoder = PromptEncoder(tokenizer, settings.model, data)
-    new_tokens, val_new_tokens = settings.rollout.max_new_tokens, settings.val.max_new_tokens
-    train_limit = _prompt_limit(settings, [policy, critic or policy], "rollout", new_tokens)
-    val_limit = _prompt_limit(settings, [policy], "val" if val_new_tokens else "rollout", val_new_tokens or new_tokens)
-    train, val = encoder.encode(train_rows, *train_limit), encoder.encode(val_rows, *val_limit)
-    _require_known_ids(train + val, policy)
-    return Inputs(policy, critic, reward_model, tokenizer, policy.end_ids(tokenizer), train, val)
+    train, val = data.encode(Readers(chat, end_ids, policy, [critic or policy, reference]))
+    return Inputs(policy, adapter, critic, reference, reward_model, chat.tokenizer, end_ids, train, val)
 
 
-def _require_answers(rows: list[Row], function: str) -> None:
-    """Try a built-in on each row now, so that a row it can't score doesn't end the run hours in."""
-    for row in rows:
-        try:
-            BUILT_IN[function](row.data_source, "", row.answer, {"finish_reason": "eos"})
-        except ValueError as error:
-            raise InputError(f"{row.place}: reward.function={function} cannot score it: {error}") from None
+def read_policy(settings: Settings, *, weights: bool = True) -> tuple[ModelSource, Chat, frozenset[int]]:
+    """The model, its way of writing conversations, and its end tokens."""
+    model = settings.model
+    assert model.path is not None
+    policy = find_model("model.path", model.path, model.trust_remote_code, weights=weights)
+    tokenizer = policy.tokenizer()
+    set_chat_template(tokenizer, model.chat_template)
+    chat = Chat(tokenizer, model.chat_template_kwargs, settings.data.system_prompt)
+    return policy, chat, chat.end_ids(policy.end_ids(tokenizer))
 
 
-def _vocabulary_size(source: ModelSource) -> int:
-    return source.config().get_text_config().vocab_size
+def _beside(policy: ModelSource, chat: Chat, role: str, settings: Settings) -> ModelSource:
+    """The model of a role that reads the policy's token ids."""
+    if (path := getattr(settings, role).model.path) is None:
+        return policy
+    source = find_model(f"{role}.model.path", path, settings.model.trust_remote_code)
+    theirs = source.tokenizer().get_vocab()
+    differs = any(theirs.get(token) != index for token, index in chat.tokenizer.get_vocab().items())
+    if differs or source.vocabulary_size() < policy.vocabulary_size():
+        raise InputError(f"{source} has another vocabulary than {policy}. A {role} reads the policy's token ids.")
+    if role == "reference" and source.is_classifier():
+        raise InputError(f"{source} is a reward model or classifier, not a language model.")
+    return source
 
 
-def _require_same_vocabulary(critic: ModelSource, policy: ModelSource, tokenizer: Any) -> None:
-    theirs = critic.tokenizer().get_vocab()
-    differs = any(theirs.get(token) != index for token, index in tokenizer.get_vocab().items())
-    if differs or _vocabulary_size(critic) < _vocabulary_size(policy):
-        raise InputError(f"{critic} has another vocabulary than {policy}. A critic reads the policy's token ids.")
-
-
-def _require_known_ids(prompts: list[Prompt], policy: ModelSource) -> None:
-    size = _vocabulary_size(policy)
-    for prompt in prompts:
-        if (largest := max(prompt.ids)) >= size:
-            raise InputError(f"{prompt.row.place}: the prompt has token id {largest}, and {policy} embeds only {size}.")
-
-
-def _prompt_limit(settings: Settings, readers: list[ModelSource], group: str, new_tokens: int) -> tuple[int, str]:
-    """The most tokens that a prompt may have, and why."""
-    limits = [(settings.data.max_prompt_tokens, "data.max_prompt_tokens")]
-    for source in readers:
-        if context := source.context_tokens():
-            room = f"{source} has a context of {context} tokens, and {group}.max_new_tokens takes {new_tokens}"
-            if new_tokens >= context:
-                raise InputError(f"{room}, which leaves none for a prompt.")
-            limits.append((context - new_tokens, room))
-    return min(limits, key=lambda limit: limit[0])
+def _require_fitting_head(settings: Settings, policy: ModelSource, adapter: AdapterSpec | None, trains: bool) -> None:
+    if settings.algorithm.objective != "reward_model":
+        if policy.is_classifier():
+            raise InputError(f"{policy} is a reward model or classifier. In a run, that is reward.model.path.")
+    elif policy.is_classifier():
+        if (labels := policy.config().num_labels) != 1:
+            raise InputError(f"{policy} has {labels} labels, and a reward model has one.")
+    elif not trains and not (adapter and "score.weight" in adapter.weights):
+        raise InputError(f"{policy} has no score head to evaluate. Give a model that recipe=reward_model made.")

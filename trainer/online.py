@@ -1,7 +1,7 @@
 """The step of the online recipes, and their validation."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
@@ -23,20 +23,20 @@ log = logging.getLogger("windlass")
 _MISMATCH_WARNING = 0.15  # several times what bf16 gives
 
 
+def _sampling_params(settings: Settings, end_ids: frozenset[int]) -> SamplingParams:
+    rollout = settings.rollout
+    return SamplingParams(
+        rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, end_ids, rollout.stop
+    )
+
+
 class OnlineRecipe:
     """PPO, GRPO and their relatives, which differ only in the advantage and the loss that the settings name."""
 
     def __init__(self, settings: Settings, experience: Experience, total_steps: int) -> None:
         self._settings, self._experience, self._roles = settings, experience, experience.roles
-        algorithm, rollout = settings.algorithm, settings.rollout
-        self._params = SamplingParams(
-            rollout.max_new_tokens,
-            rollout.temperature,
-            rollout.top_p,
-            rollout.top_k,
-            experience.inputs.end_ids,
-            rollout.stop,
-        )
+        self._params, algorithm = _sampling_params(settings, experience.inputs.end_ids), settings.algorithm
+        self.validate = OnlineValidation(settings, experience).validate
         self._kl_coef = algorithm.kl_reward_coef
         self._unscored_in_a_row = 0
         common = (algorithm.loss_aggregation, total_steps, settings.run.max_skipped_updates)
@@ -116,15 +116,23 @@ class OnlineRecipe:
         metrics["actor/reward_kl_penalty_coeff"] = coef
         return coef * kl_T
 
+
+@dataclass(frozen=True)
+class OnlineValidation:
+    settings: Settings
+    experience: Experience
+
     def validate(self) -> tuple[list[Sample], Metrics]:
         """With the same seeds every time, so that a change in the score is a change in the model."""
-        val, metrics = self._settings.val, Metrics()
-        new_tokens = val.max_new_tokens or self._params.max_new_tokens
-        params = replace(self._params, temperature=val.temperature, max_new_tokens=new_tokens)
+        val, metrics = self.settings.val, Metrics()
+        params = _sampling_params(self.settings, self.experience.inputs.end_ids)
+        params = replace(
+            params, temperature=val.temperature, max_new_tokens=val.max_new_tokens or params.max_new_tokens
+        )
         with timed(metrics, "testing"):
-            prompts = dict(enumerate(self._experience.inputs.val))
-            samples = self._experience.generate(prompts, val.samples_per_prompt, params, step=0)
-            samples, reward_metrics = self._experience.score(samples)
+            prompts = dict(enumerate(self.experience.inputs.val))
+            samples = self.experience.generate(prompts, val.samples_per_prompt, params, step=0)
+            samples, reward_metrics = self.experience.score(samples)
         if scores := [sample.score for sample in samples if sample.score is not None]:
             metrics["val/score"] = fmean(scores)
         metrics["val/response_length"] = fmean(len(sample.completion.ids) for sample in samples)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 import yaml
@@ -19,7 +20,7 @@ from framework.versions import versions
 from trainer.experience import Sample
 from workers.placement import Plan
 
-_RESULTS = ("metrics.jsonl", "model", "rollouts", "validation")
+_RESULTS = ("metrics.jsonl", "model", "adapter", "rollouts", "validation")
 
 
 def require_lasting(path: Path) -> None:
@@ -69,32 +70,41 @@ class RunDirectory:
             (self.path / name).write_text(yaml.safe_dump(tree, sort_keys=False, allow_unicode=True), encoding="utf-8")
 
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        """JSON has no NaN or infinity, so such a value is written as null."""
-        record = {"step": step} | {
-            name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())
-        }
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+            file.write(json.dumps({"step": step} | finite(dict(sorted(metrics.items())))) + "\n")
 
-    def dump(self, folder: str, step: int, samples: Sequence[Sample]) -> None:
+    def dump(self, folder: str, step: int, results: Sequence[Sample | Mapping[str, Any]]) -> Path:
         (self.path / folder).mkdir(exist_ok=True)
-        with (self.path / folder / f"step_{step}.jsonl").open("w", encoding="utf-8") as file:
-            for sample in samples:
-                record = {
-                    "group": sample.group,
-                    "prompt": sample.prompt.text,
-                    "response": sample.text,
-                    "prompt_ids": sample.prompt.ids,
-                    "response_ids": sample.completion.ids,
-                    "score": sample.score,
-                    "finish_reason": sample.completion.finish_reason,
-                }
-                file.write(json.dumps(record) + "\n")
+        path = self.path / folder / f"step_{step}.jsonl"
+        with path.open("w", encoding="utf-8") as file:
+            for result in results:
+                file.write(json.dumps(finite(_record(result) if isinstance(result, Sample) else result)) + "\n")
+        return path
 
     @contextmanager
-    def model_folder(self) -> Iterator[Path]:
-        """A folder to fill, which becomes `model/` only once it is whole."""
-        partial = self.path / "model.partial"
+    def whole_folder(self, name: str) -> Iterator[Path]:
+        """A folder to fill, which gets this name only once it is whole."""
+        partial = self.path / f"{name}.partial"
         partial.mkdir(exist_ok=True)
         yield partial
-        partial.rename(self.path / "model")
+        partial.rename(self.path / name)
+
+
+def finite(record: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so such a value becomes null."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()
+    }
+
+
+def _record(sample: Sample) -> dict[str, Any]:
+    return {
+        "group": sample.group,
+        "row": sample.prompt.row.place,
+        "prompt": sample.prompt.text,
+        "response": sample.text,
+        "prompt_ids": sample.prompt.ids,
+        "response_ids": sample.completion.ids,
+        "score": sample.score,
+        "finish_reason": sample.completion.finish_reason,
+    }

@@ -2,8 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -35,10 +35,10 @@ class ModelRole:
         summary = broadcast(pool, Worker.build_model, name, find_engine("fsdp2", pool.device), spec)[0]
         log.info("%s: %s, %s", name, spec.source.name, summary)
 
-    def infer(self, batch: Batch) -> Tensor:
+    def infer(self, batch: Batch, method: Callable[..., Tensor] = Worker.infer) -> Tensor:
         """A policy's log-probs, a critic's values or a classifier's logits, with a row per response token."""
         shares = split_for_ranks(batch, self.pool.size)
-        parts = self.pool.map(Worker.infer, [(self.name, batch.select(share)) for share in shares])
+        parts = self.pool.map(method, [(self.name, batch.select(share)) for share in shares])
         column = parts[0].new_empty(len(batch.response_ids_T), *parts[0].shape[1:])
         for share, part in zip(shares, parts, strict=True):
             column[batch.tokens_of(share)] = part
@@ -53,8 +53,19 @@ class ModelRole:
             metrics.update(result.terms | {name: total / tokens for name, total in result.token_sums.items()})
         return Update(results[0].grad_norm, dict(metrics))
 
-    def export(self, folder: Path, *, as_fp32: bool) -> None:
-        broadcast(self.pool, Worker.export, self.name, self.spec.source, folder, as_fp32)
+    def export(self, folder: Path, adapter_folder: Path | None = None, *, as_fp32: bool) -> None:
+        spec = replace(self.spec, adapter=None)  # the workers have its weights already
+        broadcast(self.pool, Worker.export, self.name, spec, folder, adapter_folder, as_fp32)
+
+
+@dataclass(frozen=True)
+class StartingAdapter:
+    """The reference of a LoRA run: the actor itself, with the adapter that it began with."""
+
+    actor: ModelRole
+
+    def infer(self, batch: Batch) -> Tensor:
+        return self.actor.infer(batch, Worker.infer_at_start)
 
 
 class RolloutRole:

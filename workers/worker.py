@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from engine.fsdp import FsdpEngine, LossFunction, UpdateResult
-from engine.networks import Classifier, Network, Policy, Value
+from engine.networks import Classifier, Network, Policy, Scorer, Value
 from engine.pretrained import Pretrained
 from engine.sampler.native import NativeSampler
 from engine.world import World
+from framework.adapters import AdapterSpec
 from framework.batch import Batch
+from framework.rewards.classifier import ScoreScale
 from framework.sampling import Completion, Request, SamplingParams
 from framework.settings import TrainingSettings
 from framework.sources import ModelSource, quiet_transformers
@@ -26,12 +28,14 @@ class ModelSpec:
     """All that a worker needs to build a role's model."""
 
     source: ModelSource
-    head: Literal["policy", "value", "classifier"]
+    head: Literal["policy", "value", "score", "classifier"]
     dtype: str
     fast_path: bool
     budget_tokens: int
     training: TrainingSettings | None = None  # None: frozen
     temperature: float = 1.0
+    adapter: AdapterSpec | None = None
+    score_scale: ScoreScale | None = None  # for a value head that starts as a reward model's
 
 
 class Worker:
@@ -51,15 +55,13 @@ class Worker:
         chunk_logits = self.world.device.head_chunk_logits
         networks: dict[str, Callable[[Pretrained, torch.dtype], Network]] = {
             "policy": partial(Policy, temperature=spec.temperature, chunk_logits=chunk_logits),
-            "value": Value,
+            "value": partial(Value, score_scale=spec.score_scale),
+            "score": Scorer,
             "classifier": Classifier,
         }
-        source = spec.source.on_this_node()
-        pretrained = Pretrained(source, classifier=spec.head != "policy" and source.is_classifier())
         dtype = self.world.compute_dtype(spec.dtype)
-        self.engines[role] = engine(
-            self.world, pretrained, networks[spec.head], dtype, spec.budget_tokens, spec.training, spec.fast_path
-        )
+        options = (spec.budget_tokens, spec.training, spec.fast_path, spec.adapter)
+        self.engines[role] = engine(self.world, _pretrained(spec), networks[spec.head], dtype, *options)
         return _summary(dtype, spec.fast_path, self.engines[role].notes)
 
     def build_sampler(self, spec: ModelSpec, cache_bytes: int | None) -> str:
@@ -73,6 +75,10 @@ class Worker:
     def infer(self, role: str, batch: Batch) -> Tensor:
         with self._phase():
             return self.engines[role].infer(batch)
+
+    def infer_at_start(self, role: str, batch: Batch) -> Tensor:
+        with self._phase():
+            return self.engines[role].infer_at_start(batch)
 
     def update(self, role: str, batch: Batch, loss: LossFunction, lr: float) -> UpdateResult:
         with self._phase():
@@ -88,7 +94,7 @@ class Worker:
 
     def weight_bytes(self, role: str) -> dict[str, int]:
         engine = self.engines[role]
-        return {name: p.numel() * engine.dtype.itemsize for name, p in engine.network.model.named_parameters()}
+        return {name: size * engine.dtype.itemsize for name, size in engine.changing_weights().items()}
 
     def host_weights(self, role: str, names: set[str]) -> list[tuple[str, Tensor]]:
         """On rank 0, in the compute dtype. Between pools they go by way of the host: XPU has no IPC handles."""
@@ -98,19 +104,33 @@ class Worker:
     def load_sampler(self, weights: list[tuple[str, Tensor]]) -> None:
         self.sampler.load_weights(weights)
 
-    def export(self, role: str, source: ModelSource, folder: Path, as_fp32: bool) -> None:
-        weights = self.engines[role].model_weights()
-        if self.world.rank == 0:
-            Pretrained(source.on_this_node()).save_with(weights, folder, self.engines[role].dtype, as_fp32=as_fp32)
-        else:
+    def export(self, role: str, spec: ModelSpec, folder: Path, adapter_folder: Path | None, as_fp32: bool) -> None:
+        engine = self.engines[role]
+        weights, adapter = engine.trained_weights(), engine.network.adapter
+        if self.world.rank != 0:
             for _ in weights:  # take part in each gather
                 pass
+            return
+        pretrained = _pretrained(spec)
+        if adapter is None or adapter_folder is None:
+            pretrained.save_with(weights, folder, engine.dtype, as_fp32=as_fp32)
+            return
+        trained = {name: weight.cpu() for name, weight in weights}
+        adapter.save(trained, adapter_folder, spec.source.name if spec.source.revision else str(spec.source.folder))
+        bases = ((name, trained.get(name, base.detach())) for name, base in pretrained.stored.named_parameters())
+        merged = ((name, adapter.merged(name, base, trained.__getitem__)) for name, base in bases)
+        pretrained.save_with(merged, folder, torch.float32, as_fp32=as_fp32)  # the run never rounded these sums
 
     @contextmanager
     def _phase(self) -> Iterator[None]:
         yield
         if self._frees_cache:
             self.world.device.empty_cache()
+
+
+def _pretrained(spec: ModelSpec) -> Pretrained:
+    source = spec.source.on_this_node()
+    return Pretrained(source, classifier=spec.head == "score" or (spec.head != "policy" and source.is_classifier()))
 
 
 def _summary(dtype: torch.dtype, fast_path: bool, notes: list[str]) -> str:

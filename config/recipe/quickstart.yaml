@@ -16,7 +16,7 @@ rollout:
 reward:
   function: final_number
 actor:
-  lr: 1.0e-5
+  lr: ${x10_with_lora:1.0e-5}
   lr_schedule: linear
 run:
   steps: 15

@@ -25,11 +25,11 @@ algorithm:
   kl_target: 0.3
   kl_horizon_sequences: 500
 actor:
-  lr: 3.0e-5
+  lr: ${x10_with_lora:3.0e-5}
   lr_schedule: linear
   min_lr_ratio: 0.2
 critic:
-  lr: 3.0e-5
+  lr: ${x10_with_lora:3.0e-5}
 run:
   steps: 40
   val_every: 10

@@ -1,59 +1,190 @@
-"""Reading users' data files into records."""
+"""From the names in `data.train_files` and `data.val_files` to a stream of records."""
 
+import glob
+import hashlib
 import json
-from collections.abc import Iterator
+import os
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import pyarrow
-import pyarrow.parquet
 
+from framework.data.arrow_rows import HUB, hub_rows, load_from_hub, parquet_rows
+from framework.data.generated import GENERATED
+from framework.data.json_rows import json_rows
+from framework.data.tables import table_rows
+from framework.data.tally import Tally
+from framework.data.text import Text, too_large
+from framework.data.transform import Transform
 from framework.errors import InputError, brief, suggest
-from framework.generated import GENERATED
+from framework.settings import DataSettings
 
-Record = dict[str, Any]
+_FORMATS = {".parquet": "parquet", ".csv": "table", ".tsv": "table"}
+_FORMATS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | dict.fromkeys((".txt", ".text", ".md"), "text")
+
+Rows = Iterator[tuple[int, dict[str, Any]]]
 
 
-def read_records(name: str) -> Iterator[tuple[int, Record]]:
-    """Each record with its row number, counted from 1. In JSON Lines that is the line number."""
-    if name.startswith("generated:"):
-        if name not in GENERATED:
+class Record(NamedTuple):
+    place: str  # the file and the row's number, for messages
+    source: str  # the file's name without its endings
+    values: dict[str, Any]
+
+
+class LongText(NamedTuple):
+    """A text file that is one document, and too large to be held whole."""
+
+    blocks: Iterator[str]
+
+
+@dataclass
+class Files:
+    """The files of one split. Folders and patterns are expanded in the order of their names."""
+
+    key: str  # the setting that names them
+    given: Sequence[str]
+    settings: DataSettings
+    known_columns: Collection[str]
+    are_documents: bool = False  # whether a text file is one row; if not, each of its lines is
+
+    def __post_init__(self) -> None:
+        self.tally = Tally()
+        self._limit = int(self.settings.max_row_mib * 2**20)
+        self._transform = Transform(self.settings.transform) if self.settings.transform else None
+        self._index, self._share_of_file = 0, lambda: 0.0
+        self.names = [name for given in self.given for name in self._expand(given)]
+
+    def records(self) -> Iterator[Record]:
+        empty = []
+        for index, name in enumerate(self.names):
+            self._index, source, is_empty = index, _source(name), True
+            with self._open(name) as rows:
+                for number, values in rows:
+                    place, is_empty = f"{name}, row {number}", False
+                    yield from (Record(place, source, row) for row in self._transformed(values, place))
+            if is_empty and name in self.given:
+                raise InputError(f"{name} has no rows.")
+            empty += [name] * is_empty
+        if empty:
+            self.tally.notes.append(f"{len(empty)} file(s) have no rows, such as {empty[0]}.")
+
+    def share_read(self) -> float:
+        """How far `records` has come, as if all files had one size."""
+        return (self._index + self._share_of_file()) / len(self.names)
+
+    def digest(self) -> str:
+        """Changes with the content of the files and of the transform's file, and not with their places."""
+        parts: list[Any] = [self.settings.transform and self.settings.transform.rpartition(":")[2]]
+        for name in [*self.names, *([str(self._transform.file)] if self._transform else [])]:
+            if _is_file(name):
+                with _reading(name), Path(name).expanduser().open("rb") as raw:
+                    parts.append([_format(name), hashlib.file_digest(raw, "sha256").hexdigest()])
+            else:
+                parts.append(self._datasets[name]._fingerprint if name.startswith(HUB) else GENERATED[name]())
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    @cached_property
+    def _datasets(self) -> dict[str, Any]:
+        splits = ("train",) if self.key == "data.train_files" else ("validation", "test")
+        return {name: load_from_hub(name, splits) for name in self.names if name.startswith(HUB)}
+
+    def _expand(self, name: str) -> list[str]:
+        if name.startswith("generated:") and name not in GENERATED:
             raise InputError(f"{name} is not a generated data set.{suggest(name, GENERATED)}")
-        yield from enumerate(GENERATED[name](), start=1)
-        return
-    path = Path(name).expanduser()
-    readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json_lines, ".parquet": _parquet}
-    if not path.is_file():
-        raise InputError(f"{name} is not a file (looked for {path.absolute()}).")
-    if path.suffix.lower() not in readers:
-        raise InputError(f"{name} is neither JSON Lines (.jsonl) nor Parquet (.parquet).")
+        if not _is_file(name) or (path := Path(name).expanduser()).is_file():
+            return [name]
+        found = [str(path)] if path.is_dir() else sorted(glob.glob(str(path), recursive=True))
+        if not found:
+            hint = f" A Hub data set is written {HUB}{name}." if name.count("/") == 1 and not path.suffix else ""
+            raise InputError(f"{self.key}: {name} is not a file or folder, and matches none ({path.absolute()}).{hint}")
+        files = [file for entry in found for file in (self._in_folder(entry) if Path(entry).is_dir() else [entry])]
+        if not files:
+            raise InputError(f"{self.key}: {name} holds no file that ends in {', '.join(_FORMATS)}.")
+        return list(dict.fromkeys(files))
+
+    def _in_folder(self, folder: str) -> list[str]:
+        files = sorted(file for file in glob.glob(f"{glob.escape(folder)}/**", recursive=True) if Path(file).is_file())
+        if others := [file for file in files if not _format(file)]:
+            self.tally.notes.append(f"{len(others)} file(s) with other endings are left out, such as {others[0]}.")
+        return [file for file in files if _format(file)]
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[Rows]:
+        if name in GENERATED:
+            yield enumerate(GENERATED[name](), start=1)
+        elif name.startswith(HUB):
+            yield self._hub_rows(name)
+        else:
+            with _reading(name), Path(name).expanduser().open("rb") as raw:
+                size = max(os.fstat(raw.fileno()).st_size, 1)
+                self._share_of_file = lambda: 1.0 if raw.closed else raw.tell() / size
+                yield self._rows(name, raw)
+
+    def _hub_rows(self, name: str) -> Rows:
+        dataset, number = self._datasets[name], 0
+        self._share_of_file = lambda: number / len(dataset)
+        for number, values in hub_rows(name, dataset, self._limit):
+            yield number, values
+
+    def _rows(self, name: str, raw: IO[bytes]) -> Rows:
+        kind = _format(name) or ("text" if self.are_documents else None)
+        if kind is None:
+            raise InputError(f"{name} does not end in one of {', '.join(_FORMATS)}, with or without .gz.")
+        if kind == "parquet":
+            return parquet_rows(name, raw, self._limit)
+        text = Text(name, raw, self._limit, self.tally)
+        if kind == "json":
+            return json_rows(text)
+        if kind == "table":  # a transform's columns may have any names
+            return table_rows(text, () if self._transform else self.known_columns, self.tally)
+        if self.are_documents and self.settings.text_documents == "file":
+            return self._document(text)
+        return ((number, {"text": line.rstrip("\n")}) for number, line in enumerate(text.lines(), 1) if line.strip())
+
+    def _document(self, text: Text) -> Rows:
+        start = text.read(self._limit + 1)
+        if len(start) > self._limit:
+            if self._transform:
+                raise too_large(f"{text.name}, which data.transform would be given whole", self._limit)
+            yield 1, {"text": LongText(_blocks(text, start))}
+        elif start:
+            yield 1, {"text": start}
+
+    def _transformed(self, values: dict[str, Any], place: str) -> list[dict[str, Any]]:
+        rows = self._transform.apply(values, place) if self._transform else [values]
+        if not rows:
+            self.tally.drop("data.transform left it out", place)
+        return rows
+
+
+def _blocks(text: Text, start: str) -> Iterator[str]:
+    with _reading(text.name):
+        yield from chain([start], iter(text.read, ""))
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
     try:
-        yield from readers[path.suffix.lower()](path)
-    except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
+        yield
+    except (OSError, EOFError, ValueError, OverflowError, zlib.error, pyarrow.ArrowException) as error:
         raise InputError(f"{name} cannot be read. {brief(error)}") from None
 
 
-def _parquet(path: Path) -> Iterator[tuple[int, Record]]:
-    with pyarrow.parquet.ParquetFile(path) as file:
-        yield from enumerate((record for chunk in file.iter_batches() for record in chunk.to_pylist()), start=1)
+def _is_file(name: str) -> bool:
+    return not name.startswith((HUB, "generated:"))
 
 
-def _json_lines(path: Path) -> Iterator[tuple[int, Record]]:
-    data = path.read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        row = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, row {row}: the text is not UTF-8. Save the file as UTF-8.") from None
-    # Not `splitlines`, which also breaks at characters that JSON allows inside a string.
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else brief(error)
-            raise InputError(f"{path}, row {number}: not JSON ({cause}). Each line must be one object.") from None
-        if not isinstance(record, dict):
-            raise InputError(f"{path}, row {number}: each line must be one JSON object, not {line.strip()[:40]!r}.")
-        yield number, record
+def _format(name: str) -> str | None:
+    return _FORMATS.get(Path(name.lower().removesuffix(".gz")).suffix)
+
+
+def _source(name: str) -> str:
+    if name.startswith(HUB):
+        return name.removeprefix(HUB).partition("@")[0].partition(":")[0]
+    return Path(name.removesuffix(".gz")).stem

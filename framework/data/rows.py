@@ -1,104 +1,233 @@
-"""Recognising the prompt, the answer and the rest in a record."""
+"""Recognising a record's layout by its columns, for what a recipe needs of it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from framework.data.files import Files, LongText, Record
+from framework.data.messages import Message, Messages, as_text, as_tools, is_missing, text_or_messages
+from framework.data.tally import Tally
 from framework.errors import InputError
-from framework.files import Record, read_records
-from framework.settings import ColumnSettings
+from framework.settings import ColumnSettings, DataSettings
 
-Messages = list[dict[str, Any]]
-
-_PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
-_ROLES = ("system", "user", "assistant", "tool")
-_ANSWER_COLUMNS = ("ground_truth", "answer", "solution")
+# For each role, the first of these columns that has a value is used.
+_COLUMNS = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "question", "problem", "instruction", "query", "input"),
+    "response": ("completion", "response", "output", "solution", "answer", "reward_model.ground_truth"),
+    "answer": ("reward_model.ground_truth", "ground_truth", "answer", "solution", "completion", "response", "output"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+    "text": ("text", "content", "document"),
+}
 
 
 @dataclass(frozen=True)
 class Row:
     place: str  # the file and the row's number, for messages
     prompt: str | Messages
-    answer: Any
-    data_source: str
-    extra_info: dict[str, Any]
+    responses: tuple[str | Messages, ...] = ()  # to train on: none, one, or the chosen and the rejected
+    system: str | None = None
+    tools: list[Message] | None = None
+    answer: Any = None
+    data_source: str = ""
+    extra_info: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def opening(self) -> str:
+        """What the user says first. It is the same in every layout and stage."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        turns = [*self.prompt, *(m for response in self.responses if not isinstance(response, str) for m in response)]
+        return next((turn["content"] for turn in turns if turn["role"] == "user"), turns[0]["content"])
 
 
-def read_rows(files: Sequence[str], columns: ColumnSettings) -> list[Row]:
-    rows: list[Row] = []
-    for file in files:
-        found = [
-            _row(record, f"{file}, row {number}", Path(file).stem, columns) for number, record in read_records(file)
-        ]
-        if not found:
-            raise InputError(f"{file} has no rows.")
-        rows += found
-    return rows
+def is_held_out(text: str, share: float) -> bool:
+    """By the text alone: not by the seed, the file or the other rows."""
+    return share > 0 and int.from_bytes(hashlib.sha256(" ".join(text.split()).encode()).digest()[:8]) < share * 2**64
 
 
-def _row(record: Record, place: str, default_source: str, columns: ColumnSettings) -> Row:
-    rest = dict(record)
+def files_of(key: str, data: DataSettings, *, are_documents: bool = False) -> Files:
+    named = [name.lower() for name in data.columns.model_dump().values() if name]
+    known = {*named, *(name for names in _COLUMNS.values() for name in names)}
+    return Files(key, getattr(data, key.removeprefix("data.")), data, known, are_documents)
 
-    def take(names: Sequence[str]) -> Any:
-        """Remove and return the first of these columns that has a value. Case matters only to break a tie."""
+
+class _Columns:
+    """One record's values. Those that are taken for a role leave `rest`."""
+
+    def __init__(self, record: Record, named: ColumnSettings, tally: Tally) -> None:
+        self.record, self.place, self.named, self.tally = record, record.place, named, tally
+        self.rest = dict(record.values)
+        self.used: list[str] = []
+        self._spellings: dict[str, list[str]] = {}
+        for key in self.rest:
+            self._spellings.setdefault(key.strip().lower(), []).append(key)
+
+    def take(self, *names: str) -> Any:
+        """Case matters only to break a tie. A name with dots reaches into an object, which stays."""
         for name in names:
-            for key in [name, *(key for key in rest if key.strip().lower() == name.lower())]:
-                if rest.get(key) is not None:
-                    return rest.pop(key)
+            for key in [name, *self._spellings.get(name.lower(), ())]:
+                if not is_missing(self.rest.get(key)):
+                    self.used.append(name)
+                    return self.rest.pop(key)
+            value: Any = self.rest
+            for part in name.split("."):
+                value = value.get(part) if isinstance(value, dict) else None
+            if not is_missing(value):
+                self.used.append(name)
+                return value
         return None
 
-    def missing(role: str, names: Sequence[str]) -> InputError:
+    def find(self, role: str) -> Any:
+        """A column that the user named has to be there."""
+        if (name := getattr(self.named, role)) is None:
+            return self.take(*_COLUMNS[role])
+        if (value := self.take(name)) is None:
+            raise self.missing(role)
+        return value
+
+    def missing(self, role: str, *also: str, hint: str = "") -> InputError:
+        name = getattr(self.named, role)
+        names = [name] if name else [name for role in (role, *also) for name in _COLUMNS[role]]
         return InputError(
-            f"{place}: no {role} in {' or '.join(map(repr, names))}. The row's columns are {list(record)}. "
-            f"Name the right one with data.columns.{role}."
+            f"{self.place}: no {role} in {', '.join(names)}. The row's columns are {list(self.record.values)[:30]}. "
+            f"Name the right one with data.columns.{role}, or reshape the rows with data.transform.{hint}"
         )
 
-    named_prompt = columns.prompt or columns.messages
-    prompt_names = [named_prompt] if named_prompt else _PROMPT_COLUMNS
-    if (prompt := take(prompt_names)) is None:
-        raise missing("prompt", prompt_names)
+    def conversation(self) -> str | Messages | None:
+        value = None if self.named.prompt else self.find("messages")
+        return None if value is None else text_or_messages(value, "the conversation", self.place)
 
-    if columns.answer:
-        if (answer := take([columns.answer])) is None:
-            raise missing("answer", [columns.answer])
-    elif isinstance(verl := rest.get("reward_model"), dict) and verl.get("ground_truth") is not None:
-        answer = verl["ground_truth"]
-    else:
-        answer = take(_ANSWER_COLUMNS)
+    def prompt(self) -> str | Messages | None:
+        if self.named.messages or (value := self.find("prompt")) is None:
+            return None
+        prompt = text_or_messages(value, "the prompt", self.place)
+        return self._alpaca(prompt) if self.used[-1] == "instruction" and isinstance(prompt, str) else prompt
 
-    data_source = take(["data_source"]) or default_source
-    own_info = rest.pop("extra_info") if isinstance(rest.get("extra_info"), dict) else {}
-    return Row(place, _checked_prompt(prompt, place), answer, str(data_source), rest | own_info)
+    def _alpaca(self, instruction: str) -> str | Messages:
+        if (detail := self.take("input", "context")) is not None:
+            parts = (instruction, as_text(detail, "the input", self.place))
+            instruction = "\n\n".join(part for part in parts if part.strip())
+        if not (history := self.take("history")):
+            return instruction
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise InputError(f"{self.place}: the history must be a list of [instruction, output] pairs.")
+        texts = [*(text for pair in history for text in pair), instruction]
+        turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+        return text_or_messages(turns, "the history", self.place)
 
-
-def _checked_prompt(prompt: Any, place: str) -> str | Messages:
-    if isinstance(prompt, str):
-        if not prompt.strip():
-            raise InputError(f"{place}: the prompt is empty.")
-        return _checked_text(prompt, place)
-    if not isinstance(prompt, list) or not prompt:
-        raise InputError(f"{place}: the prompt must be text or a list of messages, not {str(prompt)[:40]!r}.")
-    messages = []
-    for number, message in enumerate(prompt, start=1):
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise InputError(f"{place}: message {number} must be an object with a role and a content.")
-        if isinstance(message.get("content"), str):
-            _checked_text(message["content"], place)
-        elif not message.get("tool_calls"):
-            raise InputError(f"{place}: the content of message {number} must be text.")
-        if (role := message["role"].strip().lower()) in _ROLES:  # a template may silently drop the turn of a "User"
-            message = message | {"role": role}
-        # Parquet gives every message the keys of all the others, as nulls, and templates test for keys.
-        messages.append({key: value for key, value in message.items() if value is not None})
-    if messages[-1]["role"] == "assistant":
-        raise InputError(f"{place}: the messages end with the assistant's turn. Leave that for the model to write.")
-    return messages
+    def row(self, prompt: str | Messages, *responses: str | Messages) -> Row:
+        """A list of messages may be empty as a prompt: the assistant may speak first."""
+        if not (prompt.strip() if isinstance(prompt, str) else prompt or any(map(_has_user, responses))):
+            raise InputError(f"{self.place}: the prompt is empty.")
+        system = self.take("system")
+        system = None if system is None else as_text(system, "the system prompt", self.place) or None
+        tools = as_tools(self.take("tools", "functions"), self.place)
+        return Row(self.place, prompt, responses, system, tools)
 
 
-def _checked_text(text: str, place: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{place}: the prompt holds half a Unicode character, {text[error.start]!r}.") from None
-    return text
+def _has_user(response: str | Messages) -> bool:
+    return not isinstance(response, str) and any(message["role"] == "user" for message in response)
+
+
+def _prompt_row(columns: _Columns) -> Row:
+    prompt, last = columns.prompt(), None
+    if prompt is None and isinstance(prompt := columns.conversation(), list):
+        while prompt and prompt[-1]["role"] == "assistant":
+            last = prompt.pop()["content"]
+        if last is not None:
+            columns.tally.change("the assistant's last turn is left for the model to write", columns.place)
+    if prompt is None and (text := columns.find("text")) is not None:
+        prompt = as_text(text, "the prompt", columns.place)
+    if prompt is None:
+        raise columns.missing("prompt", "messages", "text")
+    if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
+        raise InputError(f"{columns.place}: the prompt ends with the assistant's turn. Leave that for the model.")
+    row, answer = columns.row(prompt), columns.find("answer")
+    # verl's reward functions expect their ground truth as it is stored.
+    if isinstance(answer, int | float) and not isinstance(answer, bool) and "." not in columns.used[-1]:
+        answer = str(answer)
+    source = columns.take("data_source") or columns.record.source
+    own_info = columns.rest.pop("extra_info") if isinstance(columns.rest.get("extra_info"), dict) else {}
+    answer = last if answer is None else answer
+    return replace(row, answer=answer, data_source=str(source), extra_info=columns.rest | own_info)
+
+
+def _demonstration(columns: _Columns) -> Row:
+    named = columns.named
+    conversation = columns.conversation()
+    if isinstance(conversation, list) and not named.response:
+        first = next((index for index, m in enumerate(conversation) if m["role"] == "assistant"), len(conversation))
+        if first < len(conversation) and not (conversation[-1]["role"] == "user" and _has_response(columns)):
+            return columns.row(conversation[:first], conversation[first:])
+    prompt = columns.prompt() if conversation is None else conversation
+    if prompt is None:
+        hint = " For plain text, use recipe=pretrain." if columns.find("text") else ""
+        raise columns.missing("prompt", "messages", hint=hint)
+    response = columns.find("response")
+    response = columns.find("chosen") if response is None else response
+    if response is None and conversation is None:
+        raise columns.missing("response")
+    response = [] if response is None else text_or_messages(response, "the response", columns.place)
+    return columns.row(*_without_repetition(prompt, [response]))
+
+
+def _has_response(columns: _Columns) -> bool:
+    return _Columns(columns.record, columns.named, columns.tally).take(*_COLUMNS["response"], "chosen") is not None
+
+
+def _pair(columns: _Columns) -> Row:
+    prompt = columns.prompt()
+    prompt = columns.conversation() if prompt is None else prompt
+    responses = []
+    for role in ("chosen", "rejected"):
+        if (value := columns.find(role)) is None:
+            raise columns.missing(role)
+        responses.append(text_or_messages(value, f"the {role} response", columns.place))
+    if prompt is None and not all(map(_has_user, responses)):
+        raise columns.missing("prompt", "messages")
+    return columns.row(*_without_repetition(prompt or [], responses))
+
+
+def _without_repetition(prompt: str | Messages, responses: Sequence[str | Messages]) -> list[str | Messages]:
+    """A prompt and its responses. Responses that are whole conversations bring the prompt: the turns that all share."""
+    whole = [r for r in responses if isinstance(r, list) and r and r[0]["role"] in ("system", "user")]
+    if len(whole) < len(responses):
+        return [prompt, *responses]
+    shared = 0
+    while all(shared < len(turns) - 1 and turns[shared] == whole[0][shared] for turns in whole):
+        shared += 1
+    return [whole[0][:shared], *(turns[shared:] for turns in whole)]
+
+
+_LAYOUTS: dict[str, Callable[[_Columns], Row]] = {
+    "rl": _prompt_row,
+    "sft": _demonstration,
+    "reward_model": _pair,
+    "dpo": _pair,
+}
+
+
+def read_rows(files: Files, objective: str) -> Iterator[Row]:
+    for record in files.records():
+        columns = _Columns(record, files.settings.columns, files.tally)
+        row = _LAYOUTS[objective](columns)
+        files.tally.recognise(", ".join(columns.used), record.place)
+        yield row
+
+
+def read_documents(files: Files) -> Iterator[Iterator[str]]:
+    """Each document's text, in blocks that have to be read before the next document."""
+    for record in files.records():
+        columns = _Columns(record, files.settings.columns, files.tally)
+        if (text := columns.find("text")) is None:
+            raise columns.missing("text")
+        files.tally.recognise(columns.used[0], record.place)
+        if isinstance(text, LongText):
+            yield text.blocks
+        elif (text := as_text(text, "the document", record.place)).strip():
+            yield iter([text])
+        else:
+            files.tally.drop("the document is empty", record.place)

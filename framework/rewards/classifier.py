@@ -1,14 +1,51 @@
 """The driver's side of a reward model: the ids that it reads, and the score taken from its logits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from framework.batch import Batch
+from framework.data.prompts import Prompt
 from framework.errors import InputError, RunError, brief
-from framework.prompts import Prompt
-from framework.settings import RewardModelSettings
+from framework.settings import RewardModelSettings, Settings
 from framework.sources import ModelSource
+
+
+class ScoreScale(NamedTuple):
+    """The mean and the standard deviation of a reward model's scores."""
+
+    mean: float
+    std: float
+
+    @staticmethod
+    def of(source: ModelSource) -> "ScoreScale | None":
+        stored = _stored(source)
+        return ScoreScale(stored["score_mean"], stored["score_std"]) if stored.get("score_std", 0) > 0 else None
+
+
+def _stored(source: ModelSource) -> dict[str, Any]:
+    return getattr(source.config(), "windlass", {})
+
+
+def pad_id_for(source: ModelSource, tokenizer: Any) -> int | None:
+    """The pad token of a reward model that is made from this model. Without one, transformers can't batch."""
+    choices = (source.config().get_text_config().pad_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id)
+    return next((token for token in choices if token is not None and 0 <= token < len(tokenizer)), None)
+
+
+def describe_reward_model(
+    folder: Path, base: ModelSource, tokenizer: Any, settings: Settings, scale: ScoreScale
+) -> None:
+    """Put how it was trained into the config in `folder`, and into the tokenizer that will be saved beside it."""
+    config = replace(base, folder=folder).config()
+    config.get_text_config().pad_token_id = tokenizer.pad_token_id = pad_id_for(base, tokenizer)
+    config.windlass = {"score_mean": scale.mean, "score_std": scale.std}
+    config.windlass["chat_template_kwargs"] = settings.model.chat_template_kwargs
+    config.save_pretrained(folder)
+    tokenizer.model_max_length = min(settings.data.max_tokens, base.context_tokens() or 2**31)
 
 
 class ClassifierCodec:
@@ -17,6 +54,11 @@ class ClassifierCodec:
             raise InputError(f"{source} is not a sequence-classification model, so it has no trained score head.")
         self.source = source
         self._output = settings.output
+        scale = ScoreScale.of(source) if settings.output == "standardised" else ScoreScale(0.0, 1.0)
+        if scale is None:
+            raise InputError(f"reward.model.output=standardised: {source} has no stored scale. Use logit.")
+        self._scale = scale
+        self._template_kwargs = _stored(source).get("chat_template_kwargs", {})
         self._label = _label_index(source, settings.label)
         self._tokenizer = source.tokenizer()
         self._tokenizer.truncation_side = "left"
@@ -44,14 +86,14 @@ class ClassifierCodec:
             raise RunError(f"{self.source} gave a score that is not finite. Try model.dtype=fp32.")
         if self._output == "probability":
             logits_SL = logits_SL.sigmoid() if logits_SL.shape[1] == 1 else logits_SL.softmax(-1)
-        return logits_SL[:, self._label].tolist()
+        return ((logits_SL[:, self._label] - self._scale.mean) / self._scale.std).tolist()
 
     def _text(self, prompt: Prompt, response: str) -> tuple[str, bool]:
         if self._tokenizer.chat_template:
             messages = prompt.messages or [{"role": "user", "content": prompt.text}]
             try:
                 conversation = [*messages, {"role": "assistant", "content": response}]
-                return self._tokenizer.apply_chat_template(conversation, tokenize=False), True
+                return self._tokenizer.apply_chat_template(conversation, tokenize=False, **self._template_kwargs), True
             except Exception as error:  # a template is a program, and can raise anything
                 raise InputError(f"{prompt.row.place}: the template of {self.source} failed. {brief(error)}") from None
         if prompt.messages is None:

@@ -1,0 +1,93 @@
+"""A LoRA adapter in a transformers model: peft's layers, their first weights, merging and saving."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from framework.adapters import KEY_PREFIX, WEIGHTS_FILE, AdapterSpec
+from framework.errors import InputError, brief
+
+_SCORE_HEAD = "score.weight"
+
+
+def plain_name(name: str) -> str:
+    """What a parameter is called in the model without peft's layers, or in an adapter's file."""
+    return name.replace(".default.", ".") if is_adapter_weight(name) else name.replace(".base_layer.", ".")
+
+
+def is_adapter_weight(name: str) -> bool:
+    return ".lora_A." in name or ".lora_B." in name
+
+
+class Adapter:
+    """Puts peft's layers into a model whose parameters are on the meta device."""
+
+    def __init__(self, model: Any, spec: AdapterSpec) -> None:
+        import peft  # it takes a second, which runs without LoRA are spared
+
+        self._spec, self._has_head = spec, hasattr(model, "score")
+        task = "SEQ_CLS" if self._has_head else "CAUSAL_LM"
+        head = model.get_output_embeddings() or getattr(model, "score", None)
+        try:
+            self._config = peft.LoraConfig(**spec.config, task_type=task)
+            with warnings.catch_warnings(), torch.device("meta"):
+                warnings.simplefilter("ignore")  # about GPT-2's transposed weights, which peft then handles
+                peft.inject_adapter_in_model(self._config, model)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"model.lora: peft cannot adapt the model. {brief(error)}") from None
+        model.eval()
+        self._layers = {}
+        for name, layer in model.named_modules():
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                if type(layer) is not peft.tuners.lora.Linear or layer.base_layer is head:
+                    raise InputError(
+                        f"model.lora: {name} is not a linear layer in a block. Leave it out of the targets."
+                    )
+                self._layers[name] = layer
+        names = [name for name, _ in model.named_modules()]
+        for target in [] if spec.weights or isinstance(given := spec.config["target_modules"], str) else given:
+            if not any(name == target or name.endswith(f".{target}") for name in names):
+                raise InputError(f"model.lora.target_modules: the model has no layer called {target}.")
+
+    @property
+    def adapted_weights(self) -> list[str]:
+        return [f"{name}.weight" for name in self._layers]
+
+    def initial_weights(self) -> dict[str, Tensor]:
+        """By plain name. A new adapter starts as peft's does, and the same on every rank."""
+        generator, weights = torch.Generator().manual_seed(self._spec.seed), {}
+        for name, layer in self._layers.items():
+            down, up = layer.lora_A["default"], layer.lora_B["default"]
+            bound = down.in_features**-0.5
+            weights[f"{name}.lora_A.weight"] = torch.empty(down.weight.shape).uniform_(
+                -bound, bound, generator=generator
+            )
+            weights[f"{name}.lora_B.weight"] = torch.zeros(up.weight.shape)
+        if not (given := self._spec.weights):
+            return weights
+        for name in sorted((given.keys() | weights.keys()) - ({_SCORE_HEAD} if self._has_head else set())):
+            theirs, ours = (list(found[name].shape) if name in found else "nothing" for found in (given, weights))
+            if theirs != ours:
+                raise InputError(f"model.lora.path does not fit the model: for {name} it has {theirs}, not {ours}.")
+        return given
+
+    def merged(self, name: str, base: Tensor, weight_of: Callable[[str], Tensor]) -> Tensor:
+        """The model's weight of this name in fp32, with the adapter's part if it has one."""
+        prefix = name.removesuffix(".weight")
+        if (layer := self._layers.get(prefix)) is None:
+            return base.float()
+        change = weight_of(f"{prefix}.lora_B.weight").float() @ weight_of(f"{prefix}.lora_A.weight").float()
+        return base.float() + (change.T if layer.fan_in_fan_out else change) * layer.scaling["default"]
+
+    def save(self, weights: Mapping[str, Tensor], folder: Path, base_name: str) -> None:
+        """As `PeftModel.from_pretrained` loads it."""
+        self._config.base_model_name_or_path, self._config.inference_mode = base_name, True
+        self._config.modules_to_save = ["score"] if self._has_head else None
+        self._config.save_pretrained(str(folder))
+        named = {KEY_PREFIX + name: weight.contiguous() for name, weight in weights.items()}
+        safetensors.torch.save_file(named, folder / WEIGHTS_FILE, metadata={"format": "pt"})

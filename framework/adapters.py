@@ -1,0 +1,66 @@
+"""What the driver knows of a LoRA adapter: its shape, and the weights that it starts from."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from framework.errors import InputError, brief
+from framework.settings import LoraSettings
+from framework.sources import find_folder
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+KEY_PREFIX = "base_model.model."
+_DEFAULT_ALPHA = 32  # with one alpha for all ranks, one learning rate suits them all
+_SHAPE = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"}
+_SHAPE |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
+# Labels, dropout (which is always off), and what shows in the weights' names and is judged there.
+_WITHOUT_EFFECT = {"task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"}
+_WITHOUT_EFFECT |= {"lora_dropout", "megatron_core", "qalora_group_size", "modules_to_save"}
+_PLAIN: dict[str, list[Any]] = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian"]}
+
+
+@dataclass(frozen=True)
+class AdapterSpec:
+    config: dict[str, Any]  # for peft's LoraConfig
+    seed: int
+    weights: dict[str, Tensor] = field(default_factory=dict)  # by the model's names; none: a new adapter
+
+    def for_another_model(self) -> "AdapterSpec":
+        """A new one of this size, on all linear layers: the critic may name its layers differently."""
+        size = {key: value for key, value in self.config.items() if key in ("r", "lora_alpha", "use_rslora")}
+        return AdapterSpec(size | {"target_modules": "all-linear"}, self.seed)
+
+
+def find_adapter(settings: LoraSettings, seed: int) -> AdapterSpec | None:
+    if settings.path is None:
+        targets = list(settings.target_modules or ["all-linear"])
+        config: dict[str, Any] = {"r": settings.rank, "lora_alpha": settings.alpha or _DEFAULT_ALPHA}
+        config |= {"target_modules": "all-linear" if targets == ["all-linear"] else targets}
+        return AdapterSpec(config, seed) if settings.rank else None
+    name = f"model.lora.path={settings.path}"
+    config, weights = _read(name, find_folder("model.lora.path", settings.path, [CONFIG_FILE, WEIGHTS_FILE]))
+    for key, value in config.items():
+        if value and key not in _SHAPE | _WITHOUT_EFFECT and value not in _PLAIN.get(key, ()):
+            raise InputError(f"{name} has {key}={value!r}, and only plain LoRA is supported. Merge it with peft first.")
+    for ours, theirs in (("rank", "r"), ("alpha", "lora_alpha")):
+        if getattr(settings, ours) and getattr(settings, ours) != config.get(theirs):
+            raise InputError(f"{name} has {ours} {config.get(theirs)}. Leave model.lora.{ours} out.")
+    shape = {key: value for key, value in config.items() if key in _SHAPE}
+    return AdapterSpec(shape, seed, {key.removeprefix(KEY_PREFIX): weight for key, weight in weights.items()})
+
+
+def _read(name: str, folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    try:
+        config = dict(json.loads((folder / CONFIG_FILE).read_bytes()))
+        weights = safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes())
+    except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"{name} is not a peft adapter with {CONFIG_FILE} and {WEIGHTS_FILE}. {brief(error)}"
+        ) from None
+    if not weights:
+        raise InputError(f"{name} has no weights.")
+    return config, weights

@@ -1,0 +1,101 @@
+"""CSV and TSV as spreadsheets save them. Every cell is text."""
+
+import csv
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+
+from framework.data.tally import Tally
+from framework.data.text import Text, too_large
+from framework.errors import InputError
+
+_DELIMITERS = ",;\t|"
+_ONE_COLUMN = "\x1f"  # splits nothing: where semicolons separate, a spreadsheet does not quote commas
+_HEAD_LINES = 50
+
+
+def table_rows(text: Text, known: Collection[str], tally: Tally) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row with the line on which it starts. `known` has the lower-case names by which to tell the header."""
+    csv.field_size_limit(max(text.row_limit, csv.field_size_limit()))
+    lines = text.lines()
+    head = list(islice(lines, _HEAD_LINES))
+    skipped, delimiter = _header_by_names(head, known) or _header_by_width(head)
+    if title := next((line.strip() for line in head[:skipped] if line.strip(f"{_DELIMITERS} \n")), None):
+        tally.notes.append(f"{text.name}: the {skipped} line(s) above the header are left out: {title[:60]!r}.")
+    reader = csv.reader(chain(head[skipped:], lines), delimiter=delimiter, strict=True)
+    header: list[str] = []
+    while True:
+        number = skipped + reader.line_num + 1
+        place = f"{text.name}, row {number}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_large(place, text.row_limit) from None
+            raise InputError(
+                f'{place}: its quotes do not pair up ({error}). A cell with a quote is written "say ""hi""".'
+            ) from None
+        if cells is None:
+            return
+        if sum(map(len, cells)) > text.row_limit:
+            raise too_large(place, text.row_limit)
+        if not _filled(cells):
+            continue
+        if not header:
+            header = _checked_header(cells, place)
+        elif [cell.strip() for cell in cells] == header:
+            tally.drop("it repeats the header", place)
+        else:
+            yield number, _row(header, cells, place, delimiter)
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _header_by_names(head: list[str], known: Collection[str]) -> tuple[int, str] | None:
+    """The number of lines above the header, and the delimiter."""
+    best, found = (0, 0), None
+    for index, line in enumerate(head):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter), [])
+            names = sum(cell.strip().lower() in known for cell in cells)
+            if names and (names, len(cells)) > best:
+                best, found = (names, len(cells)), (index, delimiter if len(cells) > 1 else _ONE_COLUMN)
+    return found
+
+
+def _header_by_width(head: list[str]) -> tuple[int, str]:
+    """The delimiter that gives the most rows of one width, and the first line that fills that width."""
+    best, found = 0, (0, _ONE_COLUMN)
+    for delimiter in _DELIMITERS:
+        rows = [cells for cells in csv.reader(head, delimiter=delimiter) if cells]
+        for width, count in Counter(map(len, rows)).most_common(1):
+            # An index column has no name.
+            wide = (n for n, line in enumerate(head) if _is_header(line, delimiter, width))
+            if width > 1 and count > best and (index := next(wide, None)) is not None:
+                best, found = count, (index, delimiter)
+    return found
+
+
+def _is_header(line: str, delimiter: str, width: int) -> bool:
+    cells = next(csv.reader([line], delimiter=delimiter), [])
+    return len(cells) == width and _filled(cells) >= 2
+
+
+def _checked_header(cells: list[str], place: str) -> list[str]:
+    header = [cell.strip() for cell in cells]
+    for name, count in Counter(filter(None, header)).items():
+        if count > 1:
+            raise InputError(f"{place}: the header has {count} columns called {name!r}.")
+    return header
+
+
+def _row(header: list[str], cells: list[str], place: str, delimiter: str) -> dict[str, str]:
+    width = max(index for index, name in enumerate(header, start=1) if name)
+    if len(cells) < width or _filled(cells[len(header) :]):
+        raise InputError(
+            f"{place}: it has {len(cells)} cell(s), and the header {len(header)}. "
+            f"A cell that holds {delimiter!r} or a line break has to be in double quotes."
+        )
+    return {name: cell for name, cell in zip(header, cells, strict=False) if name}

@@ -1,0 +1,40 @@
+"""The account of what reading did to a user's rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+
+class Count(TypedDict):
+    rows: int
+    first: str  # the place of the first
+
+
+@dataclass
+class Tally:
+    """Each dict is keyed by a phrase that follows a number of rows."""
+
+    layouts: dict[str, Count] = field(default_factory=dict)
+    dropped: dict[str, Count] = field(default_factory=dict)
+    changed: dict[str, Count] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # about whole files
+
+    def recognise(self, layout: str, place: str) -> None:
+        _add(self.layouts, layout, place)
+
+    def drop(self, reason: str, place: str) -> None:
+        _add(self.dropped, reason, place)
+
+    def change(self, how: str, place: str) -> None:
+        _add(self.changed, how, place)
+
+    def lines(self) -> Iterator[str]:
+        """All that a user has to be told."""
+        yield from self.notes
+        for verb, counts in (("dropped", self.dropped), ("changed", self.changed)):
+            for reason, count in counts.items():
+                yield f"{count['rows']} row(s) {verb}: {reason}. The first is {count['first']}."
+
+
+def _add(counts: dict[str, Count], key: str, place: str) -> None:
+    counts.setdefault(key, Count(rows=0, first=place))["rows"] += 1

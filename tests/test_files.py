@@ -1,0 +1,195 @@
+"""Reading files as people save them."""
+
+import csv
+import gzip
+import io
+import json
+import random
+
+import pytest
+import tiny
+from harness import settings_of
+
+from framework.data.rows import files_of
+from framework.errors import InputError
+
+ROWS = [{"prompt": "caf\u00e9, \u201cthree\u201d; or\nfour", "answer": "007"}, {"prompt": 'say "hi"', "answer": "1.50"}]
+
+
+def files(names, *overrides):
+    names = tuple(map(str, names if isinstance(names, list) else [names]))
+    return files_of("data.train_files", settings_of(*overrides).data.model_copy(update={"train_files": names}))
+
+
+def read(names, *overrides):
+    return [record.values for record in files(names, *overrides).records()]
+
+
+def table(rows, delimiter=",", **options):
+    writer = csv.DictWriter(text := io.StringIO(), rows[0], delimiter=delimiter, lineterminator="\n", **options)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_text_survives_any_way_of_saving_it(tmp_path, seed, monkeypatch):
+    monkeypatch.setattr("framework.data.json_rows.BLOCK", 7)  # so that blocks end inside every kind of value
+    rng = random.Random(seed)
+    encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+    letters = 'ab "\\\n\t,;|{}[]\u00e9\u20ac' + ("" if encoding == "cp1252" else "\x0b\x85\u2028\u6f22\U0001f600")
+    texts = ["x" + "".join(rng.choices(letters, k=rng.randrange(12))) for _ in range(8)]
+    rows = [{"prompt": text, "answer": text[::-1]} for text in texts]
+    forms = {
+        "a.jsonl": rng.choice(["\n", "\n\n"]).join(json.dumps(row, ensure_ascii=seed % 2 == 0) for row in rows),
+        "a.json": json.dumps(rows, ensure_ascii=False, indent=rng.choice([None, 2])),
+        "b.json": "\n".join(json.dumps(row, indent=1) for row in rows),
+        "a.csv": rng.choice(["", "My prompts\n\n", "sep=;\n"]) + table(rows, rng.choice(",;")) + "\n",
+        "a.TSV": table(rows, "\t", quoting=rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])),
+    }
+    for name, text in forms.items():
+        data = text.replace("\n", rng.choice(["\n", "\r\n", "\r"])).encode(encoding)
+        (tmp_path / name).write_bytes(data)
+        (tmp_path / f"{name}.gz").write_bytes(gzip.compress(data))
+        assert read(tmp_path / name) == read(tmp_path / f"{name}.gz") == rows, name
+    assert read(tiny.write_parquet(tmp_path / "a.parquet", rows)) == rows
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, seed):
+    rng = random.Random(seed)
+    (tmp_path / "a.json").write_text(json.dumps(ROWS))
+    (tmp_path / "a.csv").write_text(table(ROWS))
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(table(ROWS).encode()))
+    tiny.write_rows(tmp_path / "a.jsonl", ROWS)
+    tiny.write_parquet(tmp_path / "a.parquet", ROWS)
+    for file in list(tmp_path.iterdir()):
+        whole = file.read_bytes()
+        for _ in range(20):
+            place = rng.randrange(len(whole))
+            file.write_bytes(whole[:place] + rng.choice([b"", rng.randbytes(1) + whole[place + 1 :]]))
+            try:
+                assert all(isinstance(row, dict) for row in read(file))
+            except InputError as error:
+                assert str(file) in str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("a.jsonl", b'{"a": 1}\n\n{"a": 1,}\n{"a": 1}', "row 3: not JSON"),
+        ("a.jsonl", b'{"a": 1}\n\n{"a": "cut\n{"a": 1}', "row 3: not JSON"),
+        ("a.jsonl", b'{"a": 1}\n\n["a"]', "row 3: each row must be one JSON object"),
+        ("a.jsonl", b'{"a": 1, "a": 2}', "row 1: .*two values"),
+        ("a.jsonl", '{"a": "\u00e9"}\n'.encode() + b'{"a": "\xe9"}', "line 2: byte 0xe9"),
+        ("a.json", b'[{"a": 1}, {"a": 2}', "row 2: .*cut short"),
+        ("a.json", b'[{"a": 1}]\n[{"a": 2}]', "line 2: .*after the end"),
+        ("a.csv", b"prompt,answer\na,b\nx, y,z\n", "row 3: it has 3 cell"),
+        ("a.csv", b"prompt,answer\na,b\nTotal: 1\n", "row 3: it has 1 cell"),
+        ("a.csv", b'prompt,answer\n"a,b\nc,d\n', "row 2: its quotes"),
+        ("a.csv", b"prompt,prompt\na,b\n", "2 columns called 'prompt'"),
+        ("a.csv", "prompt\n\u041f\u0440\u0438\u0432\u0435\u0442".encode("cp1251"), "neither Unicode nor Windows-1252"),
+        ("a.csv", b"PK\x03\x04\x14\x00\x00\x00", "not a text file"),
+        ("a.csv", b"prompt,answer\n", "no rows"),
+        ("a.jsonl", b"", "no rows"),
+        ("a.xlsx", b"a", "does not end in"),
+        ("a.parquet", b"", "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(b'{"a": 1}\n' * 9, mtime=0)[:-9], "cannot be read"),
+    ],
+)
+def test_a_broken_file_is_named_with_the_row_and_the_cause(tmp_path, name, content, complaint):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"{name}.*{complaint}"):
+        read(tmp_path / name)
+
+
+def test_what_a_spreadsheet_adds_is_left_out_and_told(tmp_path):
+    lines = ["Prompts;;", ";;", ";Prompt; Answer", "0;one, two;1", ";;", ";Prompt; Answer", "1;tr\u00e8s;2"]
+    (tmp_path / "a.csv").write_bytes("\r\n".join(lines).encode("cp1252"))
+    found = files(tmp_path / "a.csv")
+    assert [(record.place[-5:], *record.values.values()) for record in found.records()] == [
+        ("row 4", "one, two", "1"),
+        ("row 7", "tr\u00e8s", "2"),
+    ]
+    encoding, title, header = found.tally.lines()
+    assert "Windows-1252" in encoding and "'Prompts;;'" in title and "1 row(s) dropped: it repeats the header" in header
+
+
+def test_a_single_column_keeps_its_commas(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt\none, two\n"three; four"\n')
+    assert read(tmp_path / "a.csv") == [{"prompt": "one, two"}, {"prompt": "three; four"}]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "b.csv", "a.txt", "a.parquet"])
+def test_a_row_over_the_limit_is_refused(tmp_path, name):
+    rows = [{"prompt": "a"}, {"prompt": ("x\n" if name == "b.csv" else "xx") * 2**10}]
+    tiny.write_rows(tmp_path / "a.jsonl", rows), tiny.write_parquet(tmp_path / "a.parquet", rows)
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    (tmp_path / "a.txt").write_text(f"a\n{rows[1]['prompt']}")
+    for file in ("a.csv", "b.csv"):
+        (tmp_path / file).write_text(table(rows))
+    assert len(read(tmp_path / name)) == 2
+    with pytest.raises(InputError, match=rf"{name}, row {3 if 'csv' in name else 2}: .*data\.max_row_mib"):
+        read(tmp_path / name, "data.max_row_mib=0.001")
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl.gz", b'{"a": "'), ("a.csv.gz", b"prompt\n"), ("a.txt.gz", b"")])
+def test_a_huge_row_is_refused_without_being_read(tmp_path, name, start):
+    """The file is damaged far into the row, which a reader that went on would report instead."""
+    (tmp_path / name).write_bytes(gzip.compress(start + "\u00e9".encode() + b"x" * 2**24, 1)[:-100])
+    with pytest.raises(InputError, match=r"over 1 MiB"):
+        read(tmp_path / name, "data.max_row_mib=1")
+
+
+def test_folders_patterns_and_lists(tmp_path):
+    for name in ("b.txt", "a [1].txt", "sub/c.txt", "picture.png", ".hidden/d.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+
+    def texts(*names):
+        return [row["text"] for row in read([tmp_path / name for name in names])]
+
+    assert texts("") == texts("**/*.txt") == ["a [1].txt", "b.txt", "sub/c.txt"]
+    assert texts("s*", "a [1].txt") == ["sub/c.txt", "a [1].txt"]
+    assert "picture.png" in files(tmp_path).tally.notes[0]
+    for name, complaint in [(tmp_path / "*.csv", "matches none"), ("owner/name", "hub:owner/name")]:
+        with pytest.raises(InputError, match=complaint):
+            read(name)
+
+
+def test_a_transform_reshapes_multiplies_and_filters(tmp_path):
+    (tmp_path / "helper_of_mine.py").write_text("MARK = '?'")
+    (tmp_path / "mine.py").write_text(
+        "from helper_of_mine import MARK\n"
+        "def shape(row): return {'1': None, '2': {'prompt': row['q'] + MARK}, '3': [row, row], '4': True}[row['n']]\n"
+        "def fail(row): return row['missing']\n"
+        "def text(row): return 'a'\n"
+    )
+    (file := tmp_path / "a.csv").write_text("A title\nq;n\na;1\nb;2\nc;3\nd;4\n")
+    found = files(file, f"data.transform={tmp_path}/mine.py:shape")
+    assert [next(iter(record.values.values())) for record in found.records()] == ["b?", "c", "c", "d"]
+    assert found.tally.dropped == {"data.transform left it out": {"rows": 1, "first": f"{file}, row 3"}}
+    complaints = {
+        "fail": r"(?s)row 3: .*mine\.py.*KeyError",
+        "text": "row 3: .*returned 'a'",
+        "lost": "no function lost",
+    }
+    for name, complaint in complaints.items():
+        with pytest.raises(InputError, match=complaint):
+            read(file, f"data.transform={tmp_path}/mine.py:{name}")
+
+
+@pytest.mark.slow
+def test_a_data_set_in_the_hubs_layout(tmp_path, monkeypatch):
+    """The library loads a folder as it loads a repository."""
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (repository := tmp_path / "repository").mkdir()
+    tiny.write_parquet(repository / "a.parquet", ROWS), tiny.write_parquet(repository / "b.parquet", ROWS[:1])
+    splits = [{"split": "train", "path": "a.parquet"}, {"split": "test", "path": "b.parquet"}]
+    configs = [{"config_name": "main", "data_files": splits}, {"config_name": "other", "data_files": "b.parquet"}]
+    (repository / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    assert read(f"hub:{repository}:main") == ROWS
+    assert read(f"hub:{repository}:main@test") == read(f"hub:{repository}:other") == ROWS[:1]
+    assert files(f"hub:{repository}:main").digest() != files(f"hub:{repository}:main@test").digest()
+    with pytest.raises(InputError, match=r"cannot be loaded.*'main', 'other'"):
+        read(f"hub:{repository}")
