@@ -2,56 +2,34 @@
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import benchmark_workload as workload
 import psutil
+from benchmark_process import HERE, run_python, timed_steps
 
 from engine.registry import find_device
 from framework.errors import InputError
 from framework.sources import find_model
 
-HERE = Path(__file__).resolve().parent
 # Without these, page faults on fresh tensors cost TRL a third of its time on a CPU.
 TRL_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
-def resident_bytes(root: psutil.Process) -> int:
-    total = 0
-    with suppress(psutil.Error):
-        for process in [root, *root.children(recursive=True)]:
-            with suppress(psutil.Error):
-                total += process.memory_info().rss
-    return total
-
-
 def measure(name: str, arguments: list[object], folder: Path, environment: dict[str, str]) -> float:
     """Milliseconds per response token of one side, which writes `folder/metrics.jsonl`. Its first step warms up."""
-    folder.mkdir()
-    command = [str(part) for part in (HERE / "loopback.sh", sys.executable, *arguments)]
-    peak_bytes = 0
-    with (folder / "log").open("w") as log:
-        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=os.environ | environment)
-        while process.poll() is None:
-            peak_bytes = max(peak_bytes, resident_bytes(process))
-            time.sleep(1)
-    if process.returncode:
-        sys.exit(f"{name} ended with status {process.returncode}:\n{(folder / 'log').read_text()[-3000:]}")
-    steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()][1:]
+    peak_gib = run_python(arguments, folder, environment).peak_gib
+    steps = timed_steps(folder)
     step_s = [step["timing_s/step"] for step in steps]
     tokens = sum(step["response_length/mean"] for step in steps) * workload.ROWS_PER_STEP * workload.SAMPLES_PER_PROMPT
     ms_per_token = 1000 * sum(step_s) / tokens
     print(
         f"{name:<28}{ms_per_token:7.2f} ms per response token, {tokens:.0f} tokens, "
-        f"steps of {', '.join(f'{s:.1f}' for s in step_s)} s, peak host memory {peak_bytes / 2**30:.1f} GiB",
+        f"steps of {', '.join(f'{s:.1f}' for s in step_s)} s, peak host memory {peak_gib:.1f} GiB",
         flush=True,
     )
     return ms_per_token

@@ -94,6 +94,11 @@ def test_a_message_that_the_template_leaves_out_is_refused(seen):
         seen([{"messages": [{"role": "narrator", "content": "x"}, *turns("a", "b")]}], template=template)
 
 
+def test_an_unknown_role_is_told(seen, caplog):
+    assert seen([{"messages": [*turns("a", "b", role="ai"), *turns("c", "d")]}])[0].count("{") == 1
+    assert "the role 'ai' is unknown" in caplog.text
+
+
 def test_long_rows_are_cut_or_dropped_and_counted(seen, caplog):
     rows = [{"prompt": "a", "completion": text} for text in ("b", "bcdefg", " ")] + [{"prompt": "a" * 9, "output": "b"}]
     assert seen(rows, "data.max_tokens=23") == [f"<s>[user]a</s>[assistant]{{{text}}}" for text in ("b</s>", "bcd")]

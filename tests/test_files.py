@@ -104,15 +104,22 @@ def test_a_broken_file_is_named_with_the_row_and_the_cause(tmp_path, name, conte
 
 
 def test_what_a_spreadsheet_adds_is_left_out_and_told(tmp_path):
-    lines = ["Prompts;;", ";;", ";Prompt; Answer", "0;one, two;1", ";;", ";Prompt; Answer", "1;tr\u00e8s;2"]
+    lines = ["Prompts;;", ";;", ";Prompt; Answer", "0;one, two;1", ";;", ";Prompt; Answer", "1;tr\u00e8s;2", "Total;;3"]
     (tmp_path / "a.csv").write_bytes("\r\n".join(lines).encode("cp1252"))
     found = files(tmp_path / "a.csv")
     assert [(record.place[-5:], *record.values.values()) for record in found.records()] == [
         ("row 4", "one, two", "1"),
         ("row 7", "tr\u00e8s", "2"),
     ]
-    encoding, title, header = found.tally.lines()
+    encoding, title, header, total = found.tally.lines()
     assert "Windows-1252" in encoding and "'Prompts;;'" in title and "1 row(s) dropped: it repeats the header" in header
+    assert "total" in total and "row 8" in total
+
+
+def test_spaces_after_the_delimiters_go_if_the_header_has_them(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt, answer\na, "b, c"\n')
+    (tmp_path / "b.csv").write_text("prompt,completion\na, b\n")
+    assert read(tmp_path) == [{"prompt": "a", "answer": "b, c"}, {"prompt": "a", "completion": " b"}]
 
 
 def test_a_single_column_keeps_its_commas(tmp_path):

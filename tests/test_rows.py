@@ -153,6 +153,7 @@ def test_a_dotted_name_reaches_into_an_object(row):
     [
         ("rl", {"q": "a"}, "data.columns.prompt"),
         ("rl", {"prompt": " "}, "empty"),
+        ("sft", {"messages": [SYSTEM, USER | {"content": ""}, REPLY]}, "empty"),
         ("rl", {"prompt": [{"from": "human"}]}, "message 1"),
         ("rl", {"prompt": [REPLY]}, "assistant's turn"),
         ("rl", {"prompt": "\ud83d"}, "half a Unicode character"),

@@ -145,7 +145,7 @@ class Files:
             return table_rows(text, () if self._transform else self.known_columns, self.tally)
         if self.are_documents and self.settings.text_documents == "file":
             return self._document(text)
-        return ((number, {"text": line.rstrip("\n")}) for number, line in enumerate(text.lines(), 1) if line.strip())
+        return ((number, {"text": line.rstrip()}) for number, line in enumerate(text.lines(), 1) if line.strip())
 
     def _document(self, text: Text) -> Rows:
         start = text.read(self._limit + 1)

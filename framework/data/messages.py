@@ -11,7 +11,8 @@ from framework.errors import InputError
 Message = dict[str, Any]
 Messages = list[Message]
 
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLES = {role: role for role in USUAL_ROLES}
 _ROLES |= {"human": "user", "function": "tool", "observation": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from framework.data.files import Files, LongText, Record
-from framework.data.messages import Message, Messages, as_text, as_tools, is_missing, text_or_messages
+from framework.data.messages import USUAL_ROLES, Message, Messages, as_text, as_tools, is_missing, text_or_messages
 from framework.data.tally import Tally
 from framework.errors import InputError
 from framework.settings import ColumnSettings, DataSettings
@@ -120,8 +120,12 @@ class _Columns:
 
     def row(self, prompt: str | Messages, *responses: str | Messages) -> Row:
         """A list of messages may be empty as a prompt: the assistant may speak first."""
-        if not (prompt.strip() if isinstance(prompt, str) else prompt or any(map(_has_user, responses))):
+        turns = [turn for part in (prompt, *responses) if isinstance(part, list) for turn in part]
+        asked = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in turns if turn["role"] == "user"]
+        if not ("".join(asked).strip() if asked else prompt):
             raise InputError(f"{self.place}: the prompt is empty.")
+        for role in {turn["role"] for turn in turns}.difference(USUAL_ROLES):
+            self.tally.change(f"the role {role!r} is unknown, so it is not taken for the assistant", self.place)
         system = self.take("system")
         system = None if system is None else as_text(system, "the system prompt", self.place) or None
         tools = as_tools(self.take("tools", "functions"), self.place)

@@ -1,6 +1,7 @@
 """CSV and TSV as spreadsheets save them. Every cell is text."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
@@ -12,6 +13,7 @@ from framework.errors import InputError
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # splits nothing: where semicolons separate, a spreadsheet does not quote commas
 _HEAD_LINES = 50
+_TOTAL, _FIGURE = re.compile(r"(?i)\s*(grand )?total:?\s*"), re.compile(r"[-\d\s.,]*")
 
 
 def table_rows(text: Text, known: Collection[str], tally: Tally) -> Iterator[tuple[int, dict[str, str]]]:
@@ -22,7 +24,9 @@ def table_rows(text: Text, known: Collection[str], tally: Tally) -> Iterator[tup
     skipped, delimiter = _header_by_names(head, known) or _header_by_width(head)
     if title := next((line.strip() for line in head[:skipped] if line.strip(f"{_DELIMITERS} \n")), None):
         tally.notes.append(f"{text.name}: the {skipped} line(s) above the header are left out: {title[:60]!r}.")
-    reader = csv.reader(chain(head[skipped:], lines), delimiter=delimiter, strict=True)
+    first = "".join(head[skipped : skipped + 1])
+    is_spaced = 0 < first.count(f"{delimiter} ") == first.count(delimiter)  # as when a table is typed
+    reader = csv.reader(chain(head[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     header: list[str] = []
     while True:
         number = skipped + reader.line_num + 1
@@ -45,6 +49,8 @@ def table_rows(text: Text, known: Collection[str], tally: Tally) -> Iterator[tup
             header = _checked_header(cells, place)
         elif [cell.strip() for cell in cells] == header:
             tally.drop("it repeats the header", place)
+        elif _TOTAL.fullmatch(cells[0]) and all(_FIGURE.fullmatch(cell) for cell in cells[1:]) and cells[1:]:
+            tally.drop("it is a spreadsheet's total", place)
         else:
             yield number, _row(header, cells, place, delimiter)
 

@@ -1,0 +1,49 @@
+"""Running one side of a benchmark, with no network, while watching its memory."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+HERE = Path(__file__).resolve().parent
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_gib: float  # the sum of all processes' resident sizes
+
+
+def _resident_bytes(root: psutil.Process) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.Error):
+                total += process.memory_info().rss
+    return total
+
+
+def run_python(arguments: Sequence[object], folder: Path, environment: Mapping[str, str] | None = None) -> Cost:
+    """Its output goes to `folder/log`."""
+    folder.mkdir()
+    command = [str(part) for part in (HERE / "loopback.sh", sys.executable, *arguments)]
+    peak_bytes, start = 0, time.perf_counter()
+    with (folder / "log").open("w") as log:
+        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env={**os.environ, **(environment or {})})
+        while process.poll() is None:
+            peak_bytes = max(peak_bytes, _resident_bytes(process))
+            time.sleep(0.25)
+    if process.returncode:
+        sys.exit(f"{folder.name} ended with status {process.returncode}:\n{(folder / 'log').read_text()[-3000:]}")
+    return Cost(time.perf_counter() - start, peak_bytes / 2**30)
+
+
+def timed_steps(folder: Path) -> list[dict[str, Any]]:
+    """The metrics of all steps but the first, which warms up."""
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()][1:]
