@@ -2,8 +2,9 @@
 
 import re
 
+import offline_rows
 import tiny
-from harness import ROOT, tiny_run
+from harness import ROOT, offline_run, tiny_run
 
 import windlass
 from framework.settings import PoolSettings, setting_keys
@@ -24,9 +25,15 @@ def test_the_documented_metrics_are_those_that_a_run_writes(model, tmp_path):
     run = windlass.train(
         tiny_run(model(), rows, *overrides, f"reward.model.path={model(classifier=True, num_labels=1)}")
     )
+    written = set(tiny.read_rows(run / "metrics.jsonl")[-1])
+    for recipe in ("sft", "dpo"):
+        file = offline_rows.write(tmp_path, recipe)
+        overrides = ["cluster.launcher=inline", f"data.val_files={file}", f"run.dir={tmp_path}/{recipe}"]
+        run = windlass.train(offline_run(recipe, model(), file, *overrides))
+        written |= set(tiny.read_rows(run / "metrics.jsonl")[-1])
     table = (ROOT / "docs" / "runs.md").read_text().partition("## Metrics")[2]
     patterns = [name for cell in re.findall(r"(?m)^\|(.*?)\|", table) for name in re.findall("`(.*?)`", cell)]
-    assert {name for pattern in patterns for name in expand(pattern)} == set(tiny.read_rows(run / "metrics.jsonl")[-1])
+    assert {name for pattern in patterns for name in expand(pattern)} == written
 
 
 def test_every_setting_that_is_mentioned_exists():

@@ -80,3 +80,24 @@ def test_an_empty_batch_divides_into_nothing():
     empty = Batch.of([], [])
     assert split_for_ranks(empty, 2) == [[], []]
     assert pack(empty, 8) == pack_padded(empty, 8) == []
+
+
+def test_groups_that_a_loss_needs_whole_stay_whole_and_in_order():
+    for rng, batch in cases():
+        batch, size = replace(batch, whole_groups=True), rng.randint(1, 300)
+        for parts in (pack(batch, size), pack_padded(batch, size), split_for_ranks(batch, size % 9 + 1)):
+            assert_partition(parts, batch)
+            for part in parts:
+                groups = [group for group in batch.groups() if group[0] in part]
+                assert part == [s for group in sorted(groups, key=lambda group: part.index(group[0])) for s in group]
+                assert batch.select(part).whole_groups
+
+
+def test_the_distinct_sequences_stand_for_all():
+    for seed in range(100):
+        batch = random_batch(seed, prompts=6, longest=2, vocabulary=2)
+        distinct, tokens = batch.distinct()
+        assert sorted(map(str, pairs_of(distinct))) == sorted(set(map(str, pairs_of(batch))))
+        owners = distinct.spread(torch.arange(len(distinct)))[tokens].split(batch.response_lengths_S.tolist())
+        assert [pairs_of(distinct)[owner[0]] for owner in owners] == pairs_of(batch)
+        assert torch.equal(distinct.response_ids_T[tokens], batch.response_ids_T)
