@@ -10,6 +10,7 @@ else
   .venv/bin/windlass prepare recipe=quickstart
   .venv/bin/windlass prepare recipe=sentiment
 fi
-# Two files at a time. Threads that spin while they wait would take the other's core.
+# Two files at a time, in order, so that the long cluster tests begin first. Threads that spin while they wait would
+# take the other file's core.
 export OMP_WAIT_POLICY=passive PATH=$PWD/.venv/bin:$PATH
-exec scripts/loopback.sh python -m pytest --numprocesses=2 --dist=loadfile "$@"
+exec scripts/loopback.sh python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder "$@"
