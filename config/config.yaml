@@ -134,17 +134,25 @@ cluster:
   sharding: full                # full: over all of a pool's devices; hybrid: within each node, with a copy per node
   pools: {}                     # further pools, as NAME: {roles: [...], nodes: 1, devices_per_node: 1}
   start_timeout_s: 120.0        # how long to wait for the nodes, and for each stage of the workers' start
+  heartbeat_timeout_s: 120.0    # a worker that gives no sign of life for this long counts as lost
+  min_nodes: null               # how few nodes a restart may go on with; null: it needs them all
   optimize_device_cache: null   # true: free the allocator's cache after each phase; null: false
   optimize_cuda_cache: null     # deprecated spellings of optimize_device_cache
   optimize_xpu_cache: null
   force_compile: false          # leave torch.compile on where the device's record turns it off
 
 run:
-  dir: null                     # null: a new directory under outputs/
+  dir: null                     # null: a new directory under outputs/; one that holds this run resumes it
   steps: null                   # with epochs too, whichever ends first; with neither, one epoch
   epochs: null
   seed: 0
   val_every: 0                  # in steps; validation also runs before the first and after the last
+  save_every: auto              # in steps, and after the last; auto: every 10 minutes; 0: only when stopped early
+  keep_checkpoints: 2           # the newest
+  keep_best: false              # also save and keep the step with the best validation
+  resume_from: null             # a checkpoint, or a run directory, from which a new run starts
+  time_limit_s: null            # save and exit with status 75 before a step that would overrun it
+  max_restarts: 3               # after lost workers, without a newer checkpoint in between
   dump_rollouts: false
   plugins: []                   # modules to import first, such as one that registers a device
   max_skipped_updates: 3        # this many gradients that are not finite, or steps without a score, in a row end the run
@@ -170,6 +178,8 @@ hydra:
         eval [--json]     run the recipe's validation without training, and save the results
         prepare           fetch the models and check the data, so that the run needs no network
         doctor [--json]   check the nodes, devices and collectives that the run would use
+
+      export CHECKPOINT FOLDER  write a checkpoint's model to FOLDER/model, in one process
 
       $APP_CONFIG_GROUPS
       Settings:

@@ -1,13 +1,13 @@
 """This process's place among the ranks of its pool."""
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from engine.devices import HOST_BACKEND, Device
+from engine.devices import CPU, HOST_BACKEND, Device
 
 T = TypeVar("T")
 
@@ -41,11 +41,14 @@ class World:
         sizes = {"replicate": self.size // self.shards} if self.shards < self.size else {}
         sizes["shard"] = self.shards
         self.mesh = init_device_mesh(torch_device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        self._host_group = dist.new_group(backend=HOST_BACKEND)
+        self._host_group = self.new_host_group()
         # Device libraries connect on first use. If they can't, that should show now, under the start's time limit.
         for group in self.mesh.get_all_groups():
             dist.all_reduce(torch.zeros(1, device=torch_device), group=group)
         self.device.synchronize()
+
+    def new_host_group(self) -> Any:
+        return dist.new_group(backend=HOST_BACKEND)
 
     def close(self) -> None:
         # torch gives a composite group without NCCL no default back end, and then warns of that as it destroys it.
@@ -63,6 +66,9 @@ class World:
 
     def free_bytes(self) -> int:
         return self.device.free_bytes(self._workers_on_node)
+
+    def free_host_bytes(self) -> int:
+        return CPU.free_bytes(self._workers_on_node)
 
     def compute_dtype(self, setting: str) -> torch.dtype:
         bf16 = all(self.gather(self.device.has_bf16())) if setting == "auto" else setting == "bf16"

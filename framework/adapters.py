@@ -53,6 +53,22 @@ def find_adapter(settings: LoraSettings, seed: int) -> AdapterSpec | None:
     return AdapterSpec(shape, seed, {key.removeprefix(KEY_PREFIX): weight for key, weight in weights.items()})
 
 
+def adapters_template(settings: LoraSettings) -> str | None:
+    """The chat template of a tokenizer that was saved with the adapter, as `model.chat_template` would name it."""
+    if settings.path is None:
+        return None
+    folder = find_folder("model.lora.path", settings.path, ["chat_template.jinja", "tokenizer_config.json"])
+    if (folder / "chat_template.jinja").is_file():
+        return str(folder / "chat_template.jinja")
+    try:
+        template = json.loads((folder / "tokenizer_config.json").read_bytes()).get("chat_template") or "none"
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, AttributeError) as error:
+        raise InputError(f"model.lora.path={settings.path}: cannot read its tokenizer. {brief(error)}") from None
+    return template if isinstance(template, str) else None
+
+
 def _read(name: str, folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         config = dict(json.loads((folder / CONFIG_FILE).read_bytes()))

@@ -1,4 +1,4 @@
-"""The two errors that reach users as a message instead of a traceback."""
+"""The errors that reach users as a message instead of a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,14 @@ class InputError(Exception):
 
 class RunError(Exception):
     """Training cannot go on, for a reason that the message explains. The command exits with status 1."""
+
+
+class WorkerLost(RunError):
+    """A worker died or hangs, which new workers may well not."""
+
+
+class OutOfTime(RunError):
+    """The run has saved and stopped, to stay within its time limit. The command exits with status 75."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -26,22 +26,39 @@ class RowOrder:
     rows_per_step: int
     shuffle: bool
     seed: int
+    # Where a resumed run goes on. Its steps so far may have had another size.
+    start_step: int = 0
+    start_rows: int = 0
 
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(self.rows / self.rows_per_step)
 
     def total_steps(self, run: RunSettings) -> int:
-        limits = [limit for limit in (run.steps, run.epochs and run.epochs * self.steps_per_epoch) if limit]
-        return min(limits, default=self.steps_per_epoch)
+        if run.steps and not run.epochs:
+            return run.steps
+        epochs_left = (run.epochs or 1) - self.start_rows // self.rows
+        steps_left = self._steps_to_first_end + (epochs_left - 1) * self.steps_per_epoch if epochs_left > 0 else 0
+        return min(self.start_step + steps_left, run.steps or self.start_step + steps_left)
+
+    def rows_done(self, step: int) -> int:
+        """Over all epochs, once this step is finished."""
+        if (steps := step - self.start_step) < self._steps_to_first_end:
+            return self.start_rows + steps * self.rows_per_step
+        epochs, steps = divmod(steps - self._steps_to_first_end, self.steps_per_epoch)
+        return (self.start_rows // self.rows + 1 + epochs) * self.rows + steps * self.rows_per_step
 
     def epoch(self, step: int) -> int:
-        return (step - 1) // self.steps_per_epoch
+        return self.rows_done(step - 1) // self.rows
 
     def rows_of(self, step: int) -> list[int]:
-        first = (step - 1) % self.steps_per_epoch * self.rows_per_step
+        first = self.rows_done(step - 1) % self.rows
         order = _permutation(self.rows, self.seed, self.epoch(step)) if self.shuffle else range(self.rows)
         return [int(row) for row in order[first : first + self.rows_per_step]]
+
+    @property
+    def _steps_to_first_end(self) -> int:
+        return math.ceil((self.rows - self.start_rows % self.rows) / self.rows_per_step)
 
 
 @lru_cache(maxsize=1)

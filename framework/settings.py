@@ -200,6 +200,8 @@ class ClusterSettings(_Group):
     sharding: Literal["full", "hybrid"]
     pools: dict[str, PoolSettings]
     start_timeout_s: Seconds
+    heartbeat_timeout_s: Seconds
+    min_nodes: Count | None
     optimize_device_cache: bool | None
     optimize_cuda_cache: bool | None
     optimize_xpu_cache: bool | None
@@ -218,6 +220,12 @@ class RunSettings(_Group):
     epochs: Count | None
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**63)]
     val_every: Natural
+    save_every: Natural | Literal["auto"]
+    keep_checkpoints: Count
+    keep_best: bool
+    resume_from: Text | None
+    time_limit_s: Positive | None
+    max_restarts: Natural
     dump_rollouts: bool
     plugins: Texts
     max_skipped_updates: Count

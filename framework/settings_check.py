@@ -67,8 +67,11 @@ def _input_conflicts(settings: Settings, command: str | None) -> Iterator[str]:
         yield "data.train_files is not set. Give a file, a folder, a pattern or hub:OWNER/NAME."
     if data.val_files and data.val_share:
         yield "data.val_files and data.val_share both give the validation rows. Set one."
-    if settings.run.val_every and not (data.val_files or data.val_share):
-        yield "run.val_every is set, but neither data.val_files nor data.val_share is."
+    for name in ("val_every", "keep_best"):
+        if getattr(settings.run, name) and not (data.val_files or data.val_share):
+            yield f"run.{name} is set, but neither data.val_files nor data.val_share is."
+    if command == "eval" and settings.run.resume_from:
+        yield "run.resume_from is for training. To evaluate a checkpoint, export it first."
     if data.columns.prompt and data.columns.messages:
         yield "data.columns.prompt and data.columns.messages both name the prompt. Set one."
     if (lora.alpha or lora.target_modules) and not lora.is_on:
@@ -113,6 +116,8 @@ def _cluster_conflicts(cluster: ClusterSettings) -> Iterator[str]:
     is_spread = cluster.nodes > 1 or (cluster.devices_per_node or 1) > 1 or cluster.pools or cluster.address
     if cluster.launcher == "inline" and is_spread:
         yield "cluster.launcher=inline is one local process. For several devices, pools or an address, use ray."
+    if (cluster.min_nodes or 0) > cluster.nodes:
+        yield f"cluster.min_nodes={cluster.min_nodes} is more than cluster.nodes={cluster.nodes}."
     if "main" in cluster.pools:
         yield "cluster.pools.main: that is the actor's pool, which cluster.nodes and cluster.devices_per_node describe."
     placed = [role for pool in cluster.pools.values() for role in set(pool.roles)]

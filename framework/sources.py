@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ log = logging.getLogger("windlass")
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
+_SAMPLES, _SAMPLE_BYTES = 256, 4096  # from all over a file, since a merged adapter changes only some layers
 
 
 def quiet_transformers() -> None:
@@ -142,14 +144,18 @@ def _local_folder(key: str, name: str) -> Path | None:
 
 
 def _fingerprint(folder: Path) -> str:
-    """Tells two models apart without reading them whole: by the size and end of the config and each weight file."""
+    """Tells two models apart without reading them whole: by the size and by samples of the config and weights.
+
+    Checkpoints store it, so the way that it is made must not change.
+    """
     digest = hashlib.sha256()
     weights = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
     for file in [*folder.glob("config.json"), *weights]:
         try:
             with file.open("rb") as stream:
-                stream.seek(max((size := file.stat().st_size) - 2**20, 0))
-                digest.update(f"{file.name} {size}".encode() + stream.read())
+                digest.update(f"{file.name} {(size := file.stat().st_size)}".encode())
+                for place in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                    digest.update(os.pread(stream.fileno(), _SAMPLE_BYTES, place))
         except OSError as error:
             raise InputError(f"On node {socket.gethostname()}, {file} cannot be read. {brief(error)}") from None
     return digest.hexdigest()

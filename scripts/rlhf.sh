@@ -2,7 +2,7 @@
 # Classic RLHF: SFT on the demonstrations, a reward model on the pairs, then PPO on the pairs' prompts.
 # Usage: rlhf.sh MODEL DEMONSTRATIONS PAIRS FOLDER [key=value ...]
 # The settings go to all three stages; sft:key=value, reward_model:key=value and ppo:key=value go to one.
-# A stage whose model is in FOLDER already is not run again.
+# The same command resumes. A stage whose model is in FOLDER already is not run again.
 set -euo pipefail
 if (($# < 4)); then
   sed -n '2,5s/^# //p' "${BASH_SOURCE[0]}" >&2
@@ -20,8 +20,9 @@ stage() {
       *) own+=("$setting") ;;
     esac
   done
+  [[ " ${own[*]}" == *" data.val_files="* ]] || own=(data.val_share=0.05 "${own[@]}")
   echo "== $recipe"
-  windlass "recipe=$recipe" "run.dir='$folder/$recipe'" data.val_share=0.05 "${@:2}" "${own[@]}"
+  windlass "recipe=$recipe" "run.dir='$folder/$recipe'" "${@:2}" "${own[@]}"
 }
 
 stage sft "model.path='$model'" "data.train_files='$demonstrations'"

@@ -4,6 +4,8 @@
 #SBATCH --job-name=windlass
 #SBATCH --exclusive
 #SBATCH --ntasks-per-node=1
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 root=${WINDLASS_ROOT:-$SLURM_SUBMIT_DIR} # Slurm runs a copy of this file, so its own path says nothing
 python=$root/.venv/bin/python
@@ -36,5 +38,11 @@ for node in "${nodes[@]:1}"; do
 done
 
 # This script runs on the first node. Windlass waits for the others to join.
+[[ " $*" == *" run.dir="* ]] || set -- "$@" "run.dir=outputs/slurm_$SLURM_JOB_ID" # a requeued job keeps its id
 [[ " $*" == *" cluster.nodes="* ]] || set -- "$@" "cluster.nodes=${#nodes[@]}"
-"$python" -m trainer "$@"
+status=0
+"$python" -m trainer "$@" || status=$?
+if ((status == 75)); then # run.time_limit_s stopped it, and the same command resumes
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status

@@ -4,6 +4,7 @@ import functools
 import random
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -162,6 +163,14 @@ def pairs_of(batch):
 def assert_near(found, expected, atol=1e-4):
     found, expected = torch.as_tensor(found).double(), torch.as_tensor(expected).double()
     torch.testing.assert_close(found, expected, rtol=0, atol=atol)
+
+
+def wait_for(condition, timeout_s=200):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.3)
+    return result
 
 
 def run_trainer(*arguments, cwd, command=(sys.executable, "-m", "trainer"), **options):

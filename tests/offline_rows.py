@@ -41,7 +41,6 @@ def side(index):
 
 
 def scores(classifier, index):
-    classifier.config.pad_token_id = tiny.EOS  # the tokenizer has none
     return plain.scores(classifier, [prompt + response for prompt, response in side(index)])
 
 

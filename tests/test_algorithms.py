@@ -1,6 +1,7 @@
 """Advantages, losses and schedules, on numbers small enough to check on paper."""
 
 import math
+import random
 from dataclasses import replace
 
 import plain
@@ -108,3 +109,15 @@ def test_each_epoch_has_every_row_once_in_a_new_order(rows, per_step):
     assert sorted(seen[:rows]) == sorted(seen[rows:]) == list(range(rows))
     assert seen[:rows] != seen[rows:]
     assert replace(order, shuffle=False).rows_of(1) == list(range(min(rows, per_step)))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_row_is_skipped_or_repeated_when_a_resume_changes_the_step_size(seed):
+    rng = random.Random(seed)
+    rows, run = rng.randint(1, 12), settings_of("run.epochs=3").run
+    order, step, seen = RowOrder(rows, rng.randint(1, 5), shuffle=True, seed=seed), 0, []
+    while step < order.total_steps(run):
+        seen += order.rows_of(step := step + 1)
+        if rng.random() < 0.4:
+            order = RowOrder(rows, rng.randint(1, 5), True, seed, step, order.rows_done(step))
+    assert seen == [row for epoch in (1, 2, 3) for row in RowOrder(rows, rows, True, seed).rows_of(epoch)]

@@ -80,6 +80,20 @@ def test_without_an_end_token_in_the_text_one_is_added(seen):
         seen([{"messages": turns("a", "b")}], "model.chat_template=none")
 
 
+def test_an_end_of_turn_that_is_plain_text_is_trained(seen):
+    template = (
+        "{% for m in messages %}{{ m.role[0] }}.{{ m.content }}[end]\n\n{% endfor %}{{ 'a.' if add_generation_prompt }}"
+    )
+    assert seen([{"messages": turns("b", "c", "d", "e")}], template=template) == [
+        "u.b[end]\n\na.{c[end]}\n\nu.d[end]\n\na.{e[end]\n\n</s>}"
+    ]
+
+
+def test_half_a_character_in_a_tool_call_is_named(seen):
+    with pytest.raises(InputError, match=r"row 1: .*half a Unicode character"):
+        seen([{"messages": turns("a", "", function_call={"name": "f", "arguments": {"x": "\ud83d"}})}])
+
+
 def test_a_token_across_the_boundary_is_the_responses(seen, tmp_path):
     folder = tiny.save_model(tmp_path / "model", tokens=tiny.tokenizer(merges=[("]", "b")]))
     assert seen([{"prompt": "a", "chosen": "b", "rejected": "c"}], recipe="dpo", folder=folder) == [

@@ -122,6 +122,42 @@ def test_spaces_after_the_delimiters_go_if_the_header_has_them(tmp_path):
     assert read(tmp_path) == [{"prompt": "a", "answer": "b, c"}, {"prompt": "a", "completion": " b"}]
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"prompt": "a quiz", "completion": "Here:\nid,question,answer\n1,2+2,4\n2,3+3,6"}],
+        [{"prompt": "a table", "completion": "So:\n| Input | Output |\n|---|---|"}],
+        [{"prompt": "Rate the style; content; and tone"}, {"prompt": "next"}],
+        [{"q": "a", "a": "b"}, {"q": "text", "a": "c"}],
+    ],
+)
+def test_data_that_looks_like_a_header_is_data(tmp_path, rows):
+    (tmp_path / "a.csv").write_text(table(rows))
+    assert read(tmp_path / "a.csv") == rows
+
+
+def test_a_title_that_is_a_columns_name(tmp_path):
+    (tmp_path / "a.csv").write_text(f"Conversations\n\n{table(ROWS)}")
+    assert read(tmp_path / "a.csv") == ROWS
+
+
+@pytest.mark.parametrize("text", ["\u00ab\u00a0caf\u00e9\u00a0\u00bb", "\u201egro\u00df\u201c", "caf\u00e9"])
+def test_windows_1252_that_is_partly_valid_utf_8(tmp_path, text):
+    (tmp_path / "a.txt").write_bytes(text.encode("cp1252"))
+    assert read(tmp_path / "a.txt") == [{"text": text}]
+
+
+def test_a_stray_quote_that_joins_rows_of_a_tsv_file_is_told(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tanswer\na\t"To be\nb\ta pipe of 5"\n')
+    assert len(list((found := files(tmp_path / "a.tsv")).records())) == 1
+    assert "stray quote" in next(found.tally.lines())
+
+
+def test_notes_beside_a_folders_data_are_no_rows(tmp_path):
+    (tmp_path / "README.md").write_text("About")
+    assert read(tiny.write_rows(tmp_path / "a.jsonl", ROWS).parent) == ROWS
+
+
 def test_a_single_column_keeps_its_commas(tmp_path):
     (tmp_path / "a.csv").write_text('prompt\none, two\n"three; four"\n')
     assert read(tmp_path / "a.csv") == [{"prompt": "one, two"}, {"prompt": "three; four"}]
@@ -197,6 +233,6 @@ def test_a_data_set_in_the_hubs_layout(tmp_path, monkeypatch):
     (repository / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
     assert read(f"hub:{repository}:main") == ROWS
     assert read(f"hub:{repository}:main@test") == read(f"hub:{repository}:other") == ROWS[:1]
-    assert files(f"hub:{repository}:main").digest() != files(f"hub:{repository}:main@test").digest()
+    assert files(f"hub:{repository}:main").digest != files(f"hub:{repository}:main@test").digest
     with pytest.raises(InputError, match=r"cannot be loaded.*'main', 'other'"):
         read(f"hub:{repository}")

@@ -72,6 +72,10 @@ def test_other_families(ranks, model, tmp_path, recipe, family):
     assert paths_of(ranks, "actor")[0] == (family != "bloom")
 
 
+def test_a_score_is_read_before_an_end_token_that_is_also_the_pad_token(pool, model, tmp_path):
+    check(pool, model(pad_token_id=tiny.EOS), tmp_path, "reward_model")
+
+
 def test_dpos_first_loss_is_ln_2_in_bf16_too(pool, model, tmp_path):
     first = two_steps(pool, model(), tmp_path, "dpo", "model.dtype=bf16", "actor.tokens_per_micro_batch=60")[0]
     assert first["train/loss"] == pytest.approx(math.log(2), abs=1e-6)
@@ -86,7 +90,7 @@ def test_a_pairs_prompt_is_computed_once(pool, model, tmp_path, recipe):
         embeddings.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].numel()))
         offline.step(1, [1])
     (prompt, chosen), (_, rejected) = offline_rows.side(1)[1], offline_rows.side(2)[1]
-    assert inputs == [len(prompt) + len(chosen) + len(rejected) - 2]
+    assert inputs == [len(prompt) + len(chosen) + len(rejected) - 2 * (recipe == "dpo")]  # it predicts the end tokens
 
 
 def test_validation_computes_a_ranked_answer_once(model, tmp_path):

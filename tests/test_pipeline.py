@@ -12,7 +12,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from harness import REWARDS, ROOT, assert_near, offline_run, recipe_on, run_trainer, tiny_run, weights_of
+from harness import REWARDS, ROOT, assert_near, offline_run, recipe_on, run_trainer, tiny_run
 
 import windlass
 from framework.errors import InputError
@@ -105,10 +105,22 @@ def test_a_reward_model_scores_in_ppo_as_it_did_in_training(device, model, train
         texts, _ = inputs.reward_model.encode(prompts, [text for _, *both in offline_rows.PAIRS for text in both])
         expected = (scores - scores.mean()) / scores.std(correction=0)
         assert_near(inputs.reward_model.scores(roles.reward.infer(texts)), expected, 1e-3)
-        if family == "llama":  # the others' texts end with the pad token, or the critic is on the plain path
-            assert_near(roles.critic.infer(texts), expected, 1e-3)
-        assert weights_of(pool, "critic")["head.weight"].abs().sum() > 0
+        assert_near(roles.critic.infer(texts), expected, 1e-3)
         assert math.isfinite(ppo.step(1, [0, 2])[1]["critic/vf_loss"])
+
+
+def test_eval_takes_the_template_and_limit_that_a_model_was_trained_with(model, train, evaluated, tmp_path):
+    template = "model.chat_template='{% for m in messages %}{{ mark }}{{ m.content }}</s>{% endfor %}'"
+    folder, steps = train("reward_model", model(), template, "model.chat_template_kwargs.mark=x", "data.max_tokens=12")
+    metrics, _ = evaluated(
+        "recipe=reward_model", f"model.path={folder}", f"data.val_files={tmp_path}/reward_model.jsonl"
+    )
+    assert metrics["val/loss"] == pytest.approx(steps[-1]["val/loss"], rel=1e-5)
+
+    folder, steps = train("dpo", model(), "model.chat_template=none", "model.lora.rank=2")
+    overrides = [f"model.path={model()}", f"model.lora.path={folder.parent}/adapter"]
+    metrics, _ = evaluated("recipe=dpo", *overrides, f"data.val_files={tmp_path}/dpo.jsonl")
+    assert metrics["val/loss"] == pytest.approx(steps[-1]["val/loss"], rel=1e-4)
 
 
 def test_a_base_model_learns_to_stop_at_its_templates_token(model, train):
@@ -133,7 +145,11 @@ def test_eval_of_an_online_recipe_saves_generations(model, train, evaluated, tmp
 
 
 def test_inspect_shows_the_trained_tokens_and_the_account(model, tmp_path, capsys):
-    rows = [{"prompt": "hi", "completion": "yo"}, {"prompt": "a", "completion": ""}, {"question": "b", "answer": "cde"}]
+    rows = [
+        {"prompt": "hi", "completion": "yo"},
+        {"prompt": "a", "completion": ""},
+        {"question": "b", "answer": "cde", "context": "f"},
+    ]
     settings = compose(offline_run("sft", model(), file := tiny.write_rows(tmp_path / "a.jsonl", rows)), "inspect")
     inspect_data(settings, as_json=False)
     text = capsys.readouterr().out
@@ -143,7 +159,7 @@ def test_inspect_shows_the_trained_tokens_and_the_account(model, tmp_path, capsy
     assert (report["rows"], report["tokens"]["max"], len(report["examples"])) == (2, 24, 2)
     assert report["files"]["data.train_files"]["layouts"] == {
         "prompt, completion": {"rows": 2, "first": f"{file}, row 1"},
-        "question, answer": {"rows": 1, "first": f"{file}, row 3"},
+        "question, answer (not used: context)": {"rows": 1, "first": f"{file}, row 3"},
     }
 
 
@@ -154,7 +170,7 @@ def test_inspect_needs_neither_weights_nor_a_reward(tmp_path, capsys, recipe):
     inspect_data(compose(offline_run(recipe, tmp_path / "model", file, "rollout.max_new_tokens=9"), "inspect"), True)
     report = json.loads(capsys.readouterr().out)
     marked = "".join(part["text"] for part in report["examples"][0]["sequences"][0]["stretches"] if part["trained"])
-    expected = {"grpo": "", "pretrain": f"{offline_rows.DOCUMENTS[1]}</s>", "reward_model": "2", "dpo": "2</s>"}
+    expected = {"grpo": "", "pretrain": f"{offline_rows.DOCUMENTS[1]}</s>", "reward_model": "</s>", "dpo": "2</s>"}
     assert (report["rows"], marked) == (1 if recipe == "pretrain" else 3, expected[recipe])
 
 

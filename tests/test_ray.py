@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from contextlib import contextmanager, suppress
@@ -14,7 +15,10 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 import tiny
-from harness import REWARDS, run_trainer, tiny_run
+from harness import REWARDS, pool_of, run_trainer, tiny_run, wait_for
+
+from trainer.checkpoints import newest_whole
+from workers.pool import broadcast
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +69,7 @@ def training(overrides, folder):
             process.kill()
 
 
-@pytest.mark.parametrize(("ending", "status"), [("ctrl-c", 130), ("terminate", 143), ("worker dies", 1)])
+@pytest.mark.parametrize(("ending", "status"), [("ctrl-c", 130), ("terminate", 143)])
 def test_it_listens_on_loopback_and_is_gone_however_the_run_ends(overrides, tmp_path, ending, status):
     with training(overrides, tmp_path) as (driver, family):
         listening = [c.laddr.ip for p in alive(family) for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
@@ -73,13 +77,40 @@ def test_it_listens_on_loopback_and_is_gone_however_the_run_ends(overrides, tmp_
         assert all(map(is_loopback, listening)), listening
         if ending == "ctrl-c":
             os.killpg(driver.pid, signal.SIGINT)
-        elif ending == "worker dies":
-            next(process for process in alive(family) if "ray::_RayHost" in " ".join(process.cmdline())).kill()
         else:
             getattr(driver, ending)()
         assert driver.wait(120) == status
         assert [process.cmdline() for process in alive(family)] == []
     assert "Traceback" not in (tmp_path / "output").read_text()
+    assert newest_whole(tmp_path / "run").state.step == tiny.read_rows(tmp_path / "run" / "metrics.jsonl")[-1]["step"]
+
+
+def test_a_worker_that_dies_or_hangs_is_replaced_until_the_restarts_are_used_up(overrides, tmp_path):
+    def worker():
+        return next(p for p in alive(driver.children(recursive=True)) if "ray::_RayHost" in " ".join(p.cmdline()))
+
+    def steps():
+        return re.findall(r"(?m)^step +(\d+)/", (tmp_path / "output").read_text())
+
+    overrides += ["run.max_restarts=1", "cluster.heartbeat_timeout_s=8", "run.save_every=0"]
+    with training(overrides, tmp_path) as (driver, family):
+        wait_for(steps)
+        worker().kill()
+        wait_for(lambda: steps().count("1") == 2)
+        family += driver.children(recursive=True)
+        worker().suspend()
+        assert driver.wait(120) == 1
+        assert alive(family) == []
+    output = (tmp_path / "output").read_text()
+    assert re.search(r"(?s)The worker of rank \d .* lost.*Starting new workers.*Error: .*hangs.*used up", output), (
+        output
+    )
+    assert "Traceback" not in output
+
+
+def test_a_slow_call_is_no_hang():
+    with pool_of("cluster.device=cpu", "cluster.heartbeat_timeout_s=4") as pool:
+        assert broadcast(pool, lambda worker: time.sleep(8) or threading.current_thread().name) == ["MainThread"]
 
 
 def marked_processes(mark):

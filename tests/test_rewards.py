@@ -11,6 +11,7 @@ import transformers
 from harness import REWARDS, assert_near, paths_of, recipe_on, role_on, settings_of, tiny_run
 
 from framework.data.prompts import Prompt
+from framework.data.rows import Row
 from framework.errors import InputError, RunError
 from framework.rewards.builtin import final_number, gsm8k
 from framework.rewards.classifier import ClassifierCodec
@@ -152,7 +153,7 @@ def test_a_score_is_what_transformers_gives_that_text_alone(pool, tmp_path, fami
     tokens = tiny.tokenizer(alphabet=tiny.ALPHABET[::-1])
     folder = tiny.save_model(tmp_path, family, classifier=True, tokens=tokens, num_labels=1, pad_token_id=pad_id)
     responses = ["", "short", "a good deal longer than the others", "short"]
-    prompts = [Prompt(None, [{"role": "user", "content": "why" * n}], "", [9]) for n in range(4)]
+    prompts = [Prompt(Row("row", "why"), [{"role": "user", "content": "why" * n}], "", [9]) for n in range(4)]
     codec = codec_of(folder)
     found = codec.scores(
         role_on(pool, folder, "classifier", fast_path=fast_path).infer(codec.encode(prompts, responses)[0])

@@ -39,11 +39,17 @@ def row(tmp_path):
         ({"messages": [USER, OTHER, USER], "response": "yo"}, [USER, OTHER, USER], "yo"),
         ({"instruction": "add", "input": "1 and 2", "output": 3, "text": "all of it"}, "add\n\n1 and 2", "3"),
         ({"instruction": "hi", "input": "", "output": "no", "history": [["hi", "yo"]]}, [USER, REPLY, USER], "no"),
+        ({"instruction": "hi", "output": "no", "history": "[]"}, "hi", "no"),
+        ({"messages": f"[{USER}\n {REPLY}]"}, [USER], [REPLY]),
         ({"prompt": "hi", "completion": "yo"}, "hi", "yo"),
+        ({"prompt": "hi", "completion": None}, "hi", ""),
+        ({"prompt": "hi", "completion": json.dumps([USER, REPLY])}, "hi", json.dumps([USER, REPLY])),
+        ({"prompt": '[{"from": "Paris"}]', "completion": "yo"}, '[{"from": "Paris"}]', "yo"),
+        ({"prompt": [USER, OTHER], "completion": [USER, REPLY]}, [USER, OTHER, USER], [REPLY]),
         ({"prompt": [USER, OTHER, USER], "completion": [REPLY]}, [USER, OTHER, USER], [REPLY]),
         ({" Question": "hi", "ANSWER": "yo"}, "hi", "yo"),
         ({"prompt": "hi", "chosen": [USER, REPLY], "rejected": [USER, OTHER]}, [USER], [REPLY]),
-        ({"prompt": [USER], "reward_model": {"ground_truth": "yo"}}, [USER], "yo"),
+        ({"prompt": [USER], "Reward_Model": {"ground_truth": "yo"}}, [USER], "yo"),
     ],
 )
 def test_layouts_of_demonstrations(row, record, prompt, response):
@@ -61,6 +67,8 @@ def test_layouts_of_demonstrations(row, record, prompt, response):
             ([USER, OTHER, USER], [REPLY], [OTHER]),
         ),
         ({"prompt": "hi", "chosen": [USER, REPLY], "rejected": [USER, OTHER]}, ([USER], [REPLY], [OTHER])),
+        ({"prompt": "hi", "chosen": [USER, REPLY], "rejected": "no"}, ([USER], [REPLY], [OTHER])),
+        ({"prompt": [SYSTEM], "chosen": [USER, REPLY], "rejected": [USER, OTHER]}, ([SYSTEM, USER], [REPLY], [OTHER])),
         ({"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": "no"}, ([USER], [REPLY], "no")),
     ],
 )
@@ -143,6 +151,12 @@ def test_parquet_adds_no_keys_to_messages(tmp_path):
     assert read(tiny.write_parquet(tmp_path / "a.parquet", [{"messages": messages}]))[0].prompt == messages
 
 
+def test_a_named_column_means_what_it_would_if_it_were_recognised(row):
+    record = {"Instruction": "a", "Input": "b", "Reply": "c"}
+    found = row(record, "sft", "data.columns.prompt=Instruction", "data.columns.answer=reply")
+    assert (found.prompt, found.responses) == ("a\n\nb", ("c",))
+
+
 def test_a_dotted_name_reaches_into_an_object(row):
     found = row({"info": {"q": "hi", "a": "yo"}}, "sft", "data.columns.prompt=info.q", "data.columns.response=info.a")
     assert (found.prompt, found.responses) == ("hi", ("yo",))
@@ -157,7 +171,9 @@ def test_a_dotted_name_reaches_into_an_object(row):
         ("rl", {"prompt": [{"from": "human"}]}, "message 1"),
         ("rl", {"prompt": [REPLY]}, "assistant's turn"),
         ("rl", {"prompt": "\ud83d"}, "half a Unicode character"),
-        ("sft", {"prompt": "a", "completion": float("nan")}, "data.columns.response"),
+        ("sft", {"prompt": "a", "reply": "b"}, "data.columns.response"),
+        ("sft", {"prompt": float("nan"), "completion": "b"}, "the prompt is null"),
+        ("dpo", {"chosen": [USER, REPLY], "rejected": [USER | {"content": "x"}, REPLY]}, "differ first"),
         ("sft", {"text": "a"}, "recipe=pretrain"),
         ("sft", {"messages": [USER | {"content": [{"type": "image"}]}, REPLY]}, "must be text"),
         ("sft", {"messages": [USER, REPLY | {"function_call": {"name": "f", "arguments": "{x"}}]}, "not valid JSON"),

@@ -89,6 +89,7 @@ def test_the_run_directory(model, rows, tmp_path, monkeypatch, capsys):
         == dumps[0]
         != tiny.read_rows(other_seed / "rollouts" / "step_1.jsonl")
     )
+    (run / "identity.json").unlink()  # which leaves another program's files
     with pytest.raises(windlass.InputError, match=r"already holds metrics\.jsonl"):
         windlass.train([*overrides, f"run.dir={run}"])
     assert tiny.read_rows(run / "metrics.jsonl") == metrics

@@ -9,12 +9,12 @@ import hydra
 from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig
 
-from framework.errors import InputError, RunError, suggest
+from framework.errors import InputError, OutOfTime, RunError, suggest
 from trainer.compose import CONFIG_DIR, checked_override, config_errors, settings_from
 from trainer.display import printable
 from trainer.plugins import load_plugins
 
-_COMMANDS = ("inspect", "eval", "prepare", "doctor")
+_COMMANDS = ("inspect", "eval", "prepare", "doctor", "export")
 _WITH_JSON = ("inspect", "eval", "doctor")
 
 
@@ -63,6 +63,9 @@ def _take_command() -> tuple[str | None, bool]:
 
 
 def _reported(error: InputError | RunError) -> int:
+    if isinstance(error, OutOfTime):
+        print(f"Stopped: {error}", file=sys.stderr)
+        return os.EX_TEMPFAIL
     print(f"Error: {printable(str(error))}", file=sys.stderr)
     return 2 if isinstance(error, InputError) else 1
 
@@ -87,6 +90,10 @@ def main() -> None:
 
     try:
         command, as_json = _take_command()
+        if command == "export":  # it takes its settings from the checkpoint
+            from trainer.export import export_checkpoint
+
+            return export_checkpoint(sys.argv[1:])
         checked = {text: checked_override(text) for text in get_args_parser().parse_intermixed_args().overrides}
         # Flags first, because Hydra's parser stops reading overrides at a flag that stands between them.
         sys.argv[1:] = [text for text in sys.argv[1:] if text not in checked] + [
@@ -94,7 +101,7 @@ def main() -> None:
         ]
         with config_errors():
             job()
-    except InputError as error:
+    except (InputError, RunError) as error:
         statuses.append(_reported(error))
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -70,3 +71,21 @@ def settings_from(config: DictConfig, command: str | None = None) -> Settings:
 def compose(overrides: Sequence[str], command: str | None = None) -> Settings:
     with config_errors(), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
         return settings_from(hydra.compose("config", [checked_override(text) for text in overrides]), command)
+
+
+def restored(stored: dict[str, Any], overrides: Sequence[str]) -> Settings:
+    """A run's settings with changes to `model.*`. Settings that are newer than the run have their defaults."""
+    for text in overrides:
+        if not checked_override(text).startswith(("model.path=", "model.export_dtype=")):
+            raise InputError(f"{text}: export takes only model.path and model.export_dtype.")
+    with config_errors(), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+        defaults: Any = OmegaConf.to_container(hydra.compose("config"), resolve=True)
+        given = hydra.compose("config", list(overrides)).model
+        changes = {name: given[name] for text in overrides for name in [text.partition("=")[0].removeprefix("model.")]}
+    return parse_settings(_overlaid(_overlaid(defaults, stored), {"model": changes}))
+
+
+def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """Not OmegaConf's merge, which would read `${` in a stored text."""
+    both = {key for key, value in above.items() if isinstance(value, dict) and isinstance(below.get(key), dict)}
+    return below | above | {key: _overlaid(below[key], above[key]) for key in both}

@@ -88,6 +88,8 @@ class Display(logging.Handler):
 
     def begin(self, total_steps: int) -> None:
         self._total_steps = total_steps
+        for task in self._progress.task_ids:  # of workers that were lost
+            self._progress.remove_task(task)
         self._task = self._progress.add_task("", total=total_steps)
         self._progress.start()
 

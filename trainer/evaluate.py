@@ -8,7 +8,8 @@ from contextlib import redirect_stdout
 from framework.settings import Settings
 from trainer.display import Display
 from trainer.rundir import finite
-from trainer.session import open_session
+from trainer.session import prepared_session
+from trainer.stopping import Stop
 
 log = logging.getLogger("windlass")
 
@@ -17,10 +18,13 @@ def evaluate(settings: Settings, as_json: bool) -> None:
     with redirect_stdout(sys.stderr if as_json else sys.stdout), Display().open() as display:
         if settings.algorithm.objective == "dpo" and not (settings.reference.model.path or settings.model.lora.path):
             log.warning("Every pair will tie: the model is its own reference. Set reference.model.path.")
-        with open_session(settings, trains=False) as session:
-            results, metrics = session.validation().validate()
-            file = session.directory.dump("validation", 0, results)
-            session.directory.append_metrics(0, metrics)
+        with prepared_session(settings, trains=False) as prepared:
+            prepared.directory.require_unused()
+            log.info("%d validation rows.", len(prepared.inputs.val))
+            with prepared.with_workers(Stop()) as session:
+                results, metrics = session.validation().validate()
+            file = prepared.directory.dump("validation", 0, results)
+            prepared.directory.append_metrics(0, metrics)
         for name, value in metrics.items():
             display.line(f"{name:<24}{value:.4f}", "bold" if name.startswith("val/") else "")
         display.line(f"The result for each row is in {file}")

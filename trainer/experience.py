@@ -16,6 +16,7 @@ from framework.sampling import Completion, Request, SamplingParams, sample_seed
 from framework.settings import AlgorithmSettings
 from trainer.inputs import Inputs
 from trainer.roles import Roles
+from trainer.stopping import Stop
 
 log = logging.getLogger("windlass")
 
@@ -40,6 +41,7 @@ class Experience:
     inputs: Inputs
     reward_function: RewardFunction | None
     seed: int
+    stop: Stop
 
     def generate(self, prompts: Mapping[int, Prompt], count: int, params: SamplingParams, step: int) -> list[Sample]:
         """`count` samples for each prompt, given by its row number. This is the one place where a row is played out."""
@@ -47,7 +49,8 @@ class Experience:
             Request(prompt.ids, [sample_seed(self.seed, step, row, index) for index in range(count)])
             for row, prompt in prompts.items()
         ]
-        groups = zip(prompts.values(), self.roles.rollout.generate(requests, params), strict=True)
+        with self.stop.abandonable():
+            groups = zip(prompts.values(), self.roles.rollout.generate(requests, params), strict=True)
         samples = []
         for group, (prompt, completions) in enumerate(groups):
             for index, completion in enumerate(completions):
@@ -64,7 +67,8 @@ class Experience:
         scores: list[float | None] = [0.0 if has_reward else None] * len(samples)
         metrics: Metrics = {}
         if self.reward_function is not None:
-            outcomes = self.reward_function.score([_reward_call(sample) for sample in samples])
+            with self.stop.abandonable():
+                outcomes = self.reward_function.score([_reward_call(sample) for sample in samples])
             scores = [outcome.score for outcome in outcomes]
             failures = [outcome.failure for outcome in outcomes if outcome.failure]
             metrics["reward/skipped_samples"] = len(failures)

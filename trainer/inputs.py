@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from framework.adapters import AdapterSpec, find_adapter
+from framework.adapters import AdapterSpec, adapters_template, find_adapter
 from framework.data.chat import Chat, set_chat_template
 from framework.errors import InputError
-from framework.rewards.classifier import ClassifierCodec
+from framework.rewards.classifier import ClassifierCodec, template_kwargs
 from framework.settings import Settings
 from framework.sources import ModelSource, find_model
 from trainer.splits import DataReader, Readers
@@ -24,6 +24,7 @@ class Inputs:
     end_ids: frozenset[int]
     train: Sequence[Any]  # Prompts, or lists of Examples
     val: Sequence[Any]
+    data_digests: list[str]
 
     def source_of(self, role: str) -> ModelSource:
         reward = self.reward_model.source if self.reward_model else None
@@ -42,7 +43,8 @@ def read_inputs(settings: Settings, *, trains: bool = True) -> Inputs:
         source = find_model("reward.model.path", settings.reward.model.path, settings.model.trust_remote_code)
         reward_model = ClassifierCodec(source, settings.reward.model)
     train, val = data.encode(Readers(chat, end_ids, policy, [critic or policy, reference]))
-    return Inputs(policy, adapter, critic, reference, reward_model, chat.tokenizer, end_ids, train, val)
+    digests = [files.digest for files in data.files.values()]
+    return Inputs(policy, adapter, critic, reference, reward_model, chat.tokenizer, end_ids, train, val, digests)
 
 
 def read_policy(settings: Settings, *, weights: bool = True) -> tuple[ModelSource, Chat, frozenset[int]]:
@@ -51,8 +53,8 @@ def read_policy(settings: Settings, *, weights: bool = True) -> tuple[ModelSourc
     assert model.path is not None
     policy = find_model("model.path", model.path, model.trust_remote_code, weights=weights)
     tokenizer = policy.tokenizer()
-    set_chat_template(tokenizer, model.chat_template)
-    chat = Chat(tokenizer, model.chat_template_kwargs, settings.data.system_prompt)
+    set_chat_template(tokenizer, model.chat_template or adapters_template(model.lora))
+    chat = Chat(tokenizer, template_kwargs(settings, policy), settings.data.system_prompt)
     return policy, chat, chat.end_ids(policy.end_ids(tokenizer))
 
 

@@ -92,9 +92,7 @@ def _show(report: Report, display: Display) -> None:
     for key, files in report["files"].items():
         names = files["names"]
         display.line(f"{key}: {', '.join(names[:5])}{f' and {len(names) - 5} more' if len(names) > 5 else ''}", "bold")
-        for columns, count in files["layouts"].items():
-            display.line(f"  {count['rows']} row(s) read from the columns: {columns}")
-        display.line(f"  {sum(count['rows'] for count in files['dropped'].values())} dropped")
+        display.line(f"  {sum(count['rows'] for count in files['dropped'].values())} row(s) dropped")
     display.line(f"{report['rows']} training and {report['validation_rows']} validation rows.", "bold")
     display.line("Tokens per sequence: " + ", ".join(f"{name} {size}" for name, size in report["tokens"].items()))
     for example in report["examples"]:

@@ -1,41 +1,162 @@
 """A run from start to end: the one loop over steps, for every recipe."""
 
+import logging
+import signal
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from framework.errors import OutOfTime, RunError, WorkerLost
 from framework.metrics import Metrics, timed
 from framework.settings import Settings
+from trainer.checkpoints import State
 from trainer.display import Display
-from trainer.export import export
-from trainer.session import open_session, row_order
+from trainer.export import export_run
+from trainer.resume import Start, find_start, rewind
+from trainer.saver import Saver
+from trainer.session import Session, prepared_session
+from trainer.stopping import Stop
+
+log = logging.getLogger("windlass")
 
 
 def run(settings: Settings) -> Path:
-    """Step 0 is only the validation before training."""
-    with Display().open() as display, open_session(settings, trains=True) as session:
-        order, directory = row_order(settings, session.inputs), session.directory
-        last_step, every, validates = order.total_steps(settings.run), settings.run.val_every, bool(session.inputs.val)
-        recipe = session.recipe(last_step)
-        before: list[Any] = []
-        after: list[Any] = []
-        display.begin(last_step)
-        for step in range(0 if validates else 1, last_step + 1):
-            metrics: Metrics = {}
-            if step:
-                with timed(metrics, "step"):
-                    samples, step_metrics = recipe.step(step, order.rows_of(step))
-                metrics |= step_metrics | {"training/epoch": order.epoch(step)}
-                if settings.run.dump_rollouts and samples:
-                    directory.dump("rollouts", step, samples)
-            if validates and (step in (0, last_step) or (every and step % every == 0)):
-                after, val_metrics = recipe.validate()
-                before = before or after
-                metrics |= val_metrics
-                if settings.run.dump_rollouts:
-                    directory.dump("validation", step, after)
-            directory.append_metrics(step, metrics)
-            display.step(step, metrics)
-        if settings.algorithm.is_online:
-            display.before_and_after(before, after)
-        export(session, recipe)
-    return directory.path
+    stop = Stop(settings.run.time_limit_s)
+    with Display().open() as display, prepared_session(settings, trains=True) as prepared:
+        inputs, directory = prepared.inputs, prepared.directory
+        start = find_start(settings, inputs, directory)
+        last_step = start.order.total_steps(settings.run)
+        log.info("%d training and %d validation rows, %d steps.", len(inputs.train), len(inputs.val), last_step)
+        if start.is_own and start.step == last_step == directory.exported_step():
+            log.info("The run is finished. Its model is in %s", directory.path / "model")
+            return directory.path
+        if settings.run.dir is None:
+            log.info("To resume it, run the same command with run.dir=%s", directory.path)
+        restarts, is_restart = 0, False
+        while True:
+            try:
+                with prepared.with_workers(stop, start.identity, is_restart=is_restart) as session:
+                    _train(session, start, display)
+                return directory.path
+            except WorkerLost as error:
+                if stop.signal is not None:
+                    raise
+                log.warning("%s", error)
+                earlier, start, is_restart = start, find_start(settings, inputs, directory), True
+                restarts = 1 if start.step > earlier.step else restarts + 1
+                if restarts > settings.run.max_restarts:
+                    raise RunError(f"{error} run.max_restarts={settings.run.max_restarts} is used up.") from None
+                log.info("Starting new workers, to go on after step %d.", start.step)
+
+
+def _train(session: Session, start: Start, display: Display) -> None:
+    rewind(session.directory, start)
+    loop = _Loop(session, start, display)
+    with session.stop.handling_signals():
+        loop.run()
+    export_run(session, loop.recipe, start.order.total_steps(session.settings.run))
+
+
+class _Loop:
+    def __init__(self, session: Session, start: Start, display: Display) -> None:
+        self._session, self._start, self._display = session, start, display
+        self._run, self._stop, self._directory = session.settings.run, session.stop, session.directory
+        self._last_step = start.order.total_steps(self._run)
+        self.recipe = session.recipe(self._last_step)
+        if start.checkpoint is not None:
+            session.roles.load(start.checkpoint, whole=start.continues)
+            if start.continues:
+                self.recipe.restore(start.checkpoint.state.recipe)
+        self._saver = Saver(self._directory, session.roles.trained, self._run, start.step if start.is_own else 0)
+        self._step = start.step  # the last that finished
+        self._merit: float | None = None  # of its validation
+        self._before: list[Any] = []
+        self._after: list[Any] = []
+
+    def run(self) -> None:
+        self._display.begin(self._last_step)
+        try:
+            self._steps()
+        except KeyboardInterrupt:
+            if not self._stop.is_abandonable:
+                raise
+        except RunError:
+            with suppress(RunError):  # a worker may be gone, and it is the first error that explains
+                self._saver.finish()
+                if self._stop.is_abandonable:
+                    self._save_now()
+            raise
+        if self._stop.signal is not None:
+            self._save_now()
+            raise KeyboardInterrupt if self._stop.signal == signal.SIGINT else SystemExit(128 + self._stop.signal)
+        self._saver.finish()
+        if self._session.settings.algorithm.is_online:
+            self._display.before_and_after(self._before, self._after)
+
+    def _steps(self) -> None:
+        """The start's step is only validated, if it is due and was not. For a new run, that is step 0."""
+        metrics = self._directory.metrics_of(self._step)
+        if self._validates(self._step) and "timing_s/testing" not in metrics:
+            self._directory.drop_steps_after(self._step - 1, dumps=False)
+            self._finish_step(metrics)
+        longest_s = 0.0
+        while self._step < self._last_step and self._stop.signal is None:
+            if longest_s and self._stop.would_overrun(longest_s, self._saver.longest_s):
+                self._save_now()
+                raise OutOfTime(f"Step {self._step + 1} would overrun run.time_limit_s.")
+            began, step, metrics = time.monotonic(), self._step + 1, {}
+            with timed(metrics, "step"):
+                samples, step_metrics = self.recipe.step(step, self._start.order.rows_of(step))
+            self._step, self._merit = step, None
+            if self._run.dump_rollouts and samples:
+                self._directory.dump("rollouts", step, samples)
+            self._finish_step(metrics | step_metrics | {"training/epoch": self._start.order.epoch(step)})
+            longest_s = max(longest_s, time.monotonic() - began)
+            self._saver.finish(wait=False)
+            if self._saver.is_due(step, self._merit, step == self._last_step):
+                self._saver.begin(self._state())
+
+    def _validates(self, step: int) -> bool:
+        is_due = step in (0, self._last_step) or (self._run.val_every > 0 and step % self._run.val_every == 0)
+        return is_due and bool(self._session.inputs.val)
+
+    def _finish_step(self, metrics: Metrics) -> None:
+        """The step is recorded even if its validation is cut short."""
+        try:
+            if self._validates(self._step) and self._stop.signal is None:
+                self._after, found = self.recipe.validate()
+                self._before, metrics = self._before or self._after, metrics | found
+                self._merit = -found["val/loss"] if "val/loss" in found else found.get("val/score")
+                if self._run.dump_rollouts:
+                    self._directory.dump("validation", self._step, self._after)
+        finally:
+            if metrics:
+                self._directory.append_metrics(self._step, metrics)
+                self._display.step(self._step, metrics)
+
+    def _state(self) -> State:
+        session = self._session
+        return State(
+            step=self._step,
+            rows_done=self._start.order.rows_done(self._step),
+            recipe=self.recipe.state(),
+            merit=self._merit,
+            identity=self._start.identity,
+            settings=session.settings.model_dump(mode="json"),
+            adapter=session.inputs.adapter.config if session.inputs.adapter else None,
+            chat_template=session.inputs.tokenizer.chat_template,
+            compute_dtype=session.roles.actor.compute_dtype(),
+        )
+
+    def _save_now(self) -> None:
+        self._stop.is_abandonable = False
+        if self._step == 0:
+            return
+        log.info("Saving step %d.", self._step)
+        self._directory.stop_file.touch()  # the workers may still be sampling
+        self._saver.begin(self._state())
+        self._saver.finish()
+        if self._saver.saved_step < self._step:
+            raise RunError(f"The run stopped at step {self._step}, which could not be saved.")
+        log.info("To resume, run the same command with run.dir=%s", self._directory.path)

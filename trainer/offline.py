@@ -1,7 +1,7 @@
 """The step of the offline recipes, and their validation."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean, pstdev
@@ -34,7 +34,7 @@ class OfflineRecipe:
         self._algorithm, self._inputs, self._roles = settings.algorithm, inputs, roles
         self._has_pairs = settings.algorithm.loss in PAIR_LOSSES
         self._val_reference: dict[int, Tensor] = {}  # it never changes
-        self._results: list[Result] = []
+        self._results: list[Result] = []  # of the present weights
         self._actor = Learner(
             roles.actor,
             settings.actor,
@@ -46,7 +46,7 @@ class OfflineRecipe:
         )
 
     def step(self, step: int, rows: list[int]) -> tuple[list[Result], Metrics]:
-        batch = batch_of(_examples(self._inputs.train, rows))
+        batch, self._results = batch_of(_examples(self._inputs.train, rows)), []
         metrics: Metrics = {"train/tokens": int(batch.trained_T.sum())}
         metrics["perf/total_num_tokens"] = len(batch.prompt_ids) + len(batch.response_ids_T)
         if self._roles.reference is not None:
@@ -68,11 +68,19 @@ class OfflineRecipe:
             metrics |= {"val/loss": loss, "val/perplexity": math.exp(min(loss, 700))}
         return results, metrics
 
+    def state(self) -> dict[str, Any]:
+        has_scale = self._results and self._algorithm.objective == "reward_model"
+        scale = {"score_scale": list(self.score_scale())} if has_scale else {}
+        return {"skipped_in_a_row": {"actor": self._actor.skipped_in_a_row}} | scale
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._actor.skipped_in_a_row = state["skipped_in_a_row"]["actor"]
+
     def score_scale(self) -> ScoreScale:
-        """Of a reward model's scores in the latest validation, or else on some training rows."""
+        """Of a reward model's scores in validation, or without that on some training rows."""
         train = self._inputs.train
         rows = np.unique(np.linspace(0, len(train) - 1, _ROWS_FOR_A_SCALE).astype(int)).tolist()
-        results = self._results or list(self._judge(train, rows))
+        results = (self._results or self.validate()[0]) if self._inputs.val else list(self._judge(train, rows))
         scores = [result[side] for result in results for side in ("chosen", "rejected")]
         return ScoreScale(fmean(scores), pstdev(scores) if all(map(math.isfinite, scores)) else math.nan)
 

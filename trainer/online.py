@@ -1,9 +1,11 @@
 """The step of the online recipes, and their validation."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
+from typing import Any
 
 from torch import Tensor
 
@@ -91,6 +93,17 @@ class OnlineRecipe:
                 "Step %d: sampler and actor differ by %.2f in log-prob, more than rounding explains.", step, difference
             )
         return samples, metrics
+
+    def state(self) -> dict[str, Any]:
+        """Sampling needs none: its seeds follow from the step."""
+        skipped = {learner.role.name: learner.skipped_in_a_row for learner in (self._actor, self._critic) if learner}
+        return {"skipped_in_a_row": skipped, "kl_coef": self._kl_coef}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for learner in filter(None, (self._actor, self._critic)):
+            learner.skipped_in_a_row = state["skipped_in_a_row"][learner.role.name]
+        if self._settings.algorithm.kl_target is not None:  # a fixed one is a setting, which may have changed
+            self._kl_coef = state["kl_coef"] or self._kl_coef
 
     def _note_if_empty(self, batch: Batch, step: int) -> None:
         """With `reward.on_error=skip`, a grader that is down would otherwise use up the whole run."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from framework.rewards.classifier import ScoreScale
 from framework.settings import Settings
+from trainer.checkpoints import Checkpoint
 from trainer.inputs import Inputs
 from workers.pool import Pool, broadcast
 from workers.roles import ModelRole, RolloutRole, StartingAdapter
@@ -21,6 +22,7 @@ class Roles:
     reward: ModelRole | None = None
 
     def __init__(self, pools: Mapping[str, Pool], settings: Settings, inputs: Inputs, *, trains: bool = True) -> None:
+        self._samples = "rollout" in pools
         for role, pool in pools.items():  # before any model loads, which may take minutes
             broadcast(pool, Worker.require_model, inputs.source_of(role))
             broadcast(pool, Worker.seed, settings.run.seed)
@@ -50,6 +52,17 @@ class Roles:
             self.rollout = RolloutRole(pools["rollout"], policy, None if gib == "auto" else max(int(gib * 2**30), 1))
             if settings.model.lora.path is not None:
                 self.rollout.load_weights(self.actor)
+
+    @property
+    def trained(self) -> list[ModelRole]:
+        return [role for role in (self.actor, self.critic) if role is not None]
+
+    def load(self, checkpoint: Checkpoint, *, whole: bool) -> None:
+        """All that was trained, or only the actor's weights."""
+        for role in self.trained if whole else [self.actor]:
+            role.load(checkpoint.path / role.name, with_optimizer=whole)
+        if self._samples:
+            self.rollout.load_weights(self.actor)
 
 
 def _critic_spec(policy: ModelSpec, settings: Settings, inputs: Inputs) -> ModelSpec:

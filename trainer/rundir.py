@@ -1,13 +1,18 @@
 """The run directory: everything that a run stores."""
 
+import errno
+import fcntl
 import json
+import logging
 import math
+import os
 import platform
 import shutil
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +25,11 @@ from framework.versions import versions
 from trainer.experience import Sample
 from workers.placement import Plan
 
-_RESULTS = ("metrics.jsonl", "model", "adapter", "rollouts", "validation")
+log = logging.getLogger("windlass")
+
+_RESULTS = ("metrics.jsonl", "model", "adapter", "rollouts", "validation", "checkpoints")
+IDENTITY_FILE = "identity.json"
+_EXPORT_FILE = "exported_step"
 
 
 def require_lasting(path: Path) -> None:
@@ -33,7 +42,7 @@ def require_lasting(path: Path) -> None:
 
 class RunDirectory:
     def __init__(self, name: str | None) -> None:
-        """A named directory may exist, as long as nothing in it would be overwritten."""
+        """It is this process's alone until it is closed, or the process ends in any way."""
         require_lasting(Path(name or "outputs").expanduser().absolute())
         try:
             if name is None:
@@ -42,16 +51,40 @@ class RunDirectory:
                 shutil.copymode("outputs", name)
             self.path = Path(name).expanduser().absolute()
             self.path.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path).close()
+            self._lock = (self.path / ".lock").open("a")
         except OSError as error:
             raise InputError(f"run.dir={name}: cannot write there. {brief(error)}") from None
+        self._name, self._metrics = name, self.path / "metrics.jsonl"
+        self.stop_file = self.path / f".stop-{uuid.uuid4().hex}"  # once it exists, the workers give up sampling
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                self._lock.close()
+                raise InputError(f"run.dir={name} is in use by a run that is still going.") from None
+            log.warning("run.dir has no file locks, so nothing keeps a second run out of it. %s", brief(error))
+
+    def close(self) -> None:
+        self.stop_file.unlink(missing_ok=True)
+        self._lock.close()
+
+    def has_results(self) -> bool:
+        return bool(self._taken())
+
+    def require_unused(self) -> None:
+        if taken := self._taken():
+            raise InputError(
+                f"run.dir={self._name} already holds {taken[0]}, which would be lost. Name another directory."
+            )
+
+    def _taken(self) -> list[str]:
         # A run that failed to start leaves only its settings, and the corrected command may replace those.
         is_ours = (self.path / "environment.yaml").exists()
-        for taken in (*_RESULTS, *(() if is_ours else ("config.yaml",))):
-            if (self.path / taken).exists():
-                raise InputError(f"run.dir={name} already holds {taken}, which would be lost. Name another directory.")
+        return [name for name in (*_RESULTS, *(() if is_ours else ("config.yaml",))) if (self.path / name).exists()]
 
-    def write_settings(self, settings: Settings, plan: Plan, device_models: Sequence[str]) -> None:
+    def write_settings(
+        self, settings: Settings, plan: Plan, device_models: Sequence[str], identity: dict[str, Any] | None
+    ) -> None:
         hardware = {
             "device": plan.device.name,
             "device_models": list(device_models),
@@ -67,11 +100,37 @@ class RunDirectory:
         }
         environment = {"packages": versions(), "hardware": hardware}
         for name, tree in (("environment.yaml", environment), ("config.yaml", settings.model_dump(mode="json"))):
-            (self.path / name).write_text(yaml.safe_dump(tree, sort_keys=False, allow_unicode=True), encoding="utf-8")
+            write_atomically(self.path / name, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+        if identity is None:
+            (self.path / IDENTITY_FILE).unlink(missing_ok=True)  # of a run that failed to start
+        else:
+            write_atomically(self.path / IDENTITY_FILE, json.dumps(identity, indent=1))
 
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step} | finite(dict(sorted(metrics.items())))) + "\n")
+
+    def sync_metrics(self) -> None:
+        with self._metrics.open("a") as file:
+            os.fsync(file.fileno())
+
+    def metrics_of(self, step: int) -> dict[str, float]:
+        found = next((line for line in self._metric_lines() if line["step"] == step), {})
+        return {name: math.nan if value is None else value for name, value in found.items() if name != "step"}
+
+    def drop_steps_after(self, step: int, *, dumps: bool = True) -> None:
+        if self._metrics.exists():
+            kept = (line for line in self._metric_lines() if line["step"] <= step)
+            write_atomically(self._metrics, "".join(json.dumps(line) + "\n" for line in kept))
+        for folder in ("rollouts", "validation") if dumps else ():
+            for file in (self.path / folder).glob("step_*.jsonl"):
+                if (number := file.stem.removeprefix("step_")).isdigit() and int(number) > step:
+                    file.unlink()
+
+    def _metric_lines(self) -> Iterator[dict[str, Any]]:
+        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
+            with suppress(ValueError):  # a kill or a full disk may have cut the last one short
+                yield json.loads(line)
 
     def dump(self, folder: str, step: int, results: Sequence[Sample | Mapping[str, Any]]) -> Path:
         (self.path / folder).mkdir(exist_ok=True)
@@ -81,13 +140,29 @@ class RunDirectory:
                 file.write(json.dumps(finite(_record(result) if isinstance(result, Sample) else result)) + "\n")
         return path
 
-    @contextmanager
-    def whole_folder(self, name: str) -> Iterator[Path]:
-        """A folder to fill, which gets this name only once it is whole."""
-        partial = self.path / f"{name}.partial"
-        partial.mkdir(exist_ok=True)
-        yield partial
-        partial.rename(self.path / name)
+    def exported_step(self) -> int | None:
+        """That of `model/`."""
+        file = self.path / _EXPORT_FILE
+        return int(file.read_text()) if file.exists() and (self.path / "model").exists() else None
+
+    def make_room_for_export(self, step: int) -> None:
+        """What a shorter run exported stays, under a name with its step."""
+        earlier = self.exported_step()
+        for name in ("adapter", "model"):
+            if (self.path / name).exists():
+                target = self.path / f"{name}_step_{earlier}"
+                is_free = earlier is not None and not target.exists()
+                (self.path / name).rename(target if is_free else self.path / f"{name}_{uuid.uuid4().hex[:8]}")
+        write_atomically(self.path / _EXPORT_FILE, str(step))
+
+
+def write_atomically(file: Path, text: str) -> None:
+    partial = file.with_name(f".{file.name}.partial")
+    with partial.open("w", encoding="utf-8") as stream:
+        stream.write(text)
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.replace(file)
 
 
 def finite(record: Mapping[str, Any]) -> dict[str, Any]:

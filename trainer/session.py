@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from framework.rewards.processes import RewardFunction
-from framework.schedules import RowOrder
 from framework.settings import Settings
 from framework.sources import quiet_transformers
 from trainer.experience import Experience
@@ -15,9 +15,11 @@ from trainer.offline import OfflineRecipe
 from trainer.online import OnlineRecipe, OnlineValidation
 from trainer.roles import Roles
 from trainer.rundir import RunDirectory
+from trainer.stopping import Stop
 from workers.launch import check_request, open_site
-from workers.pool import Pool, Site
+from workers.pool import broadcast
 from workers.visibility import require_shared
+from workers.worker import Worker
 
 log = logging.getLogger("windlass")
 
@@ -29,6 +31,7 @@ class Session:
     directory: RunDirectory
     roles: Roles
     reward_function: RewardFunction | None
+    stop: Stop = field(default_factory=Stop)
 
     def recipe(self, total_steps: int) -> OnlineRecipe | OfflineRecipe:
         if self.settings.algorithm.is_online:
@@ -41,44 +44,56 @@ class Session:
         return OfflineRecipe(self.settings, self.inputs, self.roles, 0)
 
     def _experience(self) -> Experience:
-        return Experience(self.roles, self.inputs, self.reward_function, self.settings.run.seed)
+        return Experience(self.roles, self.inputs, self.reward_function, self.settings.run.seed, self.stop)
 
 
-def row_order(settings: Settings, inputs: Inputs) -> RowOrder:
-    return RowOrder(len(inputs.train), settings.data.rows_per_step, settings.data.shuffle, settings.run.seed)
+@dataclass(frozen=True)
+class Prepared:
+    """A session before its workers start."""
+
+    settings: Settings
+    inputs: Inputs
+    directory: RunDirectory
+    reward_function: RewardFunction | None
+    trains: bool
+
+    @contextmanager
+    def with_workers(
+        self, stop: Stop, identity: dict[str, Any] | None = None, *, is_restart: bool = False
+    ) -> Iterator[Session]:
+        settings, directory = self.settings, self.directory
+        with open_site(settings.cluster, _role_names(settings, self.trains)) as site:
+            plan = site.plan(may_shrink=is_restart)
+            log.info("Starting %s.", plan)
+            pools = site.start(plan)
+            seated = [entry for pool in pools.values() for entry in pool.seated]
+            for note in dict.fromkeys(note for entry in seated for note in entry.notes):
+                log.info("%s", note)
+            require_shared(pools.values(), directory.path)
+            directory.stop_file.unlink(missing_ok=True)
+            for pool in pools.values():
+                broadcast(pool, Worker.watch, directory.stop_file)
+            directory.write_settings(settings, plan, sorted({entry.device_model for entry in seated}), identity)
+            by_role = {role: pools[shape.name] for shape in plan.pools for role in shape.roles}
+            roles = Roles(by_role, settings, self.inputs, trains=self.trains)
+            yield Session(settings, self.inputs, directory, roles, self.reward_function, stop)
+
+
+def _role_names(settings: Settings, trains: bool) -> list[str]:
+    return settings.roles if trains else settings.roles_to_evaluate
 
 
 @contextmanager
-def open_session(settings: Settings, *, trains: bool) -> Iterator[Session]:
+def prepared_session(settings: Settings, *, trains: bool) -> Iterator[Prepared]:
     quiet_transformers()
-    names = settings.roles if trains else settings.roles_to_evaluate
     for key in sorted(settings.cluster.cache_choices.keys() - {"cluster.optimize_device_cache"}):
         log.warning("%s is deprecated. Use cluster.optimize_device_cache.", key)
-    check_request(settings.cluster, names)
+    check_request(settings.cluster, _role_names(settings, trains))
     with ExitStack() as stack:
         reward_function = None
         if settings.reward.function is not None:
             reward_function = stack.enter_context(closing(RewardFunction(settings.reward.function, settings.reward)))
         inputs = read_inputs(settings, trains=trains)
-        directory = RunDirectory(settings.run.dir)
-        if trains:
-            steps = row_order(settings, inputs).total_steps(settings.run)
-            log.info("%d training and %d validation rows, %d steps.", len(inputs.train), len(inputs.val), steps)
-        else:
-            log.info("%d validation rows.", len(inputs.val))
+        directory = stack.enter_context(closing(RunDirectory(settings.run.dir)))
         log.info("Run directory: %s", directory.path)
-        pools = _start_pools(stack.enter_context(open_site(settings.cluster, names)), settings, directory)
-        yield Session(settings, inputs, directory, Roles(pools, settings, inputs, trains=trains), reward_function)
-
-
-def _start_pools(site: Site, settings: Settings, directory: RunDirectory) -> dict[str, Pool]:
-    """For each role, its pool."""
-    plan = site.plan()
-    log.info("Starting %s.", plan)
-    pools = site.start(plan)
-    seated = [entry for pool in pools.values() for entry in pool.seated]
-    for note in dict.fromkeys(note for entry in seated for note in entry.notes):
-        log.info("%s", note)
-    require_shared(pools.values(), directory.path)
-    directory.write_settings(settings, plan, sorted({entry.device_model for entry in seated}))
-    return {role: pools[shape.name] for shape in plan.pools for role in shape.roles}
+        yield Prepared(settings, inputs, directory, reward_function, trains)

@@ -61,6 +61,8 @@ class DataReader:
         data, found = self._settings.data, {}
         for key, files in self.files.items():
             found[key] = self._encode(files, readers)
+            for columns, count in files.tally.layouts.items():
+                log.info("%s: %d row(s) in %d file(s), read from %s", key, count["rows"], len(files.names), columns)
             for line in files.tally.lines():
                 log.warning("%s", line)
             if not any(found[key]):
@@ -129,6 +131,8 @@ class DataReader:
     def _offline_limit(self, readers: Readers) -> Limit:
         contexts = [(source.context_tokens(), source) for source in (readers.policy, *readers.others)]
         limits = [Limit(tokens, f"the context of {source}") for tokens, source in contexts if tokens]
+        if readers.policy.is_classifier() and not self._trains:
+            limits.append(Limit(readers.chat.tokenizer.model_max_length, f"the limit of {readers.policy}"))
         return min([Limit(self._settings.data.max_tokens, "data.max_tokens"), *limits])
 
 

@@ -44,7 +44,7 @@ class InlineSite:
     def nodes(self) -> list[Node]:
         return list(self._plan.nodes)
 
-    def plan(self) -> Plan:
+    def plan(self, may_shrink: bool = False) -> Plan:
         return self._plan
 
     def start(self, plan: Plan) -> dict[str, Pool]:

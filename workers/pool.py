@@ -30,8 +30,8 @@ class Pool(Protocol):
 class Site(Protocol):
     def nodes(self) -> list[Node]: ...
 
-    def plan(self) -> Plan:
-        """Waits, for a bounded time, until there are nodes enough."""
+    def plan(self, may_shrink: bool = False) -> Plan:
+        """Waits, for a bounded time, until there are nodes enough. Then it may settle for `cluster.min_nodes`."""
 
     def start(self, plan: Plan) -> dict[str, Pool]:
         """The pools by name. They last as long as the site."""

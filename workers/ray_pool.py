@@ -1,7 +1,6 @@
 """A pool as Ray actors in a placement group, one per device."""
 
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,12 +14,9 @@ from framework.errors import InputError, RunError, brief
 from framework.settings import ClusterSettings
 from workers.host import Host, Seated
 from workers.placement import Plan
+from workers.ray_calls import Caller, Late, Target, start_heartbeat
 
 T = TypeVar("T")
-
-
-class _Late(RunError):
-    pass
 
 
 def process_environment(devices: Iterable[Device]) -> dict[str, str]:
@@ -33,6 +29,7 @@ def process_environment(devices: Iterable[Device]) -> dict[str, str]:
 class _RayHost(Host):
     def take_assigned_device(self, resource: str | None, is_private: bool) -> Seated:
         """A private Ray knows nothing of other runs on its machine, so its choice of device is not used."""
+        start_heartbeat(self._cluster.heartbeat_timeout_s)
         assigned = None if is_private else ray.get_runtime_context().get_accelerator_ids().get(resource or "")
         network = loopback_environment() if is_private else interface_environment(ray.util.get_node_ip_address())
         return self.take_device({**self._seat.device.environment, **network}, assigned[0] if assigned else None)
@@ -42,6 +39,7 @@ class RayPool:
     def __init__(self, plan: Plan, group: Any, seats: Sequence[Seat], cluster: ClusterSettings) -> None:
         self.device, self.size, self.resource = plan.device, len(seats), plan.resource
         self.seated: list[Seated] = []
+        self._caller = Caller(cluster.heartbeat_timeout_s)
         node_ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
         nodes = {entry["NodeID"]: entry for entry in ray.nodes()}
         self.nodes = [nodes[node_ids[seat.rank // seat.ranks_per_node]] for seat in seats]
@@ -61,20 +59,20 @@ class RayPool:
         self, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]], timeout_s: float | None = None
     ) -> list[T]:
         calls = [host.run.remote(method, *own) for host, own in zip(self.hosts, arguments, strict=True)]
-        return _results(self.named(calls), timeout_s)
+        return self._caller.results(self.named(calls), timeout_s)
 
     def relay(self, call: tuple[Any, ...], target: "RayPool", method: Callable[..., None]) -> None:
         """Through Ray's object store, not the driver. If rank 0 fails, so do the calls that wait for its result."""
         sent = [host.run.remote(*call) for host in self.hosts]
         others = self.named(sent)
         del others[sent[0]]
-        _results(others | target.named([host.run.remote(method, sent[0]) for host in target.hosts]), None)
+        self._caller.results(others | target.named([host.run.remote(method, sent[0]) for host in target.hosts]), None)
 
-    def named(self, calls: Sequence[Any]) -> dict[Any, str]:
+    def named(self, calls: Sequence[Any]) -> dict[Any, Target]:
         """One call per rank, each with how a message names its worker."""
         return {
-            call: f"rank {rank} on {node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
-            for rank, (call, node) in enumerate(zip(calls, self.nodes, strict=True))
+            call: Target(host, f"rank {rank} on {node['NodeManagerHostname']} ({node['NodeManagerAddress']})")
+            for rank, (call, host, node) in enumerate(zip(calls, self.hosts, self.nodes, strict=True))
         }
 
 
@@ -82,13 +80,13 @@ def start_pools(pools: Mapping[str, RayPool], timeout_s: float, private_folder: 
     """Take all pools through the stages of the start together, each stage within the time limit."""
 
     def stage(goal: str, advice: str, call: Callable[[str, Any], Any]) -> list[Any]:
-        calls: dict[Any, str] = {}
+        calls: dict[Any, Target] = {}
         for name, pool in pools.items():
             named = pool.named([call(name, host) for host in pool.hosts])
-            calls |= {started: f"{name} {worker}" for started, worker in named.items()}
+            calls |= {started: Target(host, f"{name} {worker}") for started, (host, worker) in named.items()}
         try:
-            return _results(calls, timeout_s)
-        except _Late as error:
+            return Caller(None).results(calls, timeout_s)
+        except Late as error:
             raise InputError(f"Asked {len(calls)} worker(s) to {goal}. {error} {advice}") from None
         except ray.exceptions.RayTaskError as error:
             raise RunError(f"A worker failed to {goal}. {brief(error.cause)} {advice}") from None
@@ -130,23 +128,3 @@ def _require_distinct_devices(pools: Sequence[RayPool]) -> None:
             f"Ray's ids for {pools[0].resource} do not fit {pools[0].device.visibility_variable}, so two workers got "
             "one device. Start the nodes with scripts/start_node.py."
         )
-
-
-def _results(calls: Mapping[Any, str], timeout_s: float | None) -> list[Any]:
-    results: dict[Any, Any] = {}
-    pending = list(calls)
-    deadline = None if timeout_s is None else time.monotonic() + timeout_s
-    while pending:  # in order of arrival: after one rank fails, the others may wait for it for ever
-        ready, pending = ray.wait(pending, timeout=deadline and max(deadline - time.monotonic(), 0))
-        if not ready:
-            late = "; ".join(calls[call] for call in pending[:8]) + (" ..." if len(pending) > 8 else "")
-            raise _Late(f"{len(results)} of {len(calls)} answered within {timeout_s:g} s. Missing: {late}.")
-        try:
-            results[ready[0]] = ray.get(ready[0])
-        except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, InputError | RunError):
-                raise error.cause from None
-            raise
-        except ray.exceptions.RayError as error:
-            raise RunError(f"The worker of {calls[ready[0]]} was lost. {brief(error)}") from None
-    return [results[call] for call in calls]

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,7 @@ class RaySite:
             )
         return sorted((self._surveyed[node_id] for node_id in alive), key=lambda node: (node.hostname, node.address))
 
-    def plan(self) -> Plan:
+    def plan(self, may_shrink: bool = False) -> Plan:
         if self._local:
             return self._local[0]
         timeout_s = self._cluster.start_timeout_s
@@ -65,11 +66,20 @@ class RaySite:
                 return plan_on(self.nodes(), self._cluster, self._roles)
             except TooSmall as error:
                 if time.monotonic() > deadline:
+                    if may_shrink and (plan := self._smaller_plan()):
+                        return plan
                     raise InputError(f"{error}\nNo more came within cluster.start_timeout_s={timeout_s:g}.") from None
                 if not has_said:
                     log.info("%s\nWaiting up to %g s for more nodes.", error, timeout_s)
                 has_said = True
                 time.sleep(1)
+
+    def _smaller_plan(self) -> Plan | None:
+        cluster = self._cluster
+        for nodes in range(cluster.nodes - 1, (cluster.min_nodes or cluster.nodes) - 1, -1):
+            with suppress(TooSmall):
+                return plan_on(self.nodes(), cluster.model_copy(update={"nodes": nodes}), self._roles)
+        return None
 
     def start(self, plan: Plan) -> dict[str, Pool]:
         # The widest first, or a narrow pool might take a place on the only node that the wide one fits.

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from torch import Tensor
 
+from engine.export import Destination
 from engine.fsdp import LossFunction
 from engine.registry import find_engine
 from framework.batch import Batch
+from framework.checksums import Checksum
 from framework.packing import balance, split_for_ranks
 from framework.sampling import Completion, Request, SamplingParams
 from workers.pool import Pool, broadcast
@@ -53,9 +55,31 @@ class ModelRole:
             metrics.update(result.terms | {name: total / tokens for name, total in result.token_sums.items()})
         return Update(results[0].grad_norm, dict(metrics))
 
-    def export(self, folder: Path, adapter_folder: Path | None = None, *, as_fp32: bool) -> None:
+    def export(self, destination: Destination) -> None:
         spec = replace(self.spec, adapter=None)  # the workers have its weights already
-        broadcast(self.pool, Worker.export, self.name, spec, folder, adapter_folder, as_fp32)
+        broadcast(self.pool, Worker.export, self.name, spec, destination)
+
+    def compute_dtype(self) -> str:
+        return broadcast(self.pool, Worker.compute_dtype, self.name)[0]
+
+    def begin_save(self, folder: Path) -> None:
+        broadcast(self.pool, Worker.begin_save, self.name, folder)
+
+    def is_saved(self) -> bool:
+        """Or has failed to be."""
+        return None not in broadcast(self.pool, Worker.saved_files, self.name, False)
+
+    def saved_files(self) -> dict[str, Checksum] | str:
+        """Waits for the save to end. If it failed, returns why."""
+        files: dict[str, Checksum] = {}
+        for outcome in broadcast(self.pool, Worker.saved_files, self.name, True):
+            if isinstance(outcome, str):
+                return outcome
+            files |= outcome or {}
+        return files
+
+    def load(self, folder: Path, *, with_optimizer: bool) -> None:
+        broadcast(self.pool, Worker.load, self.name, folder, with_optimizer)
 
 
 @dataclass(frozen=True)

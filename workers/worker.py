@@ -1,7 +1,8 @@
 """What runs in a pool's process: this rank's part of every role that lives there."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from engine.checkpoint import Shards
+from engine.export import Destination, write_model
 from engine.fsdp import FsdpEngine, LossFunction, UpdateResult
 from engine.networks import Classifier, Network, Policy, Scorer, Value
 from engine.pretrained import Pretrained
@@ -17,10 +20,18 @@ from engine.sampler.native import NativeSampler
 from engine.world import World
 from framework.adapters import AdapterSpec
 from framework.batch import Batch
+from framework.checksums import Checksum
+from framework.errors import RunError
 from framework.rewards.classifier import ScoreScale
 from framework.sampling import Completion, Request, SamplingParams
 from framework.settings import TrainingSettings
 from framework.sources import ModelSource, quiet_transformers
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+class _Abandoned(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,8 @@ class Worker:
         quiet_transformers()
         self.world, self._frees_cache = world, frees_cache
         self.engines: dict[str, FsdpEngine] = {}
+        self._shards: dict[str, Shards] = {}
+        self._stop_file: Path | None = None
 
     def seed(self, seed: int) -> None:
         self.world.device.seed(seed)
@@ -62,6 +75,7 @@ class Worker:
         dtype = self.world.compute_dtype(spec.dtype)
         options = (spec.budget_tokens, spec.training, spec.fast_path, spec.adapter)
         self.engines[role] = engine(self.world, _pretrained(spec), networks[spec.head], dtype, *options)
+        self._shards.pop(role, None)
         return _summary(dtype, spec.fast_path, self.engines[role].notes)
 
     def build_sampler(self, spec: ModelSpec, cache_bytes: int | None) -> str:
@@ -85,8 +99,22 @@ class Worker:
             return self.engines[role].update(batch, loss, lr)
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
-        with self._phase():
+        """Gives up, and returns nothing, once the stop file exists: a save may be waiting behind this call."""
+        looked_at = time.monotonic()
+
+        def look(*_: object) -> None:
+            nonlocal looked_at
+            if self._stop_file is not None and time.monotonic() - looked_at > _SECONDS_BETWEEN_LOOKS:
+                looked_at = time.monotonic()
+                if self._stop_file.exists():
+                    raise _Abandoned
+
+        with suppress(_Abandoned), self._phase(), self.sampler.model.register_forward_pre_hook(look):
             return self.sampler.generate(requests, params)
+        return []
+
+    def watch(self, stop_file: Path) -> None:
+        self._stop_file = stop_file
 
     def load_sampler_from(self, role: str) -> None:
         with self._phase():
@@ -104,22 +132,35 @@ class Worker:
     def load_sampler(self, weights: list[tuple[str, Tensor]]) -> None:
         self.sampler.load_weights(weights)
 
-    def export(self, role: str, spec: ModelSpec, folder: Path, adapter_folder: Path | None, as_fp32: bool) -> None:
+    def export(self, role: str, spec: ModelSpec, destination: Destination) -> None:
         engine = self.engines[role]
-        weights, adapter = engine.trained_weights(), engine.network.adapter
-        if self.world.rank != 0:
+        weights = engine.trained_weights()
+        if self.world.rank == 0:
+            write_model(_pretrained(spec), weights, engine.network.adapter, engine.dtype, destination)
+        else:
             for _ in weights:  # take part in each gather
                 pass
-            return
-        pretrained = _pretrained(spec)
-        if adapter is None or adapter_folder is None:
-            pretrained.save_with(weights, folder, engine.dtype, as_fp32=as_fp32)
-            return
-        trained = {name: weight.cpu() for name, weight in weights}
-        adapter.save(trained, adapter_folder, spec.source.name if spec.source.revision else str(spec.source.folder))
-        bases = ((name, trained.get(name, base.detach())) for name, base in pretrained.stored.named_parameters())
-        merged = ((name, adapter.merged(name, base, trained.__getitem__)) for name, base in bases)
-        pretrained.save_with(merged, folder, torch.float32, as_fp32=as_fp32)  # the run never rounded these sums
+
+    def compute_dtype(self, role: str) -> str:
+        return str(self.engines[role].dtype).removeprefix("torch.")
+
+    def begin_save(self, role: str, folder: Path) -> None:
+        self._shards_of(role).begin_save(folder)
+
+    def saved_files(self, role: str, wait: bool) -> dict[str, Checksum] | str | None:
+        """Or why the save failed, or None if it goes on."""
+        try:
+            return self._shards[role].saved_files(wait)
+        except RunError as error:
+            return str(error)
+
+    def load(self, role: str, folder: Path, with_optimizer: bool) -> None:
+        self._shards_of(role).load(folder, with_optimizer)
+
+    def _shards_of(self, role: str) -> Shards:
+        if role not in self._shards:
+            self._shards[role] = Shards(self.engines[role], self.world)
+        return self._shards[role]
 
     @contextmanager
     def _phase(self) -> Iterator[None]:

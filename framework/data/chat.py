@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from framework.data.messages import Message, Messages
+from framework.data.messages import Message, Messages, as_text
 from framework.data.rows import Row
 from framework.data.tally import Tally
 from framework.errors import InputError, brief
@@ -52,6 +52,7 @@ class Turn(NamedTuple):
     start: int
     end: int
     limit: int
+    closed: int  # after the text with which the template ends a turn, for when that is no token of its own
 
 
 class Chat:
@@ -94,9 +95,10 @@ class Chat:
 
     def render(self, row: Row, messages: Messages, *, as_prompt: bool = False) -> str:
         try:
-            return self._apply(messages, row.tools if row.tools and self._writes_tools else None, as_prompt)
+            text = self._apply(messages, row.tools if row.tools and self._writes_tools else None, as_prompt)
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"{row.place}: the chat template failed. {brief(error)}") from None
+        return as_text(text, "the conversation", row.place)
 
     def locate(self, row: Row, messages: Messages, index: int, text: str, *, as_prompt: bool = False) -> range:
         """The stretch of `text`, the rendered messages, that changes with what one of them says."""
@@ -133,14 +135,20 @@ class Chat:
                 asked = common_start(self.render(row, messages[:index], as_prompt=True), text)
                 start = min(start, asked) if asked >= places[index - 1].stop else start
             following = (place.start for place in places[index + 1 :] if place.start >= end)
-            turns.append(Turn(start, end, next(following, len(text))))
+            limit = next(following, len(text))
+            closing = text.find(self._closing, end, limit)
+            turns.append(Turn(start, end, limit, end if closing < 0 else closing + len(self._closing)))
         return text, turns
 
     def end_ids(self, declared: frozenset[int]) -> frozenset[int]:
         """The model's own, and the special token that ends a turn: a base model's files may not know it as an end."""
-        text = self._try([_USER, {"role": "assistant", "content": _WORD}]) if self.has_template else ""
-        after = self.tokenizer.encode(text.partition(_WORD)[2].strip(), add_special_tokens=False)
+        after = self.tokenizer.encode(self._closing, add_special_tokens=False)
         return declared if declared & set(after) else declared | (self.special_ids & set(after[:1]))
+
+    @cached_property
+    def _closing(self) -> str:
+        text = self._try([_USER, {"role": "assistant", "content": _WORD}]) if self.has_template else ""
+        return text.partition(_WORD)[2].strip()
 
     @cached_property
     def special_ids(self) -> set[int]:

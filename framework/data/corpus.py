@@ -119,7 +119,7 @@ def _key(files: Files, tokenizer: Any, max_tokens: int, held_out_share: float) -
     else:
         rules = [type(tokenizer).__name__, tokenizer.get_vocab(), str(tokenizer.init_kwargs)]
     data = files.settings
-    parts = [_VERSION, files.digest(), rules, start_ids(tokenizer), tokenizer.eos_token_id]
+    parts = [_VERSION, files.digest, rules, start_ids(tokenizer), tokenizer.eos_token_id]
     parts += [tokenizer.split_special_tokens, max_tokens, held_out_share, data.columns.text, data.text_documents]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 

@@ -78,8 +78,12 @@ class Files:
         """How far `records` has come, as if all files had one size."""
         return (self._index + self._share_of_file()) / len(self.names)
 
+    @cached_property
     def digest(self) -> str:
-        """Changes with the content of the files and of the transform's file, and not with their places."""
+        """Changes with the content of the files and of the transform's file, and not with their places.
+
+        Checkpoints store it, so the way that it is made must not change.
+        """
         parts: list[Any] = [self.settings.transform and self.settings.transform.rpartition(":")[2]]
         for name in [*self.names, *([str(self._transform.file)] if self._transform else [])]:
             if _is_file(name):
@@ -110,9 +114,12 @@ class Files:
 
     def _in_folder(self, folder: str) -> list[str]:
         files = sorted(file for file in glob.glob(f"{glob.escape(folder)}/**", recursive=True) if Path(file).is_file())
-        if others := [file for file in files if not _format(file)]:
+        kinds = {_format(file) for file in files} - {None}
+        if len(kinds) > 1 and not self.are_documents:
+            kinds -= {"text"}  # a README beside the data
+        if others := [file for file in files if _format(file) not in kinds]:
             self.tally.notes.append(f"{len(others)} file(s) with other endings are left out, such as {others[0]}.")
-        return [file for file in files if _format(file)]
+        return [file for file in files if _format(file) in kinds]
 
     @contextmanager
     def _open(self, name: str) -> Iterator[Rows]:
@@ -141,8 +148,8 @@ class Files:
         text = Text(name, raw, self._limit, self.tally)
         if kind == "json":
             return json_rows(text)
-        if kind == "table":  # a transform's columns may have any names
-            return table_rows(text, () if self._transform else self.known_columns, self.tally)
+        if kind == "table":
+            return table_rows(text, self.known_columns, self.tally)
         if self.are_documents and self.settings.text_documents == "file":
             return self._document(text)
         return ((number, {"text": line.rstrip()}) for number, line in enumerate(text.lines(), 1) if line.strip())

@@ -15,7 +15,9 @@ USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLES = {role: role for role in USUAL_ROLES}
 _ROLES |= {"human": "user", "function": "tool", "observation": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_MESSAGES_AS_TEXT = re.compile(
+    r"""(?s)\s*\[\s*\{(?=.*?["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt)["']).*\]\s*"""
+)
 
 
 def is_missing(value: Any) -> bool:
@@ -35,9 +37,9 @@ def as_text(value: Any, what: str, place: str) -> str:
     return text
 
 
-def text_or_messages(value: Any, what: str, place: str) -> str | Messages:
-    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):  # as a table holds them
-        value = _parsed(value, what, place)
+def text_or_messages(value: Any, what: str, place: str, *, may_parse: bool = True) -> str | Messages:
+    if may_parse and isinstance(value, str) and _MESSAGES_AS_TEXT.fullmatch(value):  # as a table holds them
+        value = parsed(value, what, place)
     if isinstance(value, dict):
         value = [value]
     if not isinstance(value, list):
@@ -46,7 +48,7 @@ def text_or_messages(value: Any, what: str, place: str) -> str | Messages:
 
 
 def as_tools(value: Any, place: str) -> list[Message] | None:
-    tools = _parsed(value, "the list of tools", place) if isinstance(value, str) and value.strip() else value
+    tools = parsed(value, "the list of tools", place) if isinstance(value, str) and value.strip() else value
     if not tools:
         return None
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
@@ -54,9 +56,9 @@ def as_tools(value: Any, place: str) -> list[Message] | None:
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
-def _parsed(text: str, what: str, place: str) -> Any:
-    """JSON, or the Python literal that pandas writes for a list."""
-    for parse in (json.loads, ast.literal_eval):
+def parsed(text: str, what: str, place: str) -> Any:
+    """JSON, or the Python literal that pandas writes for a list or an array."""
+    for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
         try:
             return parse(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -77,7 +79,7 @@ def _message(given: Any, what: str, place: str) -> Message:
     if speaker.strip().lower() == "function_call":
         content, calls = None, content
     if isinstance(calls, str):
-        calls = _parsed(calls, f"the tool call in {what}", place)
+        calls = parsed(calls, f"the tool call in {what}", place)
     if calls:
         message["tool_calls"] = [_call(call, what, place) for call in (calls if isinstance(calls, list) else [calls])]
     return {
@@ -101,6 +103,6 @@ def _call(call: Any, what: str, place: str) -> Message:
         raise InputError(f"{place}: a tool call in {what} has no name.")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):  # OpenAI's files hold JSON text, which a template would quote once more
-        arguments = _parsed(arguments, f"a tool call's arguments in {what}", place)
+        arguments = parsed(arguments, f"a tool call's arguments in {what}", place)
     outer = {key: value for key, value in call.items() if key not in ("name", "arguments")}
     return {"type": "function"} | outer | {"function": {"name": function["name"], "arguments": arguments}}

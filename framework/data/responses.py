@@ -62,7 +62,7 @@ class ResponseEncoder:
         else:
             start = self.chat.plain(row)
             wholes = [f"{start}{response}" for response in row.responses]
-            texts = [(text, [Turn(len(start), len(text), len(text))]) for text in wholes]
+            texts = [(text, [Turn(len(start), len(text), len(text), len(text))]) for text in wholes]
         if not all(turns for _, turns in texts):
             tally.drop("a response has no assistant's turn to train", row.place)
             return []
@@ -83,7 +83,7 @@ class ResponseEncoder:
                 ids, trained, closer = [*ids, self._end_id(row)], [*trained, False], len(ids)
             elif closer is None and after in nearby and ids[after] in self.chat.special_ids:
                 closer = after  # a template may end earlier turns with another token than the last
-            last = min(after, len(ids)) if closer is None else closer + 1
+            last = min(max(after, bisect_left(ends, turn.closed) + 1), len(ids)) if closer is None else closer + 1
             trained[first:last] = [True] * (last - first)
         if self.scores_texts:
             return _Tokens(ids, trained)

@@ -6,7 +6,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from framework.data.files import Files, LongText, Record
-from framework.data.messages import USUAL_ROLES, Message, Messages, as_text, as_tools, is_missing, text_or_messages
+from framework.data.messages import (
+    USUAL_ROLES,
+    Message,
+    Messages,
+    as_text,
+    as_tools,
+    is_missing,
+    parsed,
+    text_or_messages,
+)
 from framework.data.tally import Tally
 from framework.errors import InputError
 from framework.settings import ColumnSettings, DataSettings
@@ -74,7 +83,8 @@ class _Columns:
                     return self.rest.pop(key)
             value: Any = self.rest
             for part in name.split("."):
-                value = value.get(part) if isinstance(value, dict) else None
+                pairs = value.items() if isinstance(value, dict) and "." in name else ()
+                value = next((item for key, item in pairs if key.lower() == part.lower()), None)
             if not is_missing(value):
                 self.used.append(name)
                 return value
@@ -82,15 +92,32 @@ class _Columns:
 
     def find(self, role: str) -> Any:
         """A column that the user named has to be there."""
-        if (name := getattr(self.named, role)) is None:
-            return self.take(*_COLUMNS[role])
-        if (value := self.take(name)) is None:
+        value = self.take(*self._names(role))
+        if value is None and self._named(role) and not self.has(role):
             raise self.missing(role)
         return value
 
+    def has(self, role: str) -> bool:
+        """Whether there is such a column, even if it is null."""
+        return any(name.lower() in self._spellings for name in self._names(role))
+
+    def _named(self, role: str) -> str | None:
+        same = {"response": self.named.answer, "answer": self.named.response}
+        return getattr(self.named, role) or same.get(role)
+
+    def _names(self, role: str) -> Sequence[str]:
+        return [name] if (name := self._named(role)) else _COLUMNS[role]
+
+    def layout(self, keeps_rest: bool) -> str:
+        touched = {name.partition(".")[0].lower() for name in self.used}
+        rest = [key for key, value in self.rest.items() if key.lower() not in touched and not is_missing(value)]
+        label = "for the reward" if keeps_rest else "not used"
+        return ", ".join(self.used) + (f" ({label}: {', '.join(sorted(rest)[:12])})" if rest else "")
+
     def missing(self, role: str, *also: str, hint: str = "") -> InputError:
-        name = getattr(self.named, role)
-        names = [name] if name else [name for role in (role, *also) for name in _COLUMNS[role]]
+        if self.has(role):
+            return InputError(f"{self.place}: the {role} is null.")
+        names = [name for role in (role, *(() if self._named(role) else also)) for name in self._names(role)]
         return InputError(
             f"{self.place}: no {role} in {', '.join(names)}. The row's columns are {list(self.record.values)[:30]}. "
             f"Name the right one with data.columns.{role}, or reshape the rows with data.transform.{hint}"
@@ -104,19 +131,25 @@ class _Columns:
         if self.named.messages or (value := self.find("prompt")) is None:
             return None
         prompt = text_or_messages(value, "the prompt", self.place)
-        return self._alpaca(prompt) if self.used[-1] == "instruction" and isinstance(prompt, str) else prompt
+        return self._alpaca(prompt) if self.used[-1].lower() == "instruction" and isinstance(prompt, str) else prompt
 
     def _alpaca(self, instruction: str) -> str | Messages:
         if (detail := self.take("input", "context")) is not None:
             parts = (instruction, as_text(detail, "the input", self.place))
             instruction = "\n\n".join(part for part in parts if part.strip())
-        if not (history := self.take("history")):
+        if isinstance(history := self.take("history"), str) and history.strip():
+            history = parsed(history, "the history", self.place)
+        if not history:
             return instruction
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise InputError(f"{self.place}: the history must be a list of [instruction, output] pairs.")
         texts = [*(text for pair in history for text in pair), instruction]
         turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
         return text_or_messages(turns, "the history", self.place)
+
+    def response(self, value: Any, what: str, prompt: str | Messages | None) -> str | Messages:
+        """After a prompt that is text, a response that looks like JSON is what the model should write."""
+        return text_or_messages(value, what, self.place, may_parse=not isinstance(prompt, str))
 
     def row(self, prompt: str | Messages, *responses: str | Messages) -> Row:
         """A list of messages may be empty as a prompt: the assistant may speak first."""
@@ -126,7 +159,7 @@ class _Columns:
             raise InputError(f"{self.place}: the prompt is empty.")
         for role in {turn["role"] for turn in turns}.difference(USUAL_ROLES):
             self.tally.change(f"the role {role!r} is unknown, so it is not taken for the assistant", self.place)
-        system = self.take("system")
+        system = self.take("system", "system_prompt")
         system = None if system is None else as_text(system, "the system prompt", self.place) or None
         tools = as_tools(self.take("tools", "functions"), self.place)
         return Row(self.place, prompt, responses, system, tools)
@@ -150,6 +183,8 @@ def _prompt_row(columns: _Columns) -> Row:
     if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
         raise InputError(f"{columns.place}: the prompt ends with the assistant's turn. Leave that for the model.")
     row, answer = columns.row(prompt), columns.find("answer")
+    if answer is None and columns.named.answer:
+        raise columns.missing("answer")
     # verl's reward functions expect their ground truth as it is stored.
     if isinstance(answer, int | float) and not isinstance(answer, bool) and "." not in columns.used[-1]:
         answer = str(answer)
@@ -172,10 +207,10 @@ def _demonstration(columns: _Columns) -> Row:
         raise columns.missing("prompt", "messages", hint=hint)
     response = columns.find("response")
     response = columns.find("chosen") if response is None else response
-    if response is None and conversation is None:
+    if response is None and conversation is None and not columns.has("response"):
         raise columns.missing("response")
-    response = [] if response is None else text_or_messages(response, "the response", columns.place)
-    return columns.row(*_without_repetition(prompt, [response]))
+    response = columns.response("" if response is None else response, "the response", prompt)
+    return columns.row(*_without_repetition(columns, prompt, [response]))
 
 
 def _has_response(columns: _Columns) -> bool:
@@ -189,21 +224,37 @@ def _pair(columns: _Columns) -> Row:
     for role in ("chosen", "rejected"):
         if (value := columns.find(role)) is None:
             raise columns.missing(role)
-        responses.append(text_or_messages(value, f"the {role} response", columns.place))
+        responses.append(columns.response(value, f"the {role} response", prompt))
     if prompt is None and not all(map(_has_user, responses)):
         raise columns.missing("prompt", "messages")
-    return columns.row(*_without_repetition(prompt or [], responses))
+    return columns.row(*_without_repetition(columns, [] if prompt is None else prompt, responses))
 
 
-def _without_repetition(prompt: str | Messages, responses: Sequence[str | Messages]) -> list[str | Messages]:
-    """A prompt and its responses. Responses that are whole conversations bring the prompt: the turns that all share."""
-    whole = [r for r in responses if isinstance(r, list) and r and r[0]["role"] in ("system", "user")]
-    if len(whole) < len(responses):
+def _without_repetition(
+    columns: _Columns, prompt: str | Messages, responses: Sequence[str | Messages]
+) -> list[str | Messages]:
+    """A prompt and its responses, where a response may be the whole conversation, or begin with the user's turn."""
+
+    def is_whole(turns: Messages) -> bool:
+        return bool(turns) and turns[0]["role"] in ("system", "user")
+
+    given = [[{"role": "assistant", "content": r}] if isinstance(r, str) else r for r in responses]
+    if not any(map(is_whole, given)):
         return [prompt, *responses]
-    shared = 0
-    while all(shared < len(turns) - 1 and turns[shared] == whole[0][shared] for turns in whole):
+    if isinstance(prompt, list):
+        wholes = [turns if turns[: len(prompt)] == prompt else prompt + turns for turns in given]
+    else:
+        wholes = [turns if is_whole(turns) else [{"role": "user", "content": prompt}, *turns] for turns in given]
+        if not all(any(turn["content"].strip() == prompt.strip() for turn in turns) for turns in wholes):
+            columns.tally.change("the response is a conversation of its own, so the prompt is left out", columns.place)
+    shared = len(prompt) if isinstance(prompt, list) else 0
+    while all(shared < len(turns) - 1 and turns[shared] == wholes[0][shared] for turns in wholes):
+        if len(wholes) == 1 and wholes[0][shared]["role"] == "assistant":
+            break
         shared += 1
-    return [whole[0][:shared], *(turns[shared:] for turns in whole)]
+    if len(wholes) > 1 and any(turn["role"] != "assistant" for turns in wholes for turn in turns[shared : shared + 1]):
+        raise InputError(f"{columns.place}: chosen and rejected must differ first in a turn of the assistant.")
+    return [wholes[0][:shared], *(turns[shared:] for turns in wholes)]
 
 
 _LAYOUTS: dict[str, Callable[[_Columns], Row]] = {
@@ -218,7 +269,7 @@ def read_rows(files: Files, objective: str) -> Iterator[Row]:
     for record in files.records():
         columns = _Columns(record, files.settings.columns, files.tally)
         row = _LAYOUTS[objective](columns)
-        files.tally.recognise(", ".join(columns.used), record.place)
+        files.tally.recognise(columns.layout(keeps_rest=objective == "rl"), record.place)
         yield row
 
 
@@ -226,12 +277,13 @@ def read_documents(files: Files) -> Iterator[Iterator[str]]:
     """Each document's text, in blocks that have to be read before the next document."""
     for record in files.records():
         columns = _Columns(record, files.settings.columns, files.tally)
-        if (text := columns.find("text")) is None:
+        if (text := columns.find("text")) is not None:
+            files.tally.recognise(columns.layout(keeps_rest=False), record.place)
+        elif not columns.has("text"):
             raise columns.missing("text")
-        files.tally.recognise(columns.used[0], record.place)
         if isinstance(text, LongText):
             yield text.blocks
-        elif (text := as_text(text, "the document", record.place)).strip():
+        elif text is not None and (text := as_text(text, "the document", record.place)).strip():
             yield iter([text])
         else:
             files.tally.drop("the document is empty", record.place)

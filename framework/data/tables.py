@@ -52,6 +52,8 @@ def table_rows(text: Text, known: Collection[str], tally: Tally) -> Iterator[tup
         elif _TOTAL.fullmatch(cells[0]) and all(_FIGURE.fullmatch(cell) for cell in cells[1:]) and cells[1:]:
             tally.drop("it is a spreadsheet's total", place)
         else:
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                tally.change("a quoted cell has tabs and line breaks, so a stray quote may have joined rows", place)
             yield number, _row(header, cells, place, delimiter)
 
 
@@ -59,16 +61,31 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter), [])
+
+
 def _header_by_names(head: list[str], known: Collection[str]) -> tuple[int, str] | None:
-    """The number of lines above the header, and the delimiter."""
-    best, found = (0, 0), None
+    """The number of lines above the header, and the delimiter. It is the first line with a name that we know."""
+    found = []
     for index, line in enumerate(head):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter), [])
-            names = sum(cell.strip().lower() in known for cell in cells)
-            if names and (names, len(cells)) > best:
-                best, found = (names, len(cells)), (index, delimiter if len(cells) > 1 else _ONE_COLUMN)
-    return found
+        if "".join(head[:index]).count('"') % 2 == 0:  # not within a cell
+            counts = {d: sum(cell.strip().lower() in known for cell in _cells(line, d)) for d in _DELIMITERS}
+            delimiter = max(counts, key=lambda d: (counts[d], len(_cells(line, d))))
+            found += [(index, delimiter, counts[delimiter])] * (counts[delimiter] > 0)
+    if not found:
+        return None
+    index, delimiter, names = found[0]
+    cells = _cells(head[index], delimiter)
+    if _filled(cells) == 1 and found[1:]:  # a title such as "Conversations", if a whole table follows it
+        below, its_delimiter, _ = found[1]
+        width, *others = (len(row) for row in csv.reader(head[below:], delimiter=its_delimiter) if row)
+        is_next = not "".join(head[index + 1 : below]).strip(f"{_DELIMITERS} \n")
+        if is_next and _filled(_cells(head[below], its_delimiter)) > 1 and set(others) == {width}:
+            return below, its_delimiter
+    if names == 1 and any(_filled(_cells(line, delimiter)) >= max(_filled(cells), 2) for line in head[:index]):
+        return None  # more likely a row under a header of other names
+    return index, delimiter if len(cells) > 1 else _ONE_COLUMN
 
 
 def _header_by_width(head: list[str]) -> tuple[int, str]:
@@ -85,7 +102,7 @@ def _header_by_width(head: list[str]) -> tuple[int, str]:
 
 
 def _is_header(line: str, delimiter: str, width: int) -> bool:
-    cells = next(csv.reader([line], delimiter=delimiter), [])
+    cells = _cells(line, delimiter)
     return len(cells) == width and _filled(cells) >= 2
 
 

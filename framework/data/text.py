@@ -1,5 +1,6 @@
 """A text file as a stream: unzipped, decoded, with one kind of line end, and never in memory whole."""
 
+import codecs
 import gzip
 import io
 import json
@@ -13,6 +14,7 @@ from framework.errors import InputError
 BLOCK = 2**20
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _DECODED_BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
+_WESTERN = re.compile("[\x80-\u017f\u2000-\u2bff\U0001f000-\U0001faff]")  # which Windows-1252 gives by no accident
 
 
 def too_large(place: str, limit: int) -> InputError:
@@ -59,9 +61,10 @@ def _encoding(name: str, stream: IO[bytes], tally: Tally) -> str:
         raise InputError(f"{name} is not a text file. Export a workbook as CSV, and unpack any archive but gzip.")
     while block and block.isascii():
         block = stream.read(BLOCK)
-    block += stream.read(3)  # the rest of a character that the block cut
-    sample = block.decode("utf-8", "surrogateescape")
-    if block.isascii() or _DECODED_BEYOND_ASCII.search(sample) or not (bad := re.search(rb"[\x80-\xff]", block)):
+    more = stream.read(4096)
+    sample = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(block := block + more, final=not more)
+    wrong, right = (len(pattern.findall(sample)) for pattern in (_UNDECODED, _DECODED_BEYOND_ASCII))
+    if not wrong or right > wrong or _WESTERN.search(sample) or not (bad := re.search(rb"[\x80-\xff]", block)):
         return "utf-8"
     if re.search(rb"[\x80-\xff]{6}", block):  # a whole word, so another script
         raise InputError(f"{name} is neither Unicode nor Windows-1252. Save it as UTF-8.")

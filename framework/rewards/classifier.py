@@ -30,20 +30,31 @@ def _stored(source: ModelSource) -> dict[str, Any]:
     return getattr(source.config(), "windlass", {})
 
 
+def template_kwargs(settings: Settings, source: ModelSource) -> dict[str, Any]:
+    """The user's, or else those that a reward model was trained with."""
+    return settings.model.chat_template_kwargs or _stored(source).get("chat_template_kwargs", {})
+
+
 def pad_id_for(source: ModelSource, tokenizer: Any) -> int | None:
-    """The pad token of a reward model that is made from this model. Without one, transformers can't batch."""
-    choices = (source.config().get_text_config().pad_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id)
-    return next((token for token in choices if token is not None and 0 <= token < len(tokenizer)), None)
+    """The pad token of a reward model that is made from this model. Without one, transformers can't batch.
+
+    A new one is not an end token if that can be helped: an adapter on the base, which has none, then scores alike.
+    """
+    if (own := source.config().get_text_config().pad_token_id) is not None and 0 <= own < len(tokenizer):
+        return own
+    choices = (tokenizer.pad_token_id, tokenizer.bos_token_id, tokenizer.unk_token_id, tokenizer.eos_token_id)
+    ends = source.end_ids(tokenizer)
+    return min((token for token in choices if token is not None), key=ends.__contains__, default=None)
 
 
 def describe_reward_model(
-    folder: Path, base: ModelSource, tokenizer: Any, settings: Settings, scale: ScoreScale
+    folder: Path, base: ModelSource, tokenizer: Any, settings: Settings, scale: ScoreScale | None
 ) -> None:
     """Put how it was trained into the config in `folder`, and into the tokenizer that will be saved beside it."""
     config = replace(base, folder=folder).config()
     config.get_text_config().pad_token_id = tokenizer.pad_token_id = pad_id_for(base, tokenizer)
-    config.windlass = {"score_mean": scale.mean, "score_std": scale.std}
-    config.windlass["chat_template_kwargs"] = settings.model.chat_template_kwargs
+    config.windlass = {} if scale is None else {"score_mean": scale.mean, "score_std": scale.std}
+    config.windlass["chat_template_kwargs"] = template_kwargs(settings, base)
     config.save_pretrained(folder)
     tokenizer.model_max_length = min(settings.data.max_tokens, base.context_tokens() or 2**31)
 
@@ -93,7 +104,8 @@ class ClassifierCodec:
             messages = prompt.messages or [{"role": "user", "content": prompt.text}]
             try:
                 conversation = [*messages, {"role": "assistant", "content": response}]
-                return self._tokenizer.apply_chat_template(conversation, tokenize=False, **self._template_kwargs), True
+                arguments = self._template_kwargs | ({"tools": prompt.row.tools} if prompt.row.tools else {})
+                return self._tokenizer.apply_chat_template(conversation, tokenize=False, **arguments), True
             except Exception as error:  # a template is a program, and can raise anything
                 raise InputError(f"{prompt.row.place}: the template of {self.source} failed. {brief(error)}") from None
         if prompt.messages is None:

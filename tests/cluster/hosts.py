@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import ROOT
+from harness import ROOT, wait_for
 
 HEAD = "10.77.0.1"
 
@@ -79,14 +79,6 @@ class Host:
         for process in self._started:
             process.wait()
         self._anchor.stdout.close()
-
-
-def wait_for(condition, timeout_s=200):
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.3)
-    return result
 
 
 @contextmanager

@@ -8,7 +8,8 @@ import psutil
 import pytest
 import tiny
 import torch
-from hosts import HEAD, wait_for
+from harness import wait_for
+from hosts import HEAD
 
 import windlass
 

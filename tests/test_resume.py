@@ -1,0 +1,294 @@
+"""Stopping a run, and going on with it."""
+
+import json
+import os
+import shutil
+import signal
+import time
+from contextlib import closing
+from pathlib import Path
+
+import offline_rows
+import pytest
+import tiny
+import torch
+from harness import offline_run, sampler_on, tiny_run
+
+import windlass
+from engine.checkpoint import saved_weights
+from engine.world import World
+from framework.errors import InputError, OutOfTime, RunError
+from framework.sampling import Request, SamplingParams
+from trainer.checkpoints import checkpoint_paths
+from trainer.export import export_checkpoint
+from trainer.learner import Learner
+from trainer.rundir import RunDirectory
+from workers.pool import broadcast
+from workers.worker import Worker
+
+PPO = ["recipe=ppo", "algorithm.kl_reward_coef=0.1", "algorithm.kl_target=0.01", "algorithm.kl_horizon_sequences=20"]
+PPO += ["critic.lr=1e-2", "rollout.max_new_tokens=5", "rollout.samples_per_prompt=2"]
+COMMON = ["data.rows_per_step=2", "actor.lr=1e-2", "actor.lr_schedule=linear", "run.steps=4", "cluster.launcher=inline"]
+
+
+@pytest.fixture
+def command(model, tmp_path):
+    """Three rows in steps of two, so that step 2 ends an epoch. The model has tied embeddings."""
+
+    def overrides(kind, *more):
+        recipe = "reward_model" if kind == "reward_model" else "dpo" if "dpo" in kind else "sft"
+        file = offline_rows.write(tmp_path, recipe)
+        run = tiny_run(model("qwen3"), file, *PPO) if kind == "ppo" else offline_run(recipe, model("qwen3"), file)
+        lora = ["model.lora.rank=2"] * ("lora" in kind)
+        return [*run, *lora, *COMMON, "cluster.device=cpu", f"data.val_files={file}", f"run.dir={tmp_path}/run", *more]
+
+    return overrides
+
+
+@pytest.fixture
+def signal_at(monkeypatch):
+    """Sends this process signals, once, as the actor's update of a step begins."""
+    previous, learn = signal.signal(signal.SIGINT, signal.default_int_handler), Learner.learn
+
+    def arrange(at_step, *numbers):
+        waiting = list(numbers)
+
+        def signalled(learner, batch, step):
+            while waiting and (step, learner.role.name) == (at_step, "actor"):
+                signal.raise_signal(waiting.pop(0))
+            return learn(learner, batch, step)
+
+        monkeypatch.setattr(Learner, "learn", signalled)
+
+    yield arrange
+    signal.signal(signal.SIGINT, previous)
+
+
+def saved(run):
+    return [int(path.name.removeprefix("step_")) for path in checkpoint_paths(run)]
+
+
+def exported(folder):
+    return (folder / "model" / "model.safetensors").read_bytes()
+
+
+def results(run):
+    return [{k: v for k, v in line.items() if "timing" not in k} for line in tiny.read_rows(run / "metrics.jsonl")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "step"),
+    [
+        ("ppo", 2),
+        ("sft", 1),
+        *(pytest.param(*c, marks=pytest.mark.slow) for c in [("dpo", 3), ("lora-dpo", 2), ("sft", 4)]),
+    ],
+)
+def test_a_stopped_run_ends_bit_for_bit_like_one_that_was_not(command, tmp_path, signal_at, kind, step):
+    whole = windlass.train(command(kind, f"run.dir={tmp_path}/whole", "run.val_every=2"))
+    signal_at(step, signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        windlass.train(command(kind, "run.val_every=2"))
+    assert saved(tmp_path / "run") == [step]
+    run = windlass.train(command(kind, "run.val_every=2"))
+    assert exported(run) == exported(whole)
+    assert results(run) == results(whole) and [line["step"] for line in results(run)] == [0, 1, 2, 3, 4]
+    loaded = tiny.eager(run / "model")
+    assert loaded.get_input_embeddings().weight is loaded.get_output_embeddings().weight
+    if "lora" in kind:
+        assert all("lora_" in name for name, _ in saved_weights(checkpoint_paths(run)[0] / "actor", ""))
+
+
+def test_a_second_ctrl_c_exits_without_saving(command, tmp_path, signal_at):
+    for count, expected in ((2, []), (1, [2])):
+        signal_at(2, *[signal.SIGINT] * count)
+        with pytest.raises(KeyboardInterrupt):
+            windlass.train(command("sft"))
+        assert saved(tmp_path / "run") == expected
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize(
+    ("trouble", "error"), [("os.kill(os.getppid(), 15); time.sleep(600)", SystemExit), ("1 / 0", RunError)]
+)
+def test_a_signal_or_a_bug_in_the_reward_saves_the_step_before(command, tmp_path, capsys, trouble, error):
+    """The fifth call is the second step's. Once the code is mended, the run goes on."""
+    source = "import os, time\ncalls = []\ndef f(*_):\n calls.append(1)\n if len(calls) == 5: {}\n return len(calls)"
+    overrides = command("ppo", f"reward.function={tmp_path}/mine.py:f", "data.val_files=null", "reward.timeout_s=900")
+    (tmp_path / "mine.py").write_text(source.format(trouble))
+    with pytest.raises(error):
+        windlass.train(overrides)
+    assert saved(tmp_path / "run") == [1]
+    (tmp_path / "mine.py").write_text(source.format("pass"))
+    assert [line["step"] for line in results(windlass.train([*overrides, "actor.lr=0.5"]))] == [1, 2, 3, 4]
+    assert "Changed since the last start: actor.lr, from 0.01 to 0.5" in capsys.readouterr().out
+
+
+def test_the_stop_file_ends_sampling(pool, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("workers.worker._SECONDS_BETWEEN_LOOKS", 0)
+    sampler_on(pool, model())
+    broadcast(pool, Worker.watch, tmp_path / "stop")
+    call = (Worker.generate, [Request([3], [0])], SamplingParams(9))
+    assert len(broadcast(pool, *call)[0]) == 1
+    (tmp_path / "stop").touch()
+    assert broadcast(pool, *call) == [[]]
+
+
+def test_the_time_limit_saves_before_a_step_that_would_overrun_it(command, tmp_path):
+    for step in (1, 2):
+        with pytest.raises(OutOfTime):
+            windlass.train(command("sft", "run.time_limit_s=0.001"))
+        assert saved(tmp_path / "run")[0] == step
+
+
+def test_more_steps_continue_a_finished_run_and_keep_its_model(command, capsys):
+    first = exported(run := windlass.train(command("sft", "run.steps=1")))
+    assert exported(windlass.train(command("sft", "run.steps=1"))) == first
+    assert "The run is finished" in capsys.readouterr().out
+    windlass.train(command("sft", "run.steps=null", "run.epochs=2", "data.rows_per_step=1"))
+    assert [line.get("training/epoch") for line in results(run)] == [None, 0, 0, 1, 1, 1]
+    assert (run / "model_step_1" / "model.safetensors").read_bytes() == first != exported(run)
+
+
+def test_what_would_mix_two_runs_is_refused_and_changes_nothing(command, model, tmp_path):
+    run = windlass.train(command("sft", "run.steps=2"))
+    before = {file: file.read_bytes() for file in run.rglob("*") if file.is_file()}
+    other_rows = tiny.write_rows(tmp_path / "other.jsonl", offline_rows.ROWS["sft"][::-1])
+    for overrides, complaint in [
+        (command("sft", f"model.path={model('qwen3', seed=1)}"), "another model. "),
+        (command("sft", f"data.train_files={other_rows}"), "another data"),
+        (command("dpo"), "another recipe"),
+        (command("lora-sft"), "another adapter"),
+        (command("sft", "run.seed=1"), "another order of the rows"),
+        (command("sft", "run.steps=1"), "at step 2 already"),
+    ]:
+        with pytest.raises(InputError, match=complaint):
+            windlass.train(overrides)
+    with closing(RunDirectory(str(run))), pytest.raises(InputError, match="in use"):
+        windlass.train(command("sft"))
+    assert before == {file: file.read_bytes() for file in run.rglob("*") if file.is_file()}
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(command, capsys):
+    overrides = command("sft", "run.save_every=1", "run.keep_checkpoints=4")
+    expected = exported(run := windlass.train(overrides)), results(run)
+    shutil.rmtree(run / "model")
+    truncated, flipped = (next(run.glob(f"checkpoints/step_{step}/actor/*.distcp")) for step in (4, 3))
+    os.truncate(truncated, 1000)
+    flipped.write_bytes((data := flipped.read_bytes())[:5000] + bytes([data[5000] ^ 1]) + data[5001:])
+    (run / "checkpoints" / "step_2" / "state.json").write_text("{")
+    (run / "checkpoints" / "step_5.abc.partial").mkdir()
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "tra')
+    assert (exported(windlass.train(overrides)), results(run)) == expected
+    shown = capsys.readouterr().out
+    assert all(f"step_{step} is damaged" in shown for step in (2, 3, 4)) and "checkpoints/step_1\n" in shown
+    assert saved(run) == [4, 3, 2, 1] and not list(run.glob("checkpoints/*.partial"))
+
+    tiny.edit_json(run / "checkpoints" / "step_4" / "state.json", format=999)
+    with pytest.raises(InputError, match="needs a newer Windlass"):
+        windlass.train(overrides)
+
+
+@pytest.mark.parametrize("host_bytes", [2**40, 0], ids=["in the background", "without room for a copy"])
+def test_a_full_disk_leaves_the_earlier_checkpoint(command, tmp_path, monkeypatch, capsys, host_bytes):
+    monkeypatch.setattr(World, "free_host_bytes", lambda world: host_bytes)
+    begin = Worker.begin_save
+
+    def begin_save(worker, role, folder):
+        if not folder.parent.name.startswith("step_1."):
+            folder.mkdir(parents=True)
+            (folder / "__0_0.distcp").symlink_to("/dev/full")
+        begin(worker, role, folder)
+
+    monkeypatch.setattr(Worker, "begin_save", begin_save)
+    run = windlass.train(command("sft", "run.save_every=1", "run.keep_checkpoints=1", "run.steps=3"))
+    assert "Step 2 is not saved" in (shown := capsys.readouterr().out) and "No space left" in shown
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_1"]
+
+
+def test_a_save_holds_its_own_step_while_training_goes_on(command, tmp_path, monkeypatch):
+    save = torch.distributed.checkpoint.save
+    monkeypatch.setattr("torch.distributed.checkpoint.save", lambda *a, **k: (time.sleep(0.5), save(*a, **k)))
+    constant = ["actor.lr_schedule=constant", "run.save_every=2"]
+    run = windlass.train(command("sft", *constant))
+    export_checkpoint([str(run / "checkpoints" / "step_2"), str(tmp_path / "out")])
+    short = windlass.train(command("sft", *constant, "run.steps=2", f"run.dir={tmp_path}/short"))
+    assert exported(tmp_path / "out") == exported(short) != exported(run)
+
+
+def test_the_newest_and_the_best_are_kept(command, monkeypatch):
+    losses = iter([9, 5, 1, 4, 3, 2])
+    monkeypatch.setattr(
+        "trainer.offline.OfflineRecipe.validate", lambda _: ([], {"val/loss": next(losses), "timing_s/testing": 0})
+    )
+    overrides = ["run.steps=5", "run.val_every=1", "run.keep_best=true", "run.keep_checkpoints=1"]
+    assert saved(windlass.train(command("sft", *overrides))) == [5, 2]
+
+
+def test_a_new_run_from_anothers_checkpoint(command, model, tmp_path):
+    run = windlass.train(command("sft", "run.save_every=2"))
+    branch = windlass.train(command("sft", f"run.resume_from={run}/checkpoints/step_2", f"run.dir={tmp_path}/branch"))
+    assert exported(branch) == exported(run) and results(branch) == results(run)[3:]
+
+    dpo = windlass.train(command("dpo", f"run.resume_from={run}", f"run.dir={tmp_path}/dpo", "run.steps=1"))
+    expected = offline_rows.loss("dpo", tiny.eager(run / "model"), tiny.eager(model("qwen3")))
+    assert results(dpo)[0]["val/loss"] == pytest.approx(expected.item(), rel=1e-3)
+    for kind, name, complaint in [("lora-sft", run, "another adapter"), ("sft", tmp_path, "neither a checkpoint")]:
+        with pytest.raises(InputError, match=complaint):
+            windlass.train(command(kind, f"run.resume_from={name}", f"run.dir={tmp_path}/refused"))
+
+
+@pytest.mark.parametrize("kind", ["lora-sft", "reward_model"])
+def test_export_gives_what_the_run_wrote(command, model, tmp_path, kind):
+    source = shutil.copytree(model("qwen3", dtype=torch.bfloat16), tmp_path / "source")
+    run = windlass.train(command(kind, f"model.path={source}", "run.steps=2", "data.system_prompt='\\${a}'"))
+    export_checkpoint([str(run), str(out := tmp_path / "out")])
+    files = [file.relative_to(run) for name in ("model", "adapter") for file in run.glob(f"{name}/*")]
+    assert len(files) > 3
+    for file in files:
+        ours, theirs = ((folder / file).read_bytes() for folder in (run, out))
+        assert ours == theirs or sorted(ours.replace(b",", b"").split()) == sorted(theirs.replace(b",", b"").split())
+
+    moved = source.rename(tmp_path / "moved")
+    for arguments, complaint in [
+        ([out, f"model.path={moved}"], "already holds model"),
+        ([tmp_path / "new"], "is not a folder"),
+        ([tmp_path / "new", f"model.path={model('qwen3')}"], "not the model"),
+        ([tmp_path / "new", "actor.lr=1"], "takes only"),
+        ([], "Usage"),
+    ]:
+        with pytest.raises(InputError, match=complaint):
+            export_checkpoint([str(run), *map(str, arguments)])
+    export_checkpoint([str(run), str(tmp_path / "new"), f"model.path={moved}", "model.export_dtype=fp32"])
+    assert json.loads((tmp_path / "new" / "model" / "config.json").read_text())["dtype"] == "float32"
+
+
+@pytest.mark.slow
+def test_resuming_on_another_number_of_ranks(command, tmp_path):
+    """From one rank to two and back."""
+    constant = ["actor.lr_schedule=constant", "actor.lr=1e-3"]
+    whole = windlass.train(command("ppo", *constant, f"run.dir={tmp_path}/whole", "run.steps=5"))
+    windlass.train(command("ppo", *constant, "run.steps=1"))
+    windlass.train(command("ppo", *constant, "run.steps=3", "cluster.launcher=ray", "cluster.devices_per_node=2"))
+    run = windlass.train(command("ppo", *constant, "run.steps=5"))
+    start, ours, theirs = (
+        torch.nn.utils.parameters_to_vector(tiny.eager(folder).parameters())
+        for folder in (run / "model_step_1", run / "model", whole / "model")
+    )
+    assert (ours - theirs).norm() < 2e-3 * (theirs - start).norm()
+    for name in ("critic/vf_loss", "actor/reward_kl_penalty_coeff"):
+        assert results(run)[-1][name] == pytest.approx(results(whole)[-1][name], rel=1e-3)
+
+
+def test_a_run_in_format_1_resumes(tmp_path, monkeypatch):
+    """The folder was written by the version that introduced the format, on two ranks. It must never be made anew."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "copy"))
+    expected = json.loads(Path("expected.json").read_text())
+    export_checkpoint(["run", "exported"])
+    assert sum(p.double().abs().sum().item() for p in tiny.eager("exported/model").parameters()) == pytest.approx(
+        expected["sum_of_weights"], rel=1e-9
+    )
+    steps = results(windlass.train(expected["overrides"]))
+    assert [line["step"] for line in steps] == [1, 2, 3, 4]
+    assert {name: steps[-1][name] for name in expected["step_4"]} == pytest.approx(expected["step_4"], rel=1e-3)

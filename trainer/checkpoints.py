@@ -1,0 +1,94 @@
+"""The format of a checkpoint, and finding one that is whole. docs/checkpoints.md describes the format."""
+
+import json
+import logging
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from framework.checksums import checksum
+from framework.errors import InputError, brief
+
+log = logging.getLogger("windlass")
+
+FORMAT = 1
+STATE_FILE = "state.json"
+
+
+class State(BaseModel):
+    """All of a checkpoint but the tensors."""
+
+    format: int = FORMAT
+    step: int
+    rows_done: int  # over all epochs
+    recipe: dict[str, Any]  # what the recipe carries from step to step
+    merit: float | None  # of this step's validation; higher is better
+    identity: dict[str, Any]
+    settings: dict[str, Any]
+    adapter: dict[str, Any] | None  # the shape of the actor's
+    compute_dtype: str
+    chat_template: str | dict[str, str] | None
+    files: dict[str, dict[str, int]] = {}  # by path within the checkpoint, with size and checksum
+
+
+class Damaged(InputError):
+    pass
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            tree = json.loads((path / STATE_FILE).read_bytes())
+            if tree["format"] > FORMAT:
+                raise InputError(f"{path} has format {tree['format']}, which needs a newer Windlass.")
+            self.state = State.model_validate(tree)
+        except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
+            raise Damaged(f"{path} is damaged: its {STATE_FILE} is unusable ({brief(error)}).") from None
+        except OSError as error:
+            raise InputError(f"{path} cannot be read. {brief(error)}") from None
+
+    def verified(self) -> "Checkpoint":
+        def is_whole(name: str) -> bool:
+            try:
+                return checksum(self.path / name) == self.state.files[name]
+            except FileNotFoundError:
+                return False
+            except OSError as error:
+                raise InputError(f"{self.path / name} cannot be read. {brief(error)}") from None
+
+        with ThreadPoolExecutor(8) as threads:
+            for name, whole in zip(self.state.files, threads.map(is_whole, self.state.files), strict=True):
+                if not whole:
+                    raise Damaged(f"{self.path} is damaged: {name} is not what was written.")
+        return self
+
+
+def checkpoint_paths(run: Path) -> list[Path]:
+    """The newest first."""
+    paths = [path for path in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return sorted(paths, key=lambda path: -int(path.name.removeprefix("step_")))
+
+
+def newest_whole(run: Path) -> Checkpoint | None:
+    """None if the run has no checkpoint at all."""
+    paths = checkpoint_paths(run)
+    for path in paths:
+        try:
+            return Checkpoint(path).verified()
+        except Damaged as error:
+            log.warning("%s", error)
+    if paths:
+        raise InputError(f"No checkpoint in {paths[0].parent} is whole. To start again, move that folder away.")
+    return None
+
+
+def find_checkpoint(key: str, name: str) -> Checkpoint:
+    """The one that is named, or the newest whole one of the run directory that is."""
+    path = Path(name).expanduser().absolute()
+    if found := Checkpoint(path).verified() if (path / STATE_FILE).exists() else newest_whole(path):
+        return found
+    raise InputError(f"{key}{name} is neither a checkpoint nor a run directory that has one.")

@@ -1,0 +1,129 @@
+"""Where a run starts: at the beginning, at its own newest checkpoint, or at another run's."""
+
+import hashlib
+import json
+import logging
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors.torch
+import yaml
+
+from framework.errors import InputError, brief
+from framework.schedules import RowOrder
+from framework.settings import Settings
+from trainer.checkpoints import Checkpoint, checkpoint_paths, find_checkpoint, newest_whole
+from trainer.inputs import Inputs
+from trainer.rundir import IDENTITY_FILE, RunDirectory
+
+log = logging.getLogger("windlass")
+
+# Without these the tensors of a checkpoint mean something else.
+_OF_THE_WEIGHTS = ("model", "adapter", "head")
+
+
+@dataclass(frozen=True)
+class Start:
+    identity: dict[str, Any]
+    order: RowOrder
+    checkpoint: Checkpoint | None = None
+    continues: bool = False  # with the checkpoint's optimizers, step and rows; else with the actor's weights alone
+    is_own: bool = False  # the checkpoint is in this run's directory
+
+    @property
+    def step(self) -> int:
+        return self.order.start_step
+
+
+def identity_of(settings: Settings, inputs: Inputs) -> dict[str, Any]:
+    """What a run directory can't change. The keys are for messages too."""
+    algorithm, adapter = settings.algorithm, inputs.adapter
+    identity = {
+        "recipe": f"{algorithm.objective} with {algorithm.advantage}" if algorithm.is_online else algorithm.objective,
+        "model": inputs.policy.fingerprint,
+        "head": "score" if algorithm.objective == "reward_model" else "language model",
+        "adapter": adapter and [adapter.config, hashlib.sha256(safetensors.torch.save(adapter.weights)).hexdigest()],
+        "critic model": inputs.critic and inputs.critic.fingerprint,
+        "reference model": inputs.reference.fingerprint,
+        "reward model": inputs.reward_model and inputs.reward_model.source.fingerprint,
+        "data (the content of the files and of the transform)": inputs.data_digests,
+        "number of training rows": len(inputs.train),
+        "order of the rows (run.seed and data.shuffle)": [settings.run.seed, settings.data.shuffle],
+    }
+    return json.loads(json.dumps(identity))
+
+
+def find_start(settings: Settings, inputs: Inputs, directory: RunDirectory) -> Start:
+    """Changes nothing in the directory."""
+    identity, data = identity_of(settings, inputs), settings.data
+    checkpoint = _own_checkpoint(identity, settings, directory) if directory.has_results() else None
+    is_own = continues = checkpoint is not None
+    if checkpoint is None and (name := settings.run.resume_from) is not None:
+        checkpoint = find_checkpoint("run.resume_from=", name)
+        differing = _differing(checkpoint.state.identity, identity)
+        if fatal := [key for key in differing if key in _OF_THE_WEIGHTS]:
+            raise InputError(
+                f"run.resume_from={name} was made with another {' and '.join(fatal)}. Give its run's model settings, "
+                "or export it and use the result as model.path."
+            )
+        continues = not differing
+        if differing:
+            log.info("Taking only the actor's weights of %s, which had another %s.", checkpoint.path, differing[0])
+    position = (checkpoint.state.step, checkpoint.state.rows_done) if checkpoint and continues else (0, 0)
+    order = RowOrder(len(inputs.train), data.rows_per_step, data.shuffle, settings.run.seed, *position)
+    if order.total_steps(settings.run) < order.start_step:
+        raise InputError(f"run.steps={settings.run.steps}, and the run is at step {order.start_step} already.")
+    if checkpoint and continues:
+        log.info("Resuming from %s", checkpoint.path)
+    return Start(identity, order, checkpoint, continues, is_own)
+
+
+def rewind(directory: RunDirectory, start: Start) -> None:
+    """Make the directory what it was at the start's step, so that every later one is written once."""
+    for path in checkpoint_paths(directory.path):
+        if int(path.name.removeprefix("step_")) > start.step:
+            path.rename(path.with_suffix(f".{uuid.uuid4().hex[:8]}.damaged"))
+    for path in directory.path.glob("checkpoints/*.partial"):
+        shutil.rmtree(path, ignore_errors=True)
+    directory.drop_steps_after(start.step if start.is_own else -1)
+
+
+def _own_checkpoint(identity: dict[str, Any], settings: Settings, directory: RunDirectory) -> Checkpoint | None:
+    name = f"run.dir={settings.run.dir}"
+    if not (directory.path / IDENTITY_FILE).exists():
+        directory.require_unused()
+    try:
+        stored = json.loads((directory.path / IDENTITY_FILE).read_bytes())
+        before = dict(_flat(yaml.safe_load((directory.path / "config.yaml").read_bytes())))
+    except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
+        raise InputError(f"{name}: its {IDENTITY_FILE} or config.yaml cannot be read. {brief(error)}") from None
+    if differing := _differing(stored, identity):
+        raise InputError(
+            f"{name} holds a run with another {', and another '.join(differing)}. Name another directory; "
+            "run.resume_from can start it from this one's checkpoint."
+        )
+    checkpoint = newest_whole(directory.path)
+    if checkpoint is None and (directory.path / "model").exists():
+        raise InputError(f"{name} holds a finished run without a checkpoint to go on from. Name another directory.")
+    if checkpoint is None:
+        log.info("The run in this directory saved no checkpoint, so it starts again.")
+    for key, value in _flat(settings.model_dump(mode="json")):
+        if key != "run.dir" and before.get(key, value) != value:
+            log.info("Changed since the last start: %s, from %r to %r.", key, before[key], value)
+    return checkpoint
+
+
+def _differing(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> list[str]:
+    differing = [key for key, value in identity.items() if stored.get(key, value) != value]
+    return [key for key in differing if not (key.endswith(" model") and {"model", "recipe"} & set(differing))]
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and key not in ("chat_template_kwargs", "pools"):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

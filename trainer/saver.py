@@ -1,0 +1,99 @@
+"""Saving a run's checkpoints, one at a time, and pruning them."""
+
+import logging
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from framework.errors import InputError, RunError, brief
+from framework.settings import RunSettings
+from trainer.checkpoints import STATE_FILE, Checkpoint, State, checkpoint_paths
+from trainer.rundir import RunDirectory, write_atomically
+from workers.roles import ModelRole
+
+log = logging.getLogger("windlass")
+
+_AUTO_INTERVAL_S = 600.0
+
+
+class Saver:
+    def __init__(self, directory: RunDirectory, roles: Sequence[ModelRole], settings: RunSettings, step: int) -> None:
+        """`step` needs no saving."""
+        self._directory, self._roles, self._settings = directory, roles, settings
+        self._folder = directory.path / "checkpoints"
+        self._pending: tuple[Path, State] | None = None
+        self.saved_step, self._begun_at = step, time.monotonic()
+        self.longest_s = 0.0  # from the beginning of a save until it was seen to be done
+        self._best = max(self._merits().values(), default=float("-inf"))
+
+    def is_due(self, step: int, merit: float | None, is_last: bool) -> bool:
+        every = self._settings.save_every
+        if self._settings.keep_best and merit is not None and merit > self._best:
+            return True
+        if every == "auto":
+            return is_last or time.monotonic() - self._begun_at > _AUTO_INTERVAL_S
+        return every > 0 and (is_last or step % every == 0)
+
+    def begin(self, state: State) -> None:
+        """The workers write in the background. The checkpoint gets its name in `finish`."""
+        self.finish()
+        if state.step > self.saved_step:
+            # A name of its own, since the workers of a driver that died may still be writing.
+            partial = self._folder / f"step_{state.step}.{uuid.uuid4().hex[:8]}.partial"
+            self._begun_at = time.monotonic()
+            for role in self._roles:
+                role.begin_save(partial / role.name)
+            self._pending = partial, state
+            self._best = self._best if state.merit is None else max(self._best, state.merit)
+
+    def finish(self, *, wait: bool = True) -> None:
+        """A save that failed is told and removed, and leaves the earlier ones as they were."""
+        if self._pending is None:
+            return
+        partial, state = self._pending
+        if not wait and not all(role.is_saved() for role in self._roles):
+            return
+        self._pending = None
+        outcomes = {role.name: role.saved_files() for role in self._roles}
+        try:
+            for name, outcome in outcomes.items():
+                if isinstance(outcome, str):
+                    raise RunError(outcome)
+                state.files |= {f"{name}/{file}": dict(sums) for file, sums in outcome.items()}  # type: ignore[arg-type]
+            self._directory.sync_metrics()
+            write_atomically(partial / STATE_FILE, state.model_dump_json(indent=1))
+            partial.rename(self._folder / f"step_{state.step}")
+            _sync_folder(self._folder)
+        except (RunError, OSError) as error:
+            log.warning("Step %d is not saved: %s", state.step, error if isinstance(error, RunError) else brief(error))
+            shutil.rmtree(partial, ignore_errors=True)
+            return
+        self.saved_step, self.longest_s = state.step, max(self.longest_s, time.monotonic() - self._begun_at)
+        self._prune()
+
+    def _merits(self) -> dict[Path, float]:
+        merits = {}
+        for path in checkpoint_paths(self._directory.path) if self._settings.keep_best else ():
+            with suppress(InputError):  # a damaged one is not the best
+                if (merit := Checkpoint(path).state.merit) is not None:
+                    merits[path] = merit
+        return merits
+
+    def _prune(self) -> None:
+        merits = self._merits()
+        best = max(merits, key=merits.__getitem__, default=None)
+        for path in checkpoint_paths(self._directory.path)[self._settings.keep_checkpoints :]:
+            if path != best:  # renamed first, so that a kill can't leave half of it under its name
+                shutil.rmtree(path.rename(path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")), ignore_errors=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    """So that the new name is on the disk before older checkpoints leave it. Not every file system can."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    with suppress(OSError):
+        os.fsync(descriptor)
+    os.close(descriptor)

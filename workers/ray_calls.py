@@ -1,0 +1,117 @@
+"""Waiting for Ray workers' answers, and telling a lost worker from a slow one or a failed call."""
+
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import count
+from typing import Any, NamedTuple
+
+import ray
+import torch.distributed as dist
+from ray.experimental import internal_kv
+
+from framework.errors import InputError, RunError, WorkerLost, brief
+
+_NAMESPACE = "windlass"
+_SECONDS_BETWEEN_LOOKS = 1.0
+# gloo reports a peer that is gone, or that never came, as a plain RuntimeError.
+_GLOO_FAILURES = ("closed by peer", "reset by peer", "Broken pipe", "Timed out waiting")
+
+
+class Late(RunError):
+    pass
+
+
+class Target(NamedTuple):
+    host: Any
+    name: str  # for messages
+
+
+def start_heartbeat(timeout_s: float) -> None:
+    """In a worker: a count in Ray's head that rises whatever the worker is doing.
+
+    A second thread for Ray's calls would do too, but Ray then moves all calls off the main thread, where glibc maps
+    every large tensor afresh.
+    """
+    key = ray.get_runtime_context().get_actor_id()
+
+    def beat() -> None:
+        for number in count():
+            with suppress(ray.exceptions.RayError):  # the head may be busy, and the next beat will do
+                internal_kv._internal_kv_put(str(key), str(number), namespace=_NAMESPACE)
+            time.sleep(min(timeout_s / 8, 5))
+
+    threading.Thread(target=beat, daemon=True).start()
+
+
+class Caller:
+    """Once it has lost a worker it waits for nothing more, since the others may be stuck in a collective."""
+
+    def __init__(self, heartbeat_timeout_s: float | None) -> None:
+        self._heartbeat_timeout_s = heartbeat_timeout_s
+        self._loss: str | None = None
+
+    def results(self, calls: Mapping[Any, Target], timeout_s: float | None) -> list[Any]:
+        if self._loss is not None:
+            raise WorkerLost(self._loss)
+        try:
+            return self._results(calls, timeout_s)
+        except WorkerLost as error:
+            self._loss = str(error)
+            raise
+
+    def _results(self, calls: Mapping[Any, Target], timeout_s: float | None) -> list[Any]:
+        results: dict[Any, Any] = {}
+        heartbeats: dict[Any, tuple[Any, float]] = {}  # by call: its worker's count, and since when it stands
+        pending, began = list(calls), time.monotonic()
+        while pending:  # in order of arrival: after one rank fails, the others may wait for it for ever
+            ready, pending = ray.wait(pending, timeout=_SECONDS_BETWEEN_LOOKS)
+            if ready:
+                results[ready[0]] = _result(ready[0], calls, pending)
+            elif timeout_s is not None and time.monotonic() - began > timeout_s:
+                late = "; ".join(calls[call].name for call in pending[:8]) + (" ..." if len(pending) > 8 else "")
+                raise Late(f"{len(results)} of {len(calls)} answered within {timeout_s:g} s. Missing: {late}.")
+            elif self._heartbeat_timeout_s is not None:
+                for call in pending:
+                    heartbeats[call] = self._heartbeat(calls[call], heartbeats.get(call))
+        return [results[call] for call in calls]
+
+    def _heartbeat(self, target: Target, last: tuple[Any, float] | None) -> tuple[Any, float]:
+        number = internal_kv._internal_kv_get(target.host._actor_id.hex(), namespace=_NAMESPACE)
+        if last is None or number != last[0]:
+            return number, time.monotonic()
+        if time.monotonic() - last[1] > (limit := self._heartbeat_timeout_s or 0):
+            raise WorkerLost(
+                f"The worker of {target.name} hangs: no heartbeat for cluster.heartbeat_timeout_s={limit:g}."
+            )
+        return last
+
+
+def _result(call: Any, calls: Mapping[Any, Target], pending: list[Any]) -> Any:
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError as error:
+        cause = error.cause
+        if isinstance(cause, InputError | RunError):
+            raise cause from None
+        if isinstance(cause, ray.exceptions.RayError):  # the call waited for another worker's result
+            raise _lost(cause, f"from which {calls[call].name} expected weights") from None
+        if not isinstance(cause, dist.DistError) and not any(words in str(cause) for words in _GLOO_FAILURES):
+            raise
+        # A peer notices a death before Ray does, and Ray knows more of it.
+        for other in ray.wait(pending, num_returns=len(pending), timeout=5)[0] if pending else ():
+            try:
+                ray.get(other)
+            except ray.exceptions.RayError as theirs:
+                if not isinstance(theirs, ray.exceptions.RayTaskError):
+                    raise _lost(theirs, f"of {calls[other].name}") from None
+        raise WorkerLost(f"The worker of {calls[call].name} lost touch with the others. {brief(cause)}") from None
+    except ray.exceptions.RayError as error:
+        raise _lost(error, f"of {calls[call].name}") from None
+
+
+def _lost(error: BaseException, which: str) -> WorkerLost:
+    if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
+        return WorkerLost(f"The worker {which} was killed by Ray's memory monitor: its node ran low on host memory.")
+    return WorkerLost(f"The worker {which} was lost. {brief(error)}")
