@@ -40,8 +40,14 @@ done
 # This script runs on the first node. Windlass waits for the others to join.
 [[ " $*" == *" run.dir="* ]] || set -- "$@" "run.dir=outputs/slurm_$SLURM_JOB_ID" # a requeued job keeps its id
 [[ " $*" == *" cluster.nodes="* ]] || set -- "$@" "cluster.nodes=${#nodes[@]}"
+"$python" -m trainer "$@" &
+driver=$!
+trap 'kill -TERM $driver 2>/dev/null || true' TERM # Ray stays up while the driver saves
+while kill -0 $driver 2>/dev/null; do
+  wait $driver || true
+done
 status=0
-"$python" -m trainer "$@" || status=$?
+wait $driver || status=$?
 if ((status == 75)); then # run.time_limit_s stopped it, and the same command resumes
   scontrol requeue "$SLURM_JOB_ID"
 fi

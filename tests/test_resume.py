@@ -1,11 +1,12 @@
 """Stopping a run, and going on with it."""
 
+import errno
 import json
 import os
 import shutil
 import signal
 import time
-from contextlib import closing
+from contextlib import closing, redirect_stdout, suppress
 from pathlib import Path
 
 import offline_rows
@@ -161,6 +162,7 @@ def test_what_would_mix_two_runs_is_refused_and_changes_nothing(command, model, 
         (command("lora-sft"), "another adapter"),
         (command("sft", "run.seed=1"), "another order of the rows"),
         (command("sft", "run.steps=1"), "at step 2 already"),
+        (command("sft", f"run.resume_from={run}"), "starts a new run"),
     ]:
         with pytest.raises(InputError, match=complaint):
             windlass.train(overrides)
@@ -183,6 +185,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(command, capsy
     assert (exported(windlass.train(overrides)), results(run)) == expected
     shown = capsys.readouterr().out
     assert all(f"step_{step} is damaged" in shown for step in (2, 3, 4)) and "checkpoints/step_1\n" in shown
+    assert [line["step"] for line in tiny.read_rows(run / "metrics_redone.jsonl")] == [2, 3, 4]
     assert saved(run) == [4, 3, 2, 1] and not list(run.glob("checkpoints/*.partial"))
 
     tiny.edit_json(run / "checkpoints" / "step_4" / "state.json", format=999)
@@ -217,13 +220,61 @@ def test_a_save_holds_its_own_step_while_training_goes_on(command, tmp_path, mon
     assert exported(tmp_path / "out") == exported(short) != exported(run)
 
 
-def test_the_newest_and_the_best_are_kept(command, monkeypatch):
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_the_newest_and_the_best_are_kept(command, monkeypatch, signal_at, is_stopped):
     losses = iter([9, 5, 1, 4, 3, 2])
     monkeypatch.setattr(
         "trainer.offline.OfflineRecipe.validate", lambda _: ([], {"val/loss": next(losses), "timing_s/testing": 0})
     )
-    overrides = ["run.steps=5", "run.val_every=1", "run.keep_best=true", "run.keep_checkpoints=1"]
-    assert saved(windlass.train(command("sft", *overrides))) == [5, 2]
+    overrides = command("sft", "run.steps=5", "run.val_every=1", "run.keep_best=true", "run.keep_checkpoints=1")
+    if is_stopped:  # before the best step is validated
+        signal_at(2, signal.SIGTERM)
+        with pytest.raises(SystemExit):
+            windlass.train(overrides)
+    assert saved(windlass.train(overrides)) == [5, 2]
+
+
+def test_a_stop_saves_even_if_nobody_reads_the_output(command, tmp_path, signal_at):
+    reading, writing = os.pipe()
+    os.close(reading)
+    signal_at(1, signal.SIGTERM)
+    with (
+        suppress(BrokenPipeError),
+        open(writing, "w") as pipe,
+        redirect_stdout(pipe),
+        pytest.raises(SystemExit, match="143"),
+    ):
+        windlass.train(command("sft"))
+    assert saved(tmp_path / "run") == [1]
+
+
+@pytest.mark.parametrize(("error", "raised"), [(MemoryError(), MemoryError), (OSError(errno.ENOSPC, "full"), RunError)])
+def test_a_save_under_way_outlives_an_error(command, tmp_path, monkeypatch, error, raised):
+    learn = Learner.learn
+
+    def failing(learner, batch, step):
+        if step == 3:
+            raise error
+        return learn(learner, batch, step)
+
+    monkeypatch.setattr(Learner, "learn", failing)
+    with pytest.raises(raised):
+        windlass.train(command("sft", "run.save_every=2"))
+    assert saved(tmp_path / "run") == [2]
+
+
+def test_a_finished_run_is_not_rewound_for_lack_of_its_last_checkpoint(command):
+    run = windlass.train(command("sft", "run.save_every=2"))
+    metrics = (run / "metrics.jsonl").read_text()
+    shutil.rmtree(run / "checkpoints" / "step_4")
+    windlass.train(command("sft"))
+    with pytest.raises(InputError, match="at step 4 already"):
+        windlass.train(command("sft", "run.steps=3"))
+    for name in ("checkpoints", "model"):
+        shutil.rmtree(run / name)
+    with pytest.raises(InputError, match="finished run"):
+        windlass.train(command("sft"))
+    assert (run / "metrics.jsonl").read_text() == metrics
 
 
 def test_a_new_run_from_anothers_checkpoint(command, model, tmp_path):

@@ -82,7 +82,7 @@ def newest_whole(run: Path) -> Checkpoint | None:
         except Damaged as error:
             log.warning("%s", error)
     if paths:
-        raise InputError(f"No checkpoint in {paths[0].parent} is whole. To start again, move that folder away.")
+        raise InputError(f"No checkpoint in {paths[0].parent} is whole. To start again, name another run.dir.")
     return None
 
 

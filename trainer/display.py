@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -45,12 +45,18 @@ def _excerpt(text: str) -> str:
     return text if len(text) <= 200 else f"{text[:120]} [...] {text[-70:]}"
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit. But the Ctrl-C that ended `tee` is also the run's cue to save."""
+        self.quiet = True
+
+
 class Display(logging.Handler):
     """While open, it also prints what the rest of Windlass logs."""
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)
-        self._console = Console(soft_wrap=True)
+        self._console = _Console(soft_wrap=True)
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "elapsed,", TimeRemainingColumn(), "left")
         self._progress = Progress(
             *columns,
@@ -84,7 +90,8 @@ class Display(logging.Handler):
         """One line, of texts with their styles."""
         encoding = self._console.encoding
         safe = [(printable(text).encode(encoding, "backslashreplace").decode(encoding), style) for text, style in parts]
-        self._console.print(Text.assemble(*safe))
+        with suppress(OSError):  # a closed terminal or a full disk must not keep the run from saving
+            self._console.print(Text.assemble(*safe))
 
     def begin(self, total_steps: int) -> None:
         self._total_steps = total_steps

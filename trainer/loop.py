@@ -1,5 +1,6 @@
 """A run from start to end: the one loop over steps, for every recipe."""
 
+import errno
 import logging
 import signal
 import time
@@ -7,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from framework.errors import OutOfTime, RunError, WorkerLost
+from framework.errors import OutOfTime, RunError, WorkerLost, brief
 from framework.metrics import Metrics, timed
 from framework.settings import Settings
 from trainer.checkpoints import State
@@ -28,7 +29,7 @@ def run(settings: Settings) -> Path:
         start = find_start(settings, inputs, directory)
         last_step = start.order.total_steps(settings.run)
         log.info("%d training and %d validation rows, %d steps.", len(inputs.train), len(inputs.val), last_step)
-        if start.is_own and start.step == last_step == directory.exported_step():
+        if last_step == directory.exported_step() and (directory.path / "model").exists():
             log.info("The run is finished. Its model is in %s", directory.path / "model")
             return directory.path
         if settings.run.dir is None:
@@ -39,6 +40,10 @@ def run(settings: Settings) -> Path:
                 with prepared.with_workers(stop, start.identity, is_restart=is_restart) as session:
                     _train(session, start, display)
                 return directory.path
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                raise RunError(f"{directory.path} is out of space. Free some, and resume. {brief(error)}") from None
             except WorkerLost as error:
                 if stop.signal is not None:
                     raise
@@ -81,16 +86,18 @@ class _Loop:
         except KeyboardInterrupt:
             if not self._stop.is_abandonable:
                 raise
-        except RunError:
-            with suppress(RunError):  # a worker may be gone, and it is the first error that explains
-                self._saver.finish()
-                if self._stop.is_abandonable:
+        except Exception:
+            is_between_updates, self._stop.is_abandonable = self._stop.is_abandonable, False
+            with suppress(RunError, OSError):  # a worker may be gone, and it is the first error that explains
+                self._saver.finish_after_error()
+                if is_between_updates:
                     self._save_now()
             raise
+        if self._stop.signal is None:
+            self._saver.finish()
         if self._stop.signal is not None:
             self._save_now()
             raise KeyboardInterrupt if self._stop.signal == signal.SIGINT else SystemExit(128 + self._stop.signal)
-        self._saver.finish()
         if self._session.settings.algorithm.is_online:
             self._display.before_and_after(self._before, self._after)
 
@@ -98,11 +105,11 @@ class _Loop:
         """The start's step is only validated, if it is due and was not. For a new run, that is step 0."""
         metrics = self._directory.metrics_of(self._step)
         if self._validates(self._step) and "timing_s/testing" not in metrics:
-            self._directory.drop_steps_after(self._step - 1, dumps=False)
-            self._finish_step(metrics)
-        longest_s = 0.0
+            self._finish_step(metrics, is_recorded=True)
+            if self._start.is_own and self._start.checkpoint is not None:
+                self._saver.set_merit(self._start.checkpoint, self._merit)
         while self._step < self._last_step and self._stop.signal is None:
-            if longest_s and self._stop.would_overrun(longest_s, self._saver.longest_s):
+            if self._stop.would_overrun(self._saver.longest_s):
                 self._save_now()
                 raise OutOfTime(f"Step {self._step + 1} would overrun run.time_limit_s.")
             began, step, metrics = time.monotonic(), self._step + 1, {}
@@ -112,7 +119,7 @@ class _Loop:
             if self._run.dump_rollouts and samples:
                 self._directory.dump("rollouts", step, samples)
             self._finish_step(metrics | step_metrics | {"training/epoch": self._start.order.epoch(step)})
-            longest_s = max(longest_s, time.monotonic() - began)
+            self._stop.longest_step_s = max(self._stop.longest_step_s, time.monotonic() - began)
             self._saver.finish(wait=False)
             if self._saver.is_due(step, self._merit, step == self._last_step):
                 self._saver.begin(self._state())
@@ -121,7 +128,7 @@ class _Loop:
         is_due = step in (0, self._last_step) or (self._run.val_every > 0 and step % self._run.val_every == 0)
         return is_due and bool(self._session.inputs.val)
 
-    def _finish_step(self, metrics: Metrics) -> None:
+    def _finish_step(self, metrics: Metrics, *, is_recorded: bool = False) -> None:
         """The step is recorded even if its validation is cut short."""
         try:
             if self._validates(self._step) and self._stop.signal is None:
@@ -132,7 +139,9 @@ class _Loop:
                     self._directory.dump("validation", self._step, self._after)
         finally:
             if metrics:
-                self._directory.append_metrics(self._step, metrics)
+                (self._directory.replace_metrics if is_recorded else self._directory.append_metrics)(
+                    self._step, metrics
+                )
                 self._display.step(self._step, metrics)
 
     def _state(self) -> State:
@@ -154,7 +163,8 @@ class _Loop:
         if self._step == 0:
             return
         log.info("Saving step %d.", self._step)
-        self._directory.stop_file.touch()  # the workers may still be sampling
+        with suppress(OSError):
+            self._directory.stop_file.touch()  # the workers may still be sampling
         self._saver.begin(self._state())
         self._saver.finish()
         if self._saver.saved_step < self._step:

@@ -44,6 +44,7 @@ def identity_of(settings: Settings, inputs: Inputs) -> dict[str, Any]:
     identity = {
         "recipe": f"{algorithm.objective} with {algorithm.advantage}" if algorithm.is_online else algorithm.objective,
         "model": inputs.policy.fingerprint,
+        "vocabulary": hashlib.sha256(json.dumps(sorted(inputs.tokenizer.get_vocab().items())).encode()).hexdigest(),
         "head": "score" if algorithm.objective == "reward_model" else "language model",
         "adapter": adapter and [adapter.config, hashlib.sha256(safetensors.torch.save(adapter.weights)).hexdigest()],
         "critic model": inputs.critic and inputs.critic.fingerprint,
@@ -74,8 +75,8 @@ def find_start(settings: Settings, inputs: Inputs, directory: RunDirectory) -> S
             log.info("Taking only the actor's weights of %s, which had another %s.", checkpoint.path, differing[0])
     position = (checkpoint.state.step, checkpoint.state.rows_done) if checkpoint and continues else (0, 0)
     order = RowOrder(len(inputs.train), data.rows_per_step, data.shuffle, settings.run.seed, *position)
-    if order.total_steps(settings.run) < order.start_step:
-        raise InputError(f"run.steps={settings.run.steps}, and the run is at step {order.start_step} already.")
+    if (last := order.total_steps(settings.run)) < (reached := max(order.start_step, directory.exported_step() or 0)):
+        raise InputError(f"run.steps and run.epochs end the run at step {last}, and it is at step {reached} already.")
     if checkpoint and continues:
         log.info("Resuming from %s", checkpoint.path)
     return Start(identity, order, checkpoint, continues, is_own)
@@ -106,8 +107,10 @@ def _own_checkpoint(identity: dict[str, Any], settings: Settings, directory: Run
             "run.resume_from can start it from this one's checkpoint."
         )
     checkpoint = newest_whole(directory.path)
-    if checkpoint is None and (directory.path / "model").exists():
+    if checkpoint is None and directory.exported_step() is not None:
         raise InputError(f"{name} holds a finished run without a checkpoint to go on from. Name another directory.")
+    if checkpoint is not None and settings.run.resume_from not in (None, before.get("run.resume_from")):
+        raise InputError(f"run.resume_from starts a new run, and {name} has checkpoints. Name another directory.")
     if checkpoint is None:
         log.info("The run in this directory saved no checkpoint, so it starts again.")
     for key, value in _flat(settings.model_dump(mode="json")):

@@ -108,7 +108,12 @@ class RunDirectory:
 
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step} | finite(dict(sorted(metrics.items())))) + "\n")
+            file.write(_as_lines([_metric_line(step, metrics)]))
+
+    def replace_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Those of the last step."""
+        earlier = (line for line in self._metric_lines() if line["step"] < step)
+        write_atomically(self._metrics, _as_lines([*earlier, _metric_line(step, metrics)]))
 
     def sync_metrics(self) -> None:
         with self._metrics.open("a") as file:
@@ -118,11 +123,15 @@ class RunDirectory:
         found = next((line for line in self._metric_lines() if line["step"] == step), {})
         return {name: math.nan if value is None else value for name, value in found.items() if name != "step"}
 
-    def drop_steps_after(self, step: int, *, dumps: bool = True) -> None:
+    def drop_steps_after(self, step: int) -> None:
+        """Their metrics are kept apart: they may show what went wrong."""
+        lines = list(self._metric_lines())
+        if dropped := [line for line in lines if line["step"] > step]:
+            with (self.path / "metrics_redone.jsonl").open("a", encoding="utf-8") as redone:
+                redone.write(_as_lines(dropped))
         if self._metrics.exists():
-            kept = (line for line in self._metric_lines() if line["step"] <= step)
-            write_atomically(self._metrics, "".join(json.dumps(line) + "\n" for line in kept))
-        for folder in ("rollouts", "validation") if dumps else ():
+            write_atomically(self._metrics, _as_lines([line for line in lines if line["step"] <= step]))
+        for folder in ("rollouts", "validation"):
             for file in (self.path / folder).glob("step_*.jsonl"):
                 if (number := file.stem.removeprefix("step_")).isdigit() and int(number) > step:
                     file.unlink()
@@ -141,9 +150,9 @@ class RunDirectory:
         return path
 
     def exported_step(self) -> int | None:
-        """That of `model/`."""
+        """The step at which the run last finished."""
         file = self.path / _EXPORT_FILE
-        return int(file.read_text()) if file.exists() and (self.path / "model").exists() else None
+        return int(file.read_text()) if file.exists() else None
 
     def make_room_for_export(self, step: int) -> None:
         """What a shorter run exported stays, under a name with its step."""
@@ -154,6 +163,14 @@ class RunDirectory:
                 is_free = earlier is not None and not target.exists()
                 (self.path / name).rename(target if is_free else self.path / f"{name}_{uuid.uuid4().hex[:8]}")
         write_atomically(self.path / _EXPORT_FILE, str(step))
+
+
+def _metric_line(step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
+    return {"step": step} | finite(dict(sorted(metrics.items())))
+
+
+def _as_lines(records: Sequence[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(record) + "\n" for record in records)
 
 
 def write_atomically(file: Path, text: str) -> None:

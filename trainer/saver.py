@@ -18,6 +18,7 @@ from workers.roles import ModelRole
 log = logging.getLogger("windlass")
 
 _AUTO_INTERVAL_S = 600.0
+_PATIENCE_S = 300.0
 
 
 class Saver:
@@ -28,12 +29,13 @@ class Saver:
         self._pending: tuple[Path, State] | None = None
         self.saved_step, self._begun_at = step, time.monotonic()
         self.longest_s = 0.0  # from the beginning of a save until it was seen to be done
-        self._best = max(self._merits().values(), default=float("-inf"))
 
     def is_due(self, step: int, merit: float | None, is_last: bool) -> bool:
         every = self._settings.save_every
-        if self._settings.keep_best and merit is not None and merit > self._best:
-            return True
+        if self._settings.keep_best and merit is not None:
+            self.finish()  # only what is stored counts
+            if all(merit > other for other in self._merits().values()):
+                return True
         if every == "auto":
             return is_last or time.monotonic() - self._begun_at > _AUTO_INTERVAL_S
         return every > 0 and (is_last or step % every == 0)
@@ -48,7 +50,17 @@ class Saver:
             for role in self._roles:
                 role.begin_save(partial / role.name)
             self._pending = partial, state
-            self._best = self._best if state.merit is None else max(self._best, state.merit)
+
+    def set_merit(self, checkpoint: Checkpoint, merit: float | None) -> None:
+        """Of a step that was saved before it was validated."""
+        checkpoint.state.merit = merit
+        write_atomically(checkpoint.path / STATE_FILE, checkpoint.state.model_dump_json(indent=1))
+
+    def finish_after_error(self) -> None:
+        """Within a time limit, since the error may have left ranks waiting in a collective."""
+        for role in self._roles if self._pending else ():
+            role.saved_files(timeout_s=_PATIENCE_S + 2 * self.longest_s)
+        self.finish()
 
     def finish(self, *, wait: bool = True) -> None:
         """A save that failed is told and removed, and leaves the earlier ones as they were."""

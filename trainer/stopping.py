@@ -15,6 +15,7 @@ class Stop:
     def __init__(self, time_limit_s: float | None = None) -> None:
         self._deadline = None if time_limit_s is None else time.monotonic() + time_limit_s
         self.signal: int | None = None
+        self.longest_step_s = 0.0
         # Stays set if an error ends such a phase: no weight has then changed since the last finished step.
         self.is_abandonable = False
 
@@ -38,9 +39,10 @@ class Stop:
         yield
         self.is_abandonable = False
 
-    def would_overrun(self, step_s: float, save_s: float) -> bool:
-        needed_s = 1.2 * step_s + (save_s or _SAVE_MARGIN_S)
-        return self._deadline is not None and time.monotonic() + needed_s > self._deadline
+    def would_overrun(self, save_s: float) -> bool:
+        """Never before the first step, or a run with too short a limit would be requeued for ever."""
+        needed_s = 1.2 * self.longest_step_s + (save_s or _SAVE_MARGIN_S)
+        return self._deadline is not None and self.longest_step_s > 0 and time.monotonic() + needed_s > self._deadline
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self.signal is None:

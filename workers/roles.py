@@ -69,10 +69,10 @@ class ModelRole:
         """Or has failed to be."""
         return None not in broadcast(self.pool, Worker.saved_files, self.name, False)
 
-    def saved_files(self) -> dict[str, Checksum] | str:
+    def saved_files(self, timeout_s: float | None = None) -> dict[str, Checksum] | str:
         """Waits for the save to end. If it failed, returns why."""
         files: dict[str, Checksum] = {}
-        for outcome in broadcast(self.pool, Worker.saved_files, self.name, True):
+        for outcome in broadcast(self.pool, Worker.saved_files, self.name, True, timeout_s=timeout_s):
             if isinstance(outcome, str):
                 return outcome
             files |= outcome or {}
