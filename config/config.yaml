@@ -52,7 +52,7 @@ rollout:
   top_p: 1.0
   top_k: 0                      # 0: off
   stop: []                      # strings that end a response, and stay in it
-  cache_gib: auto               # for the KV cache, per device; auto: half of what is free
+  cache_gib: auto               # for the KV cache, per device; auto: for a step's sequences, or as many as fit
 
 val:
   samples_per_prompt: 1
@@ -68,7 +68,7 @@ reward:
     path: null                  # a sequence-classification model
     label: null                 # name or index; needed when the model has several
     output: logit               # logit, probability, standardised (by the scale that recipe=reward_model stored)
-    tokens_per_micro_batch: 4096
+    tokens_per_micro_batch: auto
 
 algorithm:
   objective: rl                 # rl, pretrain, sft, reward_model, dpo; the recipe sets it
@@ -103,8 +103,8 @@ actor:
   max_grad_norm: 1.0            # null: no clipping
   rows_per_update: null         # null: the whole step
   epochs_per_step: 1
-  tokens_per_micro_batch: 2048  # per device; the reference uses it too
-  activation_checkpointing: false
+  tokens_per_micro_batch: auto  # per device; the reference uses it too; auto: the fastest that fits
+  activation_checkpointing: auto
 
 critic:
   model:
@@ -131,6 +131,8 @@ cluster:
   device: auto                  # auto, cpu, cuda, xpu, npu
   nodes: 1                      # of the actor's pool
   devices_per_node: null        # on CPU: processes; null: all of a node's accelerators, or 1
+  device_memory_gib: null       # for `plan`, of a device that isn't here; in a run, the most to use; null: what it has
+  offload: auto                 # keep weights and optimizer state on the host while they are idle
   sharding: full                # full: over all of a pool's devices; hybrid: within each node, with a copy per node
   pools: {}                     # further pools, as NAME: {roles: [...], nodes: 1, devices_per_node: 1}
   start_timeout_s: 120.0        # how long to wait for the nodes, and for each stage of the workers' start
@@ -174,6 +176,7 @@ hydra:
       Usage: python -m trainer [COMMAND] [recipe=NAME] [key=value ...]     (or: windlass ...)
 
       Without a command, it trains. The commands take a run's settings:
+        plan [--json]     predict from the models' configs whether the run fits in memory
         inspect [--json]  show what the model will see of the data
         eval [--json]     run the recipe's validation without training, and save the results
         prepare           fetch the models and check the data, so that the run needs no network

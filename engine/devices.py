@@ -5,9 +5,12 @@ import importlib
 import importlib.util
 import os
 import platform
+import resource
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -17,6 +20,8 @@ from engine.ipex import load_ipex
 
 HOST_BACKEND = "gloo"
 HOST = torch.device("cpu")
+# Not every back end raises torch.OutOfMemoryError: the CPU's allocator, Level Zero and the BLAS libraries don't.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "OUT_OF_DEVICE_MEMORY", "_ALLOC_FAILED", "bad_alloc")
 
 
 def loopback_environment() -> dict[str, str]:
@@ -30,6 +35,35 @@ def interface_environment(address: str) -> dict[str, str]:
     interfaces = psutil.net_if_addrs().items()
     names = [name for name, entries in interfaces for entry in entries if entry.address == address]
     return {"GLOO_SOCKET_IFNAME": names[0]} if names else {}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    has_the_words = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+    return has_the_words or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def host_memory_bytes() -> int:
+    """All that this machine has, or its container."""
+    limits = [psutil.virtual_memory().total]
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # no such controller, or no limit
+            limits.append(int(Path(file).read_text()))
+    return min(limits)
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that this process has held: of tensors on an accelerator, and of all kinds on the host."""
+    if device.type == HOST.type:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+    return getattr(torch.get_device_module(device), "max_memory_allocated", lambda: 0)()
+
+
+def cap_memory(device: torch.device, limit_bytes: int) -> None:
+    """Make the allocator refuse more, where it can be told to."""
+    namespace = torch.get_device_module(device)
+    if hasattr(namespace, "set_per_process_memory_fraction"):
+        total = namespace.get_device_properties(device).total_memory
+        namespace.set_per_process_memory_fraction(min(max(limit_bytes / total, 0.0), 1.0))
 
 
 @dataclass(frozen=True)
@@ -55,6 +89,7 @@ class Device:
     head_chunk_logits: int = 2**27  # how many logits exist at a time
     fused_optimizer: bool = True
     compiles_on_several: bool = True  # whether torch.compile is reliable in a pool of more than one
+    micro_batch_tokens: int = 16384  # beyond which a larger micro-batch is no faster
 
     def visible_ids(self) -> list[str]:
         """By index, what the node calls each device that this process sees."""
@@ -151,6 +186,7 @@ CPU = Device(
     describe=_describe_cpu,
     tokens_between_syncs=1,
     head_chunk_logits=2**24,
+    micro_batch_tokens=2048,
 )
 
 # Workers see all of a node's devices and bind to one: per-rank masks can hang oneCCL (uxlfoundation/oneCCL 217).

@@ -1,8 +1,10 @@
 """The FSDP2 engine: runs and trains one network on this rank's share of a batch. It knows no algorithm."""
 
+import gc
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +12,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from engine.devices import peak_bytes
 from engine.lora import is_adapter_weight, plain_name
 from engine.networks import Network
 from engine.pretrained import Pretrained
 from engine.probe import probed_network
-from engine.sharding import fill, shard, sharded_modules, stays_whole
+from engine.sharding import adopt, fill, shard, sharded_modules, stays_whole
 from engine.world import World
 from framework.adapters import AdapterSpec
 from framework.batch import Batch
 from framework.losses import Loss
+from framework.memory import Choice
 from framework.settings import TrainingSettings
 
 LossFunction = Callable[[Any, Batch], Loss]
@@ -35,6 +39,7 @@ class UpdateResult:
     terms: dict[str, float]
     token_sums: dict[str, float]
     tokens: int
+    peak_bytes: int
 
 
 class FsdpEngine:
@@ -46,27 +51,23 @@ class FsdpEngine:
         pretrained: Pretrained,
         make_network: Callable[[Pretrained, torch.dtype], Network],
         dtype: torch.dtype,
-        budget_tokens: int,
+        choice: Choice,
         training: TrainingSettings | None,
         fast_path: bool,
         adapter: AdapterSpec | None = None,
     ) -> None:
-        self._world, self._budget_tokens, self.dtype = world, budget_tokens, dtype
+        self._world, self._choice, self.dtype = world, choice, dtype
+        self._make_network, self._adapter, self.trains = make_network, adapter, training is not None
         self._max_grad_norm = training.max_grad_norm if training else None
 
-        is_stored_in_bf16 = all(parameter.dtype == torch.bfloat16 for parameter in pretrained.stored.parameters())
-        frozen_dtype = torch.bfloat16 if is_stored_in_bf16 else dtype
-
         def build() -> Network:
-            network = make_network(pretrained, dtype)
-            if adapter is not None:
-                network.adapt(adapter)
-            checkpointing = training is not None and training.activation_checkpointing
-            shard(network, world, dtype, frozen_dtype, trainable=training is not None, checkpointing=checkpointing)
+            network = self._skeleton(pretrained)
             fill(network, network.initial_weights(pretrained.stored), world)
             return network
 
         self.network, self.notes = probed_network(build, self._infer, pretrained.source, world, dtype, fast_path)
+        # In the midst of a pass the network's own names lead to gathered copies.
+        self._tensors: dict[str, Tensor] = dict(self.network.named_parameters(remove_duplicate=False))
         self._starting_adapter = [shard.clone() for shard in self._adapter_shards()]
         if training is not None:
             self.optimizer = torch.optim.AdamW(
@@ -75,6 +76,34 @@ class FsdpEngine:
                 weight_decay=training.weight_decay,
                 fused=world.device.fused_optimizer,
             )
+
+    def _skeleton(self, pretrained: Pretrained) -> Network:
+        is_stored_in_bf16 = all(parameter.dtype == torch.bfloat16 for parameter in pretrained.stored.parameters())
+        dtypes = (self.dtype, torch.bfloat16 if is_stored_in_bf16 else self.dtype)
+        network = self._make_network(pretrained, self.dtype)
+        if self._adapter is not None:
+            network.adapt(self._adapter)
+        shard(network, self._world, *dtypes, trainable=self.trains, checkpointing=self._choice.checkpointing)
+        return network
+
+    def renew(self, pretrained: Pretrained, choice: Choice) -> None:
+        """After a pass that raised, from which FSDP2 does not recover: the same weights in new modules.
+
+        The gradients so far go with the old ones.
+        """
+        self._choice, path = choice, self.network.path
+        buffers = dict(self.network.named_buffers(remove_duplicate=False))
+        self.network = self._skeleton(pretrained)
+        adopt(self.network, self._tensors | buffers)
+        self.network.take(path)
+        self.network.zero_grad()
+        gc.collect()
+
+    def weight_tensors(self) -> list[Tensor]:
+        return [*self._tensors.values(), *self._starting_adapter]
+
+    def optimizer_tensors(self) -> list[Tensor]:
+        return [tensor for state in self.optimizer.state.values() for tensor in state.values()] if self.trains else []
 
     def infer(self, batch: Batch) -> Tensor:
         """The network's result for each response token, on the host; 0 where a token is not trained."""
@@ -108,7 +137,9 @@ class FsdpEngine:
             module.reshard()
         return columns
 
-    def update(self, batch: Batch, loss_function: LossFunction, lr: float) -> UpdateResult:
+    def update(
+        self, batch: Batch, loss_function: LossFunction, lr: float, stepping: AbstractContextManager[None] | None = None
+    ) -> UpdateResult:
         """One optimizer step on the gradient of the loss, summed over all ranks' micro-batches."""
         terms: dict[str, Any] = defaultdict(float)
         token_sums: dict[str, Any] = defaultdict(float)
@@ -130,7 +161,10 @@ class FsdpEngine:
                 terms[name] += term.detach()
             for name, values_T in loss.per_token.items():
                 token_sums[name] += (values_T.detach() * micro_batch.trained_T).sum()
-        return UpdateResult(self._step(lr), _floats(terms), _floats(token_sums), int(batch.trained_T.sum()))
+        sums = _floats(terms), _floats(token_sums), int(batch.trained_T.sum())
+        with stepping or nullcontext():
+            grad_norm = self._step(lr)
+        return UpdateResult(grad_norm, *sums, peak_bytes(self._world.torch_device))
 
     def _step(self, lr: float) -> float:
         parameters = list(self.network.parameters())
@@ -172,7 +206,7 @@ class FsdpEngine:
 
     def _passes(self, network: Network, batch: Batch) -> list[list[int]]:
         """This rank's micro-batches, then empty ones up to the most that any rank has, and at least one."""
-        micro_batches = network.micro_batches(batch, self._budget_tokens)
+        micro_batches = network.micro_batches(batch, self._choice.budget_tokens)
         count = max(1, *self._world.gather(len(micro_batches)))
         return micro_batches + [[]] * (count - len(micro_batches))
 

@@ -71,10 +71,10 @@ class Network(nn.Module):
         return (packed_layout if self.path.packed else padded_layout)(batch, device)
 
     def _hidden(self, layout: Layout) -> Tensor:
-        return layout.scored(_backbone(self.model)(**layout.inputs | {"use_cache": False}).last_hidden_state)
+        return layout.scored(backbone(self.model)(**layout.inputs | {"use_cache": False}).last_hidden_state)
 
 
-def _backbone(model: Any) -> Any:
+def backbone(model: Any) -> Any:
     """All but the head. Some classes, such as Llama 4's, name it wrongly."""
     parts = [model.base_model, model.get_decoder(), getattr(model, "model", model)]
     return next((part for part in parts if part is not model), model)
@@ -115,14 +115,14 @@ class Value(Network):
 
     def __init__(self, pretrained: Pretrained, dtype: torch.dtype, *, score_scale: ScoreScale | None = None) -> None:
         model = pretrained.skeleton(dtype)
-        super().__init__(_backbone(model))
+        super().__init__(backbone(model))
         self._score_scale = score_scale
         old_head = getattr(model, "score", None) or model.get_output_embeddings()
         width = getattr(old_head, "in_features", None) or model.config.get_text_config().hidden_size
         self.head = nn.Linear(width, 1, device="meta", dtype=dtype)
 
     def _stored_weights(self, stored: Any) -> dict[str, Tensor]:
-        weights = _named("model", _backbone(stored))
+        weights = _named("model", backbone(stored))
         weights |= {"head.weight": torch.zeros(self.head.weight.shape), "head.bias": torch.zeros(1)}
         if isinstance(score := getattr(stored, "score", None), nn.Linear) and score.out_features == 1:
             weights |= _named("head", score)

@@ -26,7 +26,7 @@ class Pretrained:
         if has_new_head := classifier and not source.is_classifier():
             config.num_labels = 1
         with source.reading("weights as a sequence classifier" if classifier else "weights as a causal language model"):
-            loader = _classifier_class(config) if classifier else transformers.AutoModelForCausalLM
+            loader = classifier_class(config) if classifier else transformers.AutoModelForCausalLM
             self.stored, report = loader.from_pretrained(
                 source.folder,
                 config=config,
@@ -83,7 +83,7 @@ class Pretrained:
             shutil.copyfile(generation, folder / generation.name)
 
 
-def _classifier_class(config: Any) -> Any:
+def classifier_class(config: Any) -> Any:
     """transformers' own, or where it has none for this family, one made the way that it makes most."""
     has_own = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
     if has_own or type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.attention import Declined
+from engine.devices import is_out_of_memory
 from engine.networks import Network, Path
 from engine.world import World
 from framework.batch import Batch
@@ -38,11 +39,11 @@ def objection(world: World, trial: Callable[[], None]) -> str | None:
     reason = None
     try:
         trial()
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
     except Declined as error:
         reason = str(error)
     except Exception as error:  # a model that can't take our inputs fails in its own way
+        if is_out_of_memory(error):
+            raise
         reason = f"it raised {brief(error)}"
     return next(filter(None, world.gather(reason)), None)
 

@@ -25,6 +25,7 @@ from engine.sampler.tokens import choose
 from engine.world import World
 from framework.batch import Batch
 from framework.losses import Loss
+from framework.memory import Choice
 from framework.sampling import Request, SamplingParams
 from framework.settings import TrainingSettings
 from framework.sources import find_model
@@ -106,7 +107,7 @@ def sampling_error(world: World, dtype_setting: str) -> tuple[float, list[str]]:
     The error is that of the log-probs relative to their spread, or the share of draws that differ from the host's.
     """
     plain, pretrained = _small_model("gemma2", sliding_window=8)
-    sampler = NativeSampler(world, pretrained, None, world.compute_dtype(dtype_setting), None, True)
+    sampler = NativeSampler(world, pretrained, None, world.compute_dtype(dtype_setting), 2**30, True)
     params, prompt = SamplingParams(40, top_k=50, top_p=0.9, end_ids=frozenset(range(10))), list(range(20, 32))
     found, expected = [], []
     for completion in sampler.generate([Request(prompt, list(range(8)))], params)[0]:
@@ -132,7 +133,7 @@ def update_error(world: World, dtype_setting: str, training: TrainingSettings) -
     rows[:, 1, :8] = rows[:, 0, :8]
     training = training.model_copy(update={"max_grad_norm": None})
     network = partial(Policy, temperature=1.0, chunk_logits=world.device.head_chunk_logits)
-    engine = FsdpEngine(world, pretrained, network, world.compute_dtype(dtype_setting), 2048, training, True)
+    engine = FsdpEngine(world, pretrained, network, world.compute_dtype(dtype_setting), Choice(2048), training, True)
     gradients: list[Tensor] = []
     engine.optimizer.register_step_pre_hook(
         lambda *_: gradients.extend(p.grad.full_tensor().to(HOST, copy=True) for p in engine.network.model.parameters())

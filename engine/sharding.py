@@ -1,6 +1,6 @@
 """Applying FSDP2 to a network from outside, and filling each rank's shards."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ def shard(
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else frozen_dtype)
     # The model casts its own activations, and keeps some in fp32 on purpose.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for block in _blocks(network.model):
+    for block in blocks(network.model):
         if checkpointing:  # torch's, because transformers' own works only in training mode, with dropout
             checkpoint(block)
         fully_shard(block, mesh=world.mesh, mp_policy=policy, reshard_after_forward=not stays_whole(network, world))
@@ -45,7 +45,7 @@ def stays_whole(network: Network, world: World) -> bool:
     return world.shards == 1 and network.adapter is None and next(network.parameters()).requires_grad
 
 
-def _blocks(model: Any) -> list[nn.Module]:
+def blocks(model: Any) -> list[nn.Module]:
     """The text model's repeated layers. All else, tied embeddings included, is sharded with the root."""
     names = set(model._no_split_modules or ())
 
@@ -61,6 +61,14 @@ def _blocks(model: Any) -> list[nn.Module]:
 
 def sharded_modules(network: nn.Module) -> list[Any]:
     return [module for module in network.modules() if isinstance(module, FSDPModule)]
+
+
+def adopt(network: Network, tensors: Mapping[str, Tensor]) -> None:
+    """Give a network on the meta device the very parameters and buffers of one like it."""
+    for name in dict(network.named_buffers(remove_duplicate=False)):
+        owner, _, own_name = name.rpartition(".")
+        setattr(network.get_submodule(owner), own_name, tensors[name])
+    network.load_state_dict({name: tensors[name] for name in network.state_dict()}, assign=True)
 
 
 @torch.no_grad()

@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from engine.devices import CPU, HOST_BACKEND, Device
+from engine.devices import CPU, HOST_BACKEND, Device, host_memory_bytes
+from framework.memory import GIB, Hardware, driver_bytes
+from framework.settings import Settings
 
 T = TypeVar("T")
 
@@ -31,12 +33,27 @@ class Seat:
     def local_rank(self) -> int:
         return self.rank % self.ranks_per_node
 
+    @property
+    def shards(self) -> int:
+        return self.ranks_per_node if self.hybrid else self.size
+
+
+def describe_hardware(seat: Seat, settings: Settings, itemsize: int, *, is_here: bool = True) -> Hardware:
+    """A CPU worker counts on its share of all memory, not of what is free, so that a resumed run chooses alike."""
+    device, gib = seat.device, settings.cluster.device_memory_gib
+    is_host = not device.ray_resources
+    host_bytes = max(host_memory_bytes() - driver_bytes(settings), 0) // seat.workers_on_node if is_here else None
+    limits = [] if gib is None else [int(gib * GIB)]
+    if host_bytes is not None:
+        limits.append(host_bytes if is_host else device.free_bytes(seat.workers_on_node))
+    sizes = (itemsize, device.micro_batch_tokens, device.head_chunk_logits)
+    return Hardware(min(limits), host_bytes, is_host, seat.size, seat.shards, *sizes)
+
 
 class World:
     def __init__(self, seat: Seat, torch_device: torch.device, store: dist.Store) -> None:
         self.device, self.rank, self.size, self.torch_device = seat.device, seat.rank, seat.size, torch_device
-        self._workers_on_node = seat.workers_on_node
-        self.shards = seat.ranks_per_node if seat.hybrid else seat.size
+        self.seat, self.shards = seat, seat.shards
         dist.init_process_group(seat.device.process_group, store=store, rank=seat.rank, world_size=seat.size)
         sizes = {"replicate": self.size // self.shards} if self.shards < self.size else {}
         sizes["shard"] = self.shards
@@ -65,10 +82,10 @@ class World:
         return values
 
     def free_bytes(self) -> int:
-        return self.device.free_bytes(self._workers_on_node)
+        return self.device.free_bytes(self.seat.workers_on_node)
 
     def free_host_bytes(self) -> int:
-        return CPU.free_bytes(self._workers_on_node)
+        return CPU.free_bytes(self.seat.workers_on_node)
 
     def compute_dtype(self, setting: str) -> torch.dtype:
         bf16 = all(self.gather(self.device.has_bf16())) if setting == "auto" else setting == "bf16"

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+OUT_OF_MEMORY_ADVICE = "The `plan` command, given the run's settings, shows what takes the memory and what would fit."
+
 
 class InputError(Exception):
     """A setting, file or model that the user gave is wrong. The command exits with status 2."""
@@ -14,6 +16,10 @@ class RunError(Exception):
 
 class WorkerLost(RunError):
     """A worker died or hangs, which new workers may well not."""
+
+
+class OutOfMemory(RunError):
+    """A worker's device ran out of memory. No weight has changed, but other ranks may be waiting for it."""
 
 
 class OutOfTime(RunError):

@@ -78,6 +78,13 @@ def pack(batch: Batch, budget_tokens: int) -> list[list[int]]:
     return [sorted(found.sequences) for found in bins]
 
 
+def halved_budget(batch: Batch, budget_tokens: int) -> int | None:
+    """One that makes the largest micro-batch smaller. None if that holds only what can't be divided."""
+    unpacked_tokens = int(batch.prompt_lengths_P[batch.prompt_of_S].sum()) + len(batch.response_ids_T)
+    largest, indivisible = min(budget_tokens, unpacked_tokens), max(piece.tokens for piece in _pieces(batch, 0))
+    return max(largest // 2, indivisible) if largest > indivisible else None
+
+
 def pack_padded(batch: Batch, budget_tokens: int) -> list[list[int]]:
     """Like `pack`, for the plain path: every sequence has its own prompt and is padded to the longest."""
     lengths = (batch.prompt_lengths_P[batch.prompt_of_S] + batch.response_lengths_S).tolist()

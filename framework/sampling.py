@@ -6,6 +6,9 @@ from typing import Literal
 
 FinishReason = Literal["eos", "stop", "length"]
 
+PREFILL_TOKENS = 4096  # the native sampler adds prompts to a pass until it has this many
+LOGIT_COPIES = 6  # rows of fp32 logits that a sequence has alive while its token is chosen
+
 
 @dataclass(frozen=True)
 class SamplingParams:

@@ -108,7 +108,7 @@ class RewardModelSettings(_Group):
     path: Text | None
     label: Natural | Text | None
     output: Literal["logit", "probability", "standardised"]
-    tokens_per_micro_batch: Count
+    tokens_per_micro_batch: Count | Literal["auto"]
 
 
 class RewardSettings(_Group):
@@ -167,8 +167,8 @@ class TrainingSettings(_Group):
     max_grad_norm: Positive | None
     rows_per_update: Count | None
     epochs_per_step: Count
-    tokens_per_micro_batch: Count
-    activation_checkpointing: bool
+    tokens_per_micro_batch: Count | Literal["auto"]
+    activation_checkpointing: bool | Literal["auto"]
 
 
 class OtherModelSettings(_Group):
@@ -197,6 +197,8 @@ class ClusterSettings(_Group):
     device: Text
     nodes: Count
     devices_per_node: Count | None
+    device_memory_gib: Positive | None
+    offload: bool | Literal["auto"]
     sharding: Literal["full", "hybrid"]
     pools: dict[str, PoolSettings]
     start_timeout_s: Seconds

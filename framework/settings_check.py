@@ -63,7 +63,7 @@ def _input_conflicts(settings: Settings, command: str | None) -> Iterator[str]:
         yield "model.path is not set. Give a Hub name or a folder, or try recipe=quickstart."
     if command == "eval" and not (data.val_files or (data.train_files and data.val_share)):
         yield "There is nothing to evaluate on. Set data.val_files, or data.train_files with data.val_share."
-    if command != "eval" and not data.train_files:
+    if command not in ("eval", "plan") and not data.train_files:
         yield "data.train_files is not set. Give a file, a folder, a pattern or hub:OWNER/NAME."
     if data.val_files and data.val_share:
         yield "data.val_files and data.val_share both give the validation rows. Set one."
@@ -104,7 +104,7 @@ def _algorithm_conflicts(settings: Settings, command: str | None) -> Iterator[st
         for key in (key for key, is_set in online_only.items() if is_set):
             yield f"{key} is for the online recipes. A step of {algorithm.objective} is one update on its rows."
     elif command not in ("inspect", "eval"):
-        if settings.reward.function is None and settings.reward.model.path is None:
+        if settings.reward.function is None and settings.reward.model.path is None and command != "plan":
             yield "There is no reward. Set reward.function (gsm8k, or file.py:name) or reward.model.path."
         if algorithm.advantage == "grpo" and settings.rollout.samples_per_prompt == 1:
             yield "rollout.samples_per_prompt=1: grpo compares the samples of a prompt, so it needs at least 2."

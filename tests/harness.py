@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from framework.batch import Batch
+from framework.memory import Choice
 from framework.rewards.processes import RewardFunction
 from framework.sources import find_model
 from trainer.compose import compose
@@ -69,8 +70,8 @@ def recipe_on(pool, overrides, total_steps=10):
         yield Session(settings, inputs, None, roles, function).recipe(total_steps), roles, settings
 
 
-def spec_of(folder, head="policy", **changes):
-    fields = {"dtype": "fp32", "fast_path": True, "budget_tokens": 2048} | changes
+def spec_of(folder, head="policy", budget_tokens=2048, **changes):
+    fields = {"dtype": "fp32", "fast_path": True, "choice": Choice(budget_tokens)} | changes
     return ModelSpec(find_model("model.path", str(folder)), head, **fields)
 
 
@@ -78,7 +79,7 @@ def role_on(pool, folder, head="policy", **changes):
     return ModelRole("actor", pool, spec_of(folder, head, **changes))
 
 
-def sampler_on(pool, folder, cache_bytes=None, **changes):
+def sampler_on(pool, folder, cache_bytes=2**30, **changes):
     return RolloutRole(pool, spec_of(folder, **changes), cache_bytes)
 
 
@@ -99,7 +100,8 @@ def sampler_is_batched(pool):
 def weights_of(pool, role):
     def gather(worker):
         parameters = worker.engines[role].network.named_parameters()
-        return {name: parameter.detach().full_tensor().cpu().clone() for name, parameter in parameters}
+        with worker._phase(role):
+            return {name: parameter.detach().full_tensor().cpu().clone() for name, parameter in parameters}
 
     return broadcast(pool, gather)[0]
 

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 import tiny
-from harness import REWARDS, pool_of, run_trainer, tiny_run, wait_for
+from harness import REWARDS, ROOT, pool_of, run_trainer, tiny_run, wait_for
 
 from trainer.checkpoints import newest_whole
 from workers.pool import broadcast
@@ -148,3 +148,10 @@ def test_it_contacts_no_other_host(overrides, tmp_path):
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text()))
     assert addresses
     assert all(map(is_loopback, addresses)), addresses
+
+
+def test_the_soak_script_in_short(tmp_path):
+    """A worker's death in sampling, and the driver's in an update."""
+    result = run_trainer("kills", 2, "--ranks=1", cwd=tmp_path, command=(sys.executable, ROOT / "scripts" / "soak.py"))
+    assert result.returncode == 0, result.stderr
+    assert "rank 0, aimed at" in result.stdout and "driver, aimed at" in result.stdout

@@ -74,7 +74,10 @@ def exported(folder):
 
 
 def results(run):
-    return [{k: v for k, v in line.items() if "timing" not in k} for line in tiny.read_rows(run / "metrics.jsonl")]
+    return [
+        {k: v for k, v in line.items() if not k.startswith(("timing", "perf/max"))}
+        for line in tiny.read_rows(run / "metrics.jsonl")
+    ]
 
 
 @pytest.mark.parametrize(

@@ -233,7 +233,7 @@ def test_a_sampler_with_stale_weights_gets_a_warning(started, caplog):
 
 
 def test_weights_reach_another_pool_whole_in_several_buckets(started, pool, monkeypatch):
-    monkeypatch.setattr("workers.roles._BUCKET_BYTES", 10_000)
+    monkeypatch.setattr("workers.roles.BUCKET_BYTES", 10_000)
     with started("actor.lr=1e-2") as (recipe, roles, _):
         roles.rollout._pool, buckets, relay = copy.copy(pool), [], pool.relay
         pool.relay = lambda call, *rest: buckets.append(call[-1]) or relay(call, *rest)

@@ -14,8 +14,8 @@ from trainer.compose import CONFIG_DIR, checked_override, config_errors, setting
 from trainer.display import printable
 from trainer.plugins import load_plugins
 
-_COMMANDS = ("inspect", "eval", "prepare", "doctor", "export")
-_WITH_JSON = ("inspect", "eval", "doctor")
+_COMMANDS = ("plan", "inspect", "eval", "prepare", "doctor", "export")
+_WITH_JSON = ("plan", "inspect", "eval", "doctor")
 
 
 def _job(command: str | None, as_json: bool, config: DictConfig) -> None:
@@ -27,6 +27,10 @@ def _job(command: str | None, as_json: bool, config: DictConfig) -> None:
 
         if not doctor(settings, as_json):
             sys.exit(1)
+    elif command == "plan":
+        from trainer.plan import plan
+
+        plan(settings, as_json)
     elif command == "inspect":
         from trainer.inspect_data import inspect_data
 

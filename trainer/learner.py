@@ -13,6 +13,7 @@ from engine.fsdp import LossFunction
 from framework.batch import Batch
 from framework.errors import RunError
 from framework.losses import loss_weights
+from framework.memory import GIB
 from framework.metrics import Metrics
 from framework.schedules import learning_rate
 from framework.settings import Aggregation, TrainingSettings
@@ -39,11 +40,12 @@ class Learner:
         """Returns the mean of each metric over the updates that were applied."""
         lr = learning_rate(self.settings, step, self.total_steps)
         history: dict[str, list[float]] = defaultdict(list)
-        skipped = 0
+        skipped, peak = 0, {}
         for rows in self._updates(batch):
             # The weights come first, so that sequences which are left out still count in the divisor.
             rows = replace(rows, loss_weights_T=loss_weights(rows, self.aggregation))
             update = self.role.update(rows.select(self._worth_computing(rows)), self.loss, lr)
+            peak = {"perf/max_memory_allocated_gb": update.peak_bytes / GIB} if self.role.name == "actor" else {}
             if not math.isfinite(update.grad_norm):
                 skipped += 1
                 self._note_skipped(step)
@@ -52,7 +54,7 @@ class Learner:
             for name, value in (update.metrics | {f"{self.role.name}/grad_norm": update.grad_norm}).items():
                 history[name].append(value)
         means = {name: fmean(values) for name, values in history.items()}
-        return means | {f"{self.role.name}/lr": lr, f"{self.role.name}/skipped_updates": skipped}
+        return means | peak | {f"{self.role.name}/lr": lr, f"{self.role.name}/skipped_updates": skipped}
 
     def _worth_computing(self, batch: Batch) -> Tensor:
         """The sequences with a gradient. Failing that, one without, so that every step has all its metrics."""

@@ -18,6 +18,7 @@ from trainer.resume import Start, find_start, rewind
 from trainer.saver import Saver
 from trainer.session import Session, prepared_session
 from trainer.stopping import Stop
+from workers.roles import NeedsLeanerWorkers
 
 log = logging.getLogger("windlass")
 
@@ -49,7 +50,11 @@ def run(settings: Settings) -> Path:
                     raise
                 log.warning("%s", error)
                 earlier, start, is_restart = start, find_start(settings, inputs, directory), True
-                restarts = 1 if start.step > earlier.step else restarts + 1
+                restarts *= start.step <= earlier.step
+                if isinstance(error, NeedsLeanerWorkers):  # each is leaner than the last, so these end by themselves
+                    prepared.leaner[error.role] = error.choice
+                else:
+                    restarts += 1
                 if restarts > settings.run.max_restarts:
                     raise RunError(f"{error} run.max_restarts={settings.run.max_restarts} is used up.") from None
                 log.info("Starting new workers, to go on after step %d.", start.step)

@@ -1,15 +1,22 @@
-"""Building the roles that the settings need, and no others."""
+"""Building the roles that the settings need, and no others, in a way that fits their devices."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
+from framework.adapters import AdapterSpec
+from framework.fitting import Fit, fit_pool
+from framework.memory import GIB, Choice
 from framework.rewards.classifier import ScoreScale
 from framework.settings import Settings
+from framework.sources import ModelSource
 from trainer.checkpoints import Checkpoint
 from trainer.inputs import Inputs
 from workers.pool import Pool, broadcast
 from workers.roles import ModelRole, RolloutRole, StartingAdapter
 from workers.worker import ModelSpec, Worker
+
+log = logging.getLogger("windlass")
 
 
 class Roles:
@@ -17,39 +24,41 @@ class Roles:
 
     actor: ModelRole  # missing in an evaluation that only samples
     rollout: RolloutRole  # missing in the offline recipes
-    critic: ModelRole | None = None
-    reference: ModelRole | StartingAdapter | None = None
-    reward: ModelRole | None = None
 
-    def __init__(self, pools: Mapping[str, Pool], settings: Settings, inputs: Inputs, *, trains: bool = True) -> None:
+    def __init__(
+        self,
+        pools: Mapping[str, Pool],
+        settings: Settings,
+        inputs: Inputs,
+        *,
+        trains: bool = True,
+        leaner: Mapping[str, Choice] | None = None,
+    ) -> None:
         self._samples = "rollout" in pools
         for role, pool in pools.items():  # before any model loads, which may take minutes
             broadcast(pool, Worker.require_model, inputs.source_of(role))
             broadcast(pool, Worker.seed, settings.run.seed)
-        policy = ModelSpec(
-            source=inputs.policy,
-            head="score" if settings.algorithm.objective == "reward_model" else "policy",
-            dtype=settings.model.dtype,
-            fast_path=settings.model.fast_path,
-            budget_tokens=settings.actor.tokens_per_micro_batch,
-            temperature=settings.rollout.temperature if settings.algorithm.is_online else 1.0,
-        )
-        if "actor" in pools:
-            spec = replace(policy, training=settings.actor if trains else None, adapter=inputs.adapter)
-            self.actor = ModelRole("actor", pools["actor"], spec)
-        if "critic" in pools:
-            self.critic = ModelRole("critic", pools["critic"], _critic_spec(policy, settings, inputs))
-        if "reference" in pools:
-            self.reference = ModelRole("reference", pools["reference"], replace(policy, source=inputs.reference))
-        elif trains and settings.algorithm.needs_reference:
+        specs = {role: spec_of(role, settings, inputs.source_of(role), inputs.adapter, trains) for role in pools}
+        fits: dict[str, Fit] = {}
+        for pool in dict.fromkeys(pools.values()):
+            own = {role: spec for role, spec in specs.items() if pools[role] is pool}
+            fits |= dict.fromkeys(own, _fitted(pool, own, settings, trains))
+
+        def build(role: str) -> ModelRole | None:
+            if role not in pools:
+                return None
+            choice = (leaner or {}).get(role, fits[role].choices[role])
+            return ModelRole(role, pools[role], replace(specs[role], choice=choice))
+
+        if actor := build("actor"):
+            self.actor = actor
+        self.critic = build("critic")
+        self.reference: ModelRole | StartingAdapter | None = build("reference")
+        if self.reference is None and trains and settings.algorithm.needs_reference:
             self.reference = StartingAdapter(self.actor)
-        if "reward" in pools:
-            budget = settings.reward.model.tokens_per_micro_batch
-            spec = replace(policy, source=inputs.source_of("reward"), head="classifier", budget_tokens=budget)
-            self.reward = ModelRole("reward", pools["reward"], spec)
-        if "rollout" in pools:
-            gib = settings.rollout.cache_gib
-            self.rollout = RolloutRole(pools["rollout"], policy, None if gib == "auto" else max(int(gib * 2**30), 1))
+        self.reward = build("reward")
+        if self._samples:
+            self.rollout = RolloutRole(pools["rollout"], specs["rollout"], fits["rollout"].cache_bytes)
             if settings.model.lora.path is not None:
                 self.rollout.load_weights(self.actor)
 
@@ -65,14 +74,31 @@ class Roles:
             self.rollout.load_weights(self.actor)
 
 
-def _critic_spec(policy: ModelSpec, settings: Settings, inputs: Inputs) -> ModelSpec:
-    source = inputs.source_of("critic")
-    return replace(
-        policy,
-        source=source,
-        head="value",
-        budget_tokens=settings.critic.tokens_per_micro_batch,
-        training=settings.critic,
-        adapter=inputs.adapter and inputs.adapter.for_another_model(),
-        score_scale=ScoreScale.of(source) if settings.reward.model.output == "standardised" else None,
-    )
+def spec_of(role: str, settings: Settings, source: ModelSource, adapter: AdapterSpec | None, trains: bool) -> ModelSpec:
+    """`adapter` is the actor's."""
+    model, temperature = settings.model, settings.rollout.temperature if settings.algorithm.is_online else 1.0
+    spec = ModelSpec(source, "policy", model.dtype, model.fast_path, temperature=temperature)
+    if role == "actor":
+        spec = replace(spec, training=settings.actor if trains else None, adapter=adapter)
+        return replace(spec, head="score") if settings.algorithm.objective == "reward_model" else spec
+    if role == "critic":
+        return replace(
+            spec,
+            head="value",
+            training=settings.critic,
+            adapter=adapter and adapter.for_another_model(),
+            score_scale=ScoreScale.of(source) if settings.reward.model.output == "standardised" else None,
+        )
+    return replace(spec, head="classifier") if role == "reward" else spec
+
+
+def _fitted(pool: Pool, specs: Mapping[str, ModelSpec], settings: Settings, trains: bool) -> Fit:
+    hardware = min(broadcast(pool, Worker.hardware, settings), key=lambda device: device.memory_bytes)
+    footprints = {role: broadcast(pool, Worker.footprint, spec)[0] for role, spec in specs.items()}
+    fit = fit_pool(settings, footprints, hardware, trains=trains)
+    broadcast(pool, Worker.set_offload, fit.offload)
+    sizes = f"{fit.peak_bytes / GIB:.1f} of {hardware.memory_bytes / GIB:.1f} GiB"
+    log.info("Memory: up to %s per device, with %s", sizes, " ".join(fit.settings()))
+    if not fit.fits:
+        log.warning("That may not fit, if texts reach their length limits. The `plan` command says what would.")
+    return fit

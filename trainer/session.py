@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from framework.memory import Choice
 from framework.rewards.processes import RewardFunction
 from framework.settings import Settings
 from framework.sources import quiet_transformers
@@ -56,6 +57,7 @@ class Prepared:
     directory: RunDirectory
     reward_function: RewardFunction | None
     trains: bool
+    leaner: dict[str, Choice] = field(default_factory=dict)  # for roles that ran out of memory
 
     @contextmanager
     def with_workers(
@@ -75,7 +77,7 @@ class Prepared:
                 broadcast(pool, Worker.watch, directory.stop_file)
             directory.write_settings(settings, plan, sorted({entry.device_model for entry in seated}), identity)
             by_role = {role: pools[shape.name] for shape in plan.pools for role in shape.roles}
-            roles = Roles(by_role, settings, self.inputs, trains=self.trains)
+            roles = Roles(by_role, settings, self.inputs, trains=self.trains, leaner=self.leaner)
             yield Session(settings, self.inputs, directory, roles, self.reward_function, stop)
 
 

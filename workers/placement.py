@@ -67,7 +67,7 @@ def plan_here(cluster: ClusterSettings, roles: Collection[str]) -> Plan:
     """On this machine, which declares to a private Ray just what the plan takes."""
     device, node = find_device(cluster.device), this_node(known_devices())
     found = device.count()
-    pools = _pools(cluster, roles, device, 1 if cluster.launcher == "inline" else max(found, 1))
+    pools = pool_shapes(cluster, roles, device, 1 if cluster.launcher == "inline" else max(found, 1))
     if (nodes := max(pool.nodes for pool in pools)) > 1:
         raise InputError(
             f"Asked for {nodes} nodes, which needs a Ray cluster: submit a Ray job, or set cluster.address."
@@ -99,7 +99,7 @@ def plan_on(nodes: Sequence[Node], cluster: ClusterSettings, roles: Collection[s
 
     devices = sorted((int(node.resources.get(resource or "", 0)) for node in able), reverse=True)
     all_of_a_node = min(filter(None, devices[: cluster.nodes]), default=1)
-    plan = Plan(device, resource, _pools(cluster, roles, device, all_of_a_node), tuple(able))
+    plan = Plan(device, resource, pool_shapes(cluster, roles, device, all_of_a_node), tuple(able))
     room = [min(int(node.resources.get(name, 0)) for name in plan.per_worker) for node in able]
     for pool in sorted(plan.pools, key=lambda pool: -pool.devices_per_node):
         room.sort(reverse=True)
@@ -122,7 +122,7 @@ def _preferred_device(nodes: Sequence[Node], found: str) -> Device:
     return find_device("cpu")
 
 
-def _pools(
+def pool_shapes(
     cluster: ClusterSettings, roles: Collection[str], device: Device, all_of_a_node: int
 ) -> tuple[PoolShape, ...]:
     """A pool is left out if the run needs none of its roles."""

@@ -11,7 +11,7 @@ import ray
 import torch.distributed as dist
 from ray.experimental import internal_kv
 
-from framework.errors import InputError, RunError, WorkerLost, brief
+from framework.errors import InputError, OutOfMemory, RunError, WorkerLost, brief
 
 _NAMESPACE = "windlass"
 _SECONDS_BETWEEN_LOOKS = 1.0
@@ -57,8 +57,9 @@ class Caller:
             raise WorkerLost(self._loss)
         try:
             return self._results(calls, timeout_s)
-        except WorkerLost as error:
-            self._loss = str(error)
+        except (WorkerLost, OutOfMemory) as error:
+            if isinstance(error, WorkerLost) or len(calls) > 1:
+                self._loss = str(error)
             raise
 
     def _results(self, calls: Mapping[Any, Target], timeout_s: float | None) -> list[Any]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -13,20 +14,34 @@ from engine.fsdp import LossFunction
 from engine.registry import find_engine
 from framework.batch import Batch
 from framework.checksums import Checksum
-from framework.packing import balance, split_for_ranks
+from framework.errors import OUT_OF_MEMORY_ADVICE, OutOfMemory, RunError, WorkerLost
+from framework.fitting import budget_key
+from framework.memory import Choice
+from framework.packing import balance, halved_budget, split_for_ranks
 from framework.sampling import Completion, Request, SamplingParams
 from workers.pool import Pool, broadcast
 from workers.worker import ModelSpec, Worker
 
 log = logging.getLogger("windlass")
 
-_BUCKET_BYTES = 2**28  # of weights on their way to another pool
+T = TypeVar("T")
+
+BUCKET_BYTES = 2**28  # of weights on their way to another pool
 
 
 @dataclass(frozen=True)
 class Update:
     grad_norm: float  # if it is not finite, the update was skipped
     metrics: dict[str, float]
+    peak_bytes: int  # on any of the role's devices so far
+
+
+class NeedsLeanerWorkers(WorkerLost):
+    """One of several ranks ran out of memory, and the others are left in a collective."""
+
+    def __init__(self, message: str, role: str, choice: Choice) -> None:
+        super().__init__(message)
+        self.role, self.choice = role, choice
 
 
 class ModelRole:
@@ -40,7 +55,7 @@ class ModelRole:
     def infer(self, batch: Batch, method: Callable[..., Tensor] = Worker.infer) -> Tensor:
         """A policy's log-probs, a critic's values or a classifier's logits, with a row per response token."""
         shares = split_for_ranks(batch, self.pool.size)
-        parts = self.pool.map(method, [(self.name, batch.select(share)) for share in shares])
+        parts = self._within_memory(method, [batch.select(share) for share in shares])
         column = parts[0].new_empty(len(batch.response_ids_T), *parts[0].shape[1:])
         for share, part in zip(shares, parts, strict=True):
             column[batch.tokens_of(share)] = part
@@ -48,12 +63,39 @@ class ModelRole:
 
     def update(self, batch: Batch, loss: LossFunction, lr: float) -> Update:
         shares = split_for_ranks(batch, self.pool.size)
-        results = self.pool.map(Worker.update, [(self.name, batch.select(share), loss, lr) for share in shares])
+        results = self._within_memory(Worker.update, [batch.select(share) for share in shares], loss, lr)
         tokens = max(sum(result.tokens for result in results), 1)
         metrics: Counter[str] = Counter()
         for result in results:
             metrics.update(result.terms | {name: total / tokens for name, total in result.token_sums.items()})
-        return Update(results[0].grad_norm, dict(metrics))
+        return Update(results[0].grad_norm, dict(metrics), max(result.peak_bytes for result in results))
+
+    def _within_memory(self, method: Callable[..., T], shares: list[Batch], *arguments: Any) -> list[T]:
+        """Out of memory, the whole call is made again with a leaner choice, which stays."""
+        while True:
+            try:
+                return self.pool.map(method, [(self.name, share, *arguments) for share in shares])
+            except OutOfMemory as error:
+                cause = str(error)
+            choice = self._leaner(shares)
+            if choice is None:
+                raise RunError(f"The {self.name} cannot compute in smaller pieces. {OUT_OF_MEMORY_ADVICE} {cause}")
+            message = (
+                f"The {self.name} ran out of memory, and goes on with {budget_key(self.name)}={choice.budget_tokens}"
+                f"{' and activation checkpointing' * choice.checkpointing}. {cause}"
+            )
+            if self.pool.size > 1:
+                raise NeedsLeanerWorkers(message, self.name, choice)
+            log.warning("%s", message)
+            self.spec = replace(self.spec, choice=choice)
+            broadcast(self.pool, Worker.renew_model, self.name, self.spec)
+
+    def _leaner(self, shares: list[Batch]) -> Choice | None:
+        choice, training = self.spec.choice, self.spec.training
+        if budgets := [b for share in shares if len(share) and (b := halved_budget(share, choice.budget_tokens))]:
+            return replace(choice, budget_tokens=max(budgets))
+        may_checkpoint = training is not None and training.activation_checkpointing == "auto"
+        return replace(choice, checkpointing=True) if may_checkpoint and not choice.checkpointing else None
 
     def export(self, destination: Destination) -> None:
         spec = replace(self.spec, adapter=None)  # the workers have its weights already
@@ -95,7 +137,7 @@ class StartingAdapter:
 class RolloutRole:
     """A native sampler on each device of its pool."""
 
-    def __init__(self, pool: Pool, spec: ModelSpec, cache_bytes: int | None) -> None:
+    def __init__(self, pool: Pool, spec: ModelSpec, cache_bytes: int) -> None:
         self._pool = pool
         log.info("rollout: native sampler, %s", broadcast(pool, Worker.build_sampler, spec, cache_bytes)[0])
 
@@ -127,7 +169,7 @@ class RolloutRole:
         for name, size in broadcast(actor.pool, Worker.weight_bytes, actor.name)[0].items():
             if size > room:
                 buckets.append(set())
-                room = _BUCKET_BYTES
+                room = BUCKET_BYTES
             buckets[-1].add(name)
             room -= size
         for names in buckets:

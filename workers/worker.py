@@ -1,7 +1,8 @@
 """What runs in a pool's process: this rank's part of every role that lives there."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,22 +13,27 @@ import torch
 from torch import Tensor
 
 from engine.checkpoint import Shards
+from engine.devices import cap_memory, is_out_of_memory
 from engine.export import Destination, write_model
+from engine.footprint import measure
 from engine.fsdp import FsdpEngine, LossFunction, UpdateResult
 from engine.networks import Classifier, Network, Policy, Scorer, Value
+from engine.offload import Parking
 from engine.pretrained import Pretrained
 from engine.sampler.native import NativeSampler
-from engine.world import World
+from engine.world import World, describe_hardware
 from framework.adapters import AdapterSpec
 from framework.batch import Batch
 from framework.checksums import Checksum
-from framework.errors import RunError
+from framework.errors import OUT_OF_MEMORY_ADVICE, OutOfMemory, RunError, brief
+from framework.memory import Choice, Footprint, Hardware
 from framework.rewards.classifier import ScoreScale
 from framework.sampling import Completion, Request, SamplingParams
-from framework.settings import TrainingSettings
+from framework.settings import Settings, TrainingSettings
 from framework.sources import ModelSource, quiet_transformers
 
 _SECONDS_BETWEEN_LOOKS = 0.5
+_UNFITTED = Choice(budget_tokens=1)
 
 
 class _Abandoned(Exception):
@@ -42,7 +48,7 @@ class ModelSpec:
     head: Literal["policy", "value", "score", "classifier"]
     dtype: str
     fast_path: bool
-    budget_tokens: int
+    choice: Choice = _UNFITTED
     training: TrainingSettings | None = None  # None: frozen
     temperature: float = 1.0
     adapter: AdapterSpec | None = None
@@ -55,6 +61,8 @@ class Worker:
         self.world, self._frees_cache = world, frees_cache
         self.engines: dict[str, FsdpEngine] = {}
         self._shards: dict[str, Shards] = {}
+        self._parking: dict[str, tuple[Parking, Callable[[], Iterable[Tensor]]]] = {}
+        self._offloads = False
         self._stop_file: Path | None = None
 
     def seed(self, seed: int) -> None:
@@ -62,6 +70,21 @@ class Worker:
 
     def require_model(self, source: ModelSource) -> None:
         source.on_this_node()
+
+    def hardware(self, settings: Settings) -> Hardware:
+        """From here on, the device also keeps within `cluster.device_memory_gib`."""
+        world = self.world
+        hardware = describe_hardware(world.seat, settings, world.compute_dtype(settings.model.dtype).itemsize)
+        if settings.cluster.device_memory_gib is not None:
+            cap_memory(world.torch_device, hardware.memory_bytes - hardware.runtime_bytes)
+        return hardware
+
+    def footprint(self, spec: ModelSpec) -> Footprint:
+        dtype = self.world.compute_dtype(spec.dtype)
+        return measure(spec.source.on_this_node(), spec.head, dtype, spec.adapter, spec.fast_path)
+
+    def set_offload(self, is_on: bool) -> None:
+        self._offloads = is_on
 
     def build_model(self, role: str, engine: type[FsdpEngine], spec: ModelSpec) -> str:
         """Returns a line that says how the role will compute."""
@@ -73,30 +96,48 @@ class Worker:
             "classifier": Classifier,
         }
         dtype = self.world.compute_dtype(spec.dtype)
-        options = (spec.budget_tokens, spec.training, spec.fast_path, spec.adapter)
-        self.engines[role] = engine(self.world, _pretrained(spec), networks[spec.head], dtype, *options)
+        options = (spec.choice, spec.training, spec.fast_path, spec.adapter)
+        with self._phase():
+            built = self.engines[role] = engine(self.world, _pretrained(spec), networks[spec.head], dtype, *options)
+        self._parking[role] = Parking(is_constant=not built.trains), built.weight_tensors
+        self._parking[f"{role} optimizer"] = Parking(is_constant=False), built.optimizer_tensors
         self._shards.pop(role, None)
-        return _summary(dtype, spec.fast_path, self.engines[role].notes)
+        return _summary(dtype, spec.fast_path, built.notes)
 
-    def build_sampler(self, spec: ModelSpec, cache_bytes: int | None) -> str:
+    def renew_model(self, role: str, spec: ModelSpec) -> None:
+        with self._phase(role):
+            self.engines[role].renew(_pretrained(spec), spec.choice)
+        self.world.device.empty_cache()
+
+    def build_sampler(self, spec: ModelSpec, cache_bytes: int) -> str:
         dtype = self.world.compute_dtype(spec.dtype)
         pretrained = Pretrained(spec.source.on_this_node())
-        self.sampler = NativeSampler(
-            self.world, pretrained, pretrained.source.tokenizer(), dtype, cache_bytes, spec.fast_path
-        )
+        with self._phase():
+            self.sampler = NativeSampler(
+                self.world, pretrained, pretrained.source.tokenizer(), dtype, cache_bytes, spec.fast_path
+            )
+        self._parking["rollout"] = Parking(is_constant=False), self.sampler.model.parameters
         return _summary(dtype, spec.fast_path, self.sampler.notes)
 
     def infer(self, role: str, batch: Batch) -> Tensor:
-        with self._phase():
+        with self._phase(role):
             return self.engines[role].infer(batch)
 
     def infer_at_start(self, role: str, batch: Batch) -> Tensor:
-        with self._phase():
+        with self._phase(role):
             return self.engines[role].infer_at_start(batch)
 
     def update(self, role: str, batch: Batch, loss: LossFunction, lr: float) -> UpdateResult:
-        with self._phase():
-            return self.engines[role].update(batch, loss, lr)
+        with self._phase(role):
+            return self.engines[role].update(batch, loss, lr, self._optimizer_step(role))
+
+    @contextmanager
+    def _optimizer_step(self, role: str) -> Iterator[None]:
+        try:
+            with self._phase(role, f"{role} optimizer"):
+                yield
+        except OutOfMemory as error:  # smaller micro-batches would not help, and some weights may have changed
+            raise RunError(f"The {role}'s optimizer does not fit. {OUT_OF_MEMORY_ADVICE} {error}") from None
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
         """Gives up, and returns nothing, once the stop file exists: a save may be waiting behind this call."""
@@ -109,7 +150,7 @@ class Worker:
                 if self._stop_file.exists():
                     raise _Abandoned
 
-        with suppress(_Abandoned), self._phase(), self.sampler.model.register_forward_pre_hook(look):
+        with suppress(_Abandoned), self._phase("rollout"), self.sampler.model.register_forward_pre_hook(look):
             return self.sampler.generate(requests, params)
         return []
 
@@ -117,7 +158,7 @@ class Worker:
         self._stop_file = stop_file
 
     def load_sampler_from(self, role: str) -> None:
-        with self._phase():
+        with self._phase(role, "rollout"):
             self.sampler.load_weights(self.engines[role].model_weights())
 
     def weight_bytes(self, role: str) -> dict[str, int]:
@@ -127,25 +168,29 @@ class Worker:
     def host_weights(self, role: str, names: set[str]) -> list[tuple[str, Tensor]]:
         """On rank 0, in the compute dtype. Between pools they go by way of the host: XPU has no IPC handles."""
         engine = self.engines[role]
-        return [(n, w.to("cpu", engine.dtype)) for n, w in engine.model_weights(names) if self.world.rank == 0]
+        with self._phase(role):
+            return [(n, w.to("cpu", engine.dtype)) for n, w in engine.model_weights(names) if self.world.rank == 0]
 
     def load_sampler(self, weights: list[tuple[str, Tensor]]) -> None:
-        self.sampler.load_weights(weights)
+        with self._phase("rollout"):
+            self.sampler.load_weights(weights)
 
     def export(self, role: str, spec: ModelSpec, destination: Destination) -> None:
         engine = self.engines[role]
         weights = engine.trained_weights()
-        if self.world.rank == 0:
-            write_model(_pretrained(spec), weights, engine.network.adapter, engine.dtype, destination)
-        else:
-            for _ in weights:  # take part in each gather
-                pass
+        with self._phase(role):
+            if self.world.rank == 0:
+                write_model(_pretrained(spec), weights, engine.network.adapter, engine.dtype, destination)
+            else:
+                for _ in weights:  # take part in each gather
+                    pass
 
     def compute_dtype(self, role: str) -> str:
         return str(self.engines[role].dtype).removeprefix("torch.")
 
     def begin_save(self, role: str, folder: Path) -> None:
-        self._shards_of(role).begin_save(folder)
+        with self._phase(role, f"{role} optimizer"):
+            self._shards_of(role).begin_save(folder)
 
     def saved_files(self, role: str, wait: bool) -> dict[str, Checksum] | str | None:
         """Or why the save failed, or None if it goes on."""
@@ -155,7 +200,8 @@ class Worker:
             return str(error)
 
     def load(self, role: str, folder: Path, with_optimizer: bool) -> None:
-        self._shards_of(role).load(folder, with_optimizer)
+        with self._phase(role, f"{role} optimizer"):
+            self._shards_of(role).load(folder, with_optimizer)
 
     def _shards_of(self, role: str) -> Shards:
         if role not in self._shards:
@@ -163,8 +209,20 @@ class Worker:
         return self._shards[role]
 
     @contextmanager
-    def _phase(self) -> Iterator[None]:
-        yield
+    def _phase(self, *roles: str) -> Iterator[None]:
+        """With these roles, or roles' optimizers, on the device. With offload, the others leave it first."""
+        try:
+            for role, (parking, tensors) in self._parking.items():
+                if self._offloads and role not in roles:
+                    parking.leave(tensors())
+            for role in roles:
+                self._parking[role][0].come_back()
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
+            raise OutOfMemory(f"Rank {self.world.rank} is out of memory. {brief(error)}") from None
         if self._frees_cache:
             self.world.device.empty_cache()
 

@@ -12,10 +12,7 @@ from engine.attention import fast_inputs
 from engine.sampler.cache import Prefill, SlotCache
 from engine.sampler.tokens import Response, choose
 from framework.errors import InputError
-from framework.sampling import Request, SamplingParams
-
-_PREFILL_TOKENS = 4096
-_LOGIT_COPIES = 6  # rows of fp32 logits that a sequence has alive while its token is chosen
+from framework.sampling import LOGIT_COPIES, PREFILL_TOKENS, Request, SamplingParams
 
 
 @dataclass(frozen=True)
@@ -58,16 +55,17 @@ class BatchedDecoding:
         self._prefill(1)  # which also shows what the model caches per token
         states, logits, _ = self._prefilled[0]
         tokens = max(len(request.prompt_ids) for request in requests) + params.max_new_tokens
-        slot_bytes = tokens * sum(state[:, 0].nbytes for state in states) + _LOGIT_COPIES * 4 * len(logits)
+        slot_bytes = tokens * sum(state[:, 0].nbytes for state in states) + LOGIT_COPIES * 4 * len(logits)
         if slot_bytes > budget_bytes:
             raise InputError(
                 f"One sequence of {tokens} tokens needs {slot_bytes / 2**30:.3g} GiB to decode, and rollout.cache_gib "
                 f"allows {budget_bytes / 2**30:.3g}. Raise it, or lower rollout.max_new_tokens."
             )
-        self._slots = min(budget_bytes // slot_bytes, sum(len(request.seeds) for request in requests))
-        self._cache = SlotCache(states, self._slots, tokens)
+        self._tokens, self.slot_bytes = tokens, slot_bytes
+        self.slots = min(budget_bytes // slot_bytes, sum(len(request.seeds) for request in requests))
 
     def run(self) -> None:
+        self._cache = SlotCache(self._prefilled[0].states, self.slots, self._tokens)
         logits = self._admit()
         while self._running:
             last_tokens = self._retire(self._decode(torch.cat(logits)))
@@ -80,7 +78,7 @@ class BatchedDecoding:
     def _admit(self) -> list[Tensor]:
         """Fill the free slots. Returns the newcomers' first logits."""
         logits = []
-        while (free := self._slots - len(self._running)) and (self._prefilled or self._waiting):
+        while (free := self.slots - len(self._running)) and (self._prefilled or self._waiting):
             if not self._prefilled:
                 self._prefill(free)
             states, logits_V, sequences = self._prefilled[0]
@@ -95,7 +93,7 @@ class BatchedDecoding:
     def _prefill(self, sequences_wanted: int) -> None:
         prompts: list[list[int]] = []
         groups = []
-        while self._waiting and sequences_wanted > 0 and sum(map(len, prompts)) < _PREFILL_TOKENS:
+        while self._waiting and sequences_wanted > 0 and sum(map(len, prompts)) < PREFILL_TOKENS:
             request, sequences = self._waiting.popleft()
             prompts.append(request.prompt_ids)
             groups.append(sequences)

@@ -1,5 +1,7 @@
 """The native sampler: token ids in, token ids and log-probs out, on any device."""
 
+import logging
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.attention import use_fast_attention
+from engine.devices import is_out_of_memory
 from engine.pretrained import Pretrained, plain_attention
 from engine.probe import objection, probe_tokens, require_close
 from engine.sampler.batched import BatchedDecoding
@@ -15,6 +18,10 @@ from engine.sampler.tokens import Response
 from engine.world import World
 from framework.errors import InputError
 from framework.sampling import Completion, Request, SamplingParams
+
+log = logging.getLogger("windlass")
+
+_SHARE_OF_FREE = 0.8
 
 
 class NativeSampler:
@@ -26,10 +33,11 @@ class NativeSampler:
         pretrained: Pretrained,
         tokenizer: Any,
         dtype: torch.dtype,
-        cache_bytes: int | None,
+        cache_bytes: int,
         fast_path: bool,
     ) -> None:
-        self._world, self._cache_bytes = world, cache_bytes
+        self._world, self._ceiling_bytes = world, math.inf
+        self._cache_bytes = world.free_bytes()  # for the probe
         self._tokenizer = tokenizer  # only for stop strings
         self.model = model = pretrained.skeleton(dtype).requires_grad_(False)
         needed = sum(p.numel() * dtype.itemsize for p in model.parameters())
@@ -51,6 +59,7 @@ class NativeSampler:
         reason = objection(world, lambda: self._probe(dtype)) if fast_path else None
         self.batched = fast_path and reason is None
         self.notes = [f"plain decoding, because {reason}"] if reason else []
+        self._cache_bytes = cache_bytes
         if not self.batched:
             model.set_attn_implementation(own_attention)
 
@@ -61,20 +70,33 @@ class NativeSampler:
             self.model.get_parameter(name).copy_(weight)
         self._world.device.synchronize()
 
-    def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
-        return self._generate(requests, params, self._cache_bytes or self._world.free_bytes() // 2)
-
     @torch.inference_mode()
-    def _generate(self, requests: Sequence[Request], params: SamplingParams, budget: int) -> list[list[Completion]]:
-        responses = [[Response(params, self._tokenizer) for _ in request.seeds] for request in requests]
-        if self.batched and requests:
-            BatchedDecoding(
-                self.model, requests, responses, params, budget, self._world.device.tokens_between_syncs
-            ).run()
-        else:
-            for request, group in zip(requests, responses, strict=True):
-                decode_plainly(self.model, request, group, params)
-        return [[response.finished() for response in group] for group in responses]
+    def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
+        """Out of memory, it starts over with half as many sequences at a time, and keeps to that."""
+        while True:
+            responses = [[Response(params, self._tokenizer) for _ in request.seeds] for request in requests]
+            if not (self.batched and requests):
+                for request, group in zip(requests, responses, strict=True):
+                    decode_plainly(self.model, request, group, params)
+            elif not self._decode(requests, responses, params):
+                continue
+            return [[response.finished() for response in group] for group in responses]
+
+    def _decode(self, requests: Sequence[Request], responses: list[list[Response]], params: SamplingParams) -> bool:
+        """False if it ran out of memory, and may not with the lower ceiling that it leaves."""
+        between_syncs = self._world.device.tokens_between_syncs
+        decoding = BatchedDecoding(self.model, requests, responses, params, self._cache_bytes, between_syncs)
+        room = min(self._ceiling_bytes, _SHARE_OF_FREE * self._world.free_bytes())  # other programs may have some
+        decoding.slots = max(min(decoding.slots, int(room // decoding.slot_bytes)), 1)
+        try:
+            decoding.run()
+        except Exception as error:
+            if not is_out_of_memory(error) or decoding.slots == 1:
+                raise
+            self._ceiling_bytes = decoding.slots // 2 * decoding.slot_bytes
+            log.warning("Out of memory in sampling, which is redone with %d sequences at a time.", decoding.slots // 2)
+            return False
+        return True
 
     @torch.inference_mode()
     def _probe(self, dtype: torch.dtype) -> None:
@@ -82,7 +104,7 @@ class NativeSampler:
         prompts = probe_tokens(self.model.config, [3, 8, 5])
         requests = [Request(prompt, [seed]) for seed, prompt in enumerate(prompts)]
         use_fast_attention(self.model)
-        groups = self._generate(requests, SamplingParams(max_new_tokens=5), self._world.free_bytes())
+        groups = self.generate(requests, SamplingParams(max_new_tokens=5))
         self.model.set_attn_implementation("eager")
         expected = []
         for prompt, (completion,) in zip(prompts, groups, strict=True):

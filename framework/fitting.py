@@ -1,0 +1,180 @@
+"""Turning `auto` into the fastest choices that the memory model lets fit."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from framework.memory import GIB, Bytes, Choice, Footprint, Hardware, ModelMemory, Phase, SamplerMemory, Work
+from framework.offline_losses import PAIR_LOSSES
+from framework.settings import Settings
+
+USABLE_SHARE = 0.9  # the rest is for the allocator's gaps and the model's error
+_HEAP_GAPS = 0.65  # that glibc leaves between short-lived tensors, as a share of their size
+# Time, as a multiple of that without.
+_CHECKPOINTING_COST, _OFFLOAD_COST = 4 / 3, 1.15
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How one pool will use its devices."""
+
+    hardware: Hardware
+    models: Mapping[str, ModelMemory]
+    choices: Mapping[str, Choice]
+    sampler: SamplerMemory | None
+    cache_bytes: int
+    offload: bool
+
+    @property
+    def idle(self) -> dict[str, Bytes]:
+        roles = {role: model.idle() for role, model in self.models.items()}
+        return roles | ({"rollout": self.sampler.idle()} if self.sampler else {})
+
+    def phase(self, role: str) -> Phase:
+        if role == "rollout":
+            assert self.sampler is not None
+            return self._phase("sampling", {role: self.sampler.busy(self.cache_bytes)})
+        model = self.models[role]
+        return self._phase(f"{role} {'update' if model.trains else 'pass'}", {role: model.busy(self.choices[role])})
+
+    @property
+    def phases(self) -> list[Phase]:
+        phases = [self.phase(role) for role in reversed(self.idle)]
+        for role, model in self.models.items():
+            if model.trains and self.offload:
+                gradients = Counter(gradients=model.idle()["optimizer"] // 2)
+                phases.append(self._phase(f"{role} optimizer", {role: gradients}, with_optimizer=True))
+        if self.sampler and (actor := self.models.get("actor")):
+            largest = max(actor.model.outside_layers, actor.model.largest_layer)
+            phases.append(self._phase("weight transfer", {"actor": Counter(weights=4 * largest), "rollout": Counter()}))
+        return phases
+
+    def _phase(self, name: str, busy: Mapping[str, Bytes], *, with_optimizer: bool = False) -> Phase:
+        held = {role: idle + busy.get(role, Counter()) for role, idle in self.idle.items()}
+        if self.offload and not self.hardware.is_host:
+            held = {role: held[role] for role in busy}
+            for own in () if with_optimizer else held.values():
+                del own["optimizer"]
+        passing = sum(own.total() - own["kv_cache"] for own in busy.values())
+        gaps = int(_HEAP_GAPS * passing) * self.hardware.is_host
+        return Phase(name, held | {"process": Counter(runtime=self.hardware.runtime_bytes + gaps)})
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(phase.total for phase in self.phases)
+
+    @property
+    def usable_bytes(self) -> int:
+        return int(USABLE_SHARE * self.hardware.memory_bytes)
+
+    @property
+    def offloaded_bytes(self) -> int:
+        return sum(idle.total() for idle in self.idle.values()) if self.offload else 0
+
+    @property
+    def fits(self) -> bool:
+        host_bytes = self.hardware.host_bytes
+        return self.peak_bytes <= self.usable_bytes and (host_bytes is None or self.offloaded_bytes <= host_bytes)
+
+    def settings(self) -> list[str]:
+        """The choices, as the overrides that would make them."""
+        lines = []
+        for role, choice in self.choices.items():
+            if role != "reference":
+                lines.append(f"{budget_key(role)}={choice.budget_tokens}")
+            if self.models[role].trains:
+                lines.append(f"{role}.activation_checkpointing={str(choice.checkpointing).lower()}")
+        if self.sampler:
+            lines.append(f"rollout.cache_gib={self.cache_bytes / GIB:.3g}")
+        return [*lines, f"cluster.offload={str(self.offload).lower()}"]
+
+
+def budget_key(role: str) -> str:
+    return {"reward": "reward.model", "reference": "actor"}.get(role, role) + ".tokens_per_micro_batch"
+
+
+def work_of(role: str, settings: Settings, ranks: int, *, is_update: bool) -> Work:
+    data, rollout = settings.data, settings.rollout
+    if not settings.algorithm.is_online:
+        has_pairs = settings.algorithm.loss in PAIR_LOSSES
+        return Work(-(-data.rows_per_step // ranks), 1 + has_pairs, 1, data.max_tokens - 1, whole_groups=has_pairs)
+    rows, new_tokens = data.rows_per_step, rollout.max_new_tokens
+    if is_update:
+        rows = min(getattr(settings, role).rows_per_update or rows, rows)
+    elif role in ("rollout", "reward") and (data.val_files or data.val_share):
+        new_tokens = max(new_tokens, settings.val.max_new_tokens or 0)
+    sequences = -(-rows * rollout.samples_per_prompt // ranks)
+    group_size = 1 if role == "reward" else min(rollout.samples_per_prompt, sequences)
+    return Work(sequences / group_size, group_size, data.max_prompt_tokens, new_tokens)
+
+
+def fit_pool(settings: Settings, footprints: Mapping[str, Footprint], hardware: Hardware, *, trains: bool) -> Fit:
+    """For the roles that have these footprints. If nothing fits, the plan that needs least."""
+    models, sampler = {}, None
+    for role, footprint in footprints.items():
+        is_trained = trains and role in ("actor", "critic")
+        work = work_of(role, settings, hardware.ranks, is_update=is_trained)
+        if role == "rollout":
+            sampler = SamplerMemory(footprint, hardware, work)
+        else:
+            models[role] = ModelMemory(footprint, hardware, work, is_trained)
+    fits = []
+    for offload in _options(settings.cluster.offload, helps=not hardware.is_host):
+        fit = Fit(hardware, models, {}, sampler, 0, offload)
+        fit = replace(fit, choices={role: _choose(fit, role, settings) for role in models})
+        fits.append(replace(fit, cache_bytes=_cache_bytes(fit, settings.rollout.cache_gib)))
+    if fitting := [fit for fit in fits if fit.fits]:
+        return min(fitting, key=_step_cost)
+    host_bytes = hardware.host_bytes
+    return min(fits, key=lambda fit: (host_bytes is not None and fit.offloaded_bytes > host_bytes, fit.peak_bytes))
+
+
+def _options(setting: bool | Literal["auto"], *, helps: bool) -> list[bool]:
+    return [False, True][: 1 + helps] if setting == "auto" else [setting]
+
+
+def _choose(fit: Fit, role: str, settings: Settings) -> Choice:
+    model = fit.models[role]
+    own = settings.reward.model if role == "reward" else settings.critic if role == "critic" else settings.actor
+    budgets = list(_budgets(model)) if own.tokens_per_micro_batch == "auto" else [own.tokens_per_micro_batch]
+    checkpointing = getattr(own, "activation_checkpointing", False) if model.trains else False
+    peaks = {
+        (choice := Choice(budget, is_on)): replace(fit, choices={role: choice}).phase(role).total
+        for is_on in _options(checkpointing, helps=True)
+        for budget in budgets
+    }
+    if fitting := [choice for choice, peak in peaks.items() if peak <= fit.usable_bytes]:
+        return min(fitting, key=lambda choice: _cost(choice, fit.hardware))
+    return min(peaks, key=peaks.__getitem__)
+
+
+def _budgets(model: ModelMemory) -> Iterator[int]:
+    """Halves of the device's best, until one is no more than the longest sequence, which goes whole anyway."""
+    yield (budget := model.hardware.micro_batch_tokens)
+    while budget > model.work.smallest_micro_batch:
+        yield (budget := budget // 2)
+
+
+def _cost(choice: Choice, hardware: Hardware) -> float:
+    """A pass has a fixed cost, which is taken to be a sixteenth of that of the device's best micro-batch."""
+    return (1 + hardware.micro_batch_tokens / 16 / choice.budget_tokens) * _CHECKPOINTING_COST**choice.checkpointing
+
+
+def _cache_bytes(fit: Fit, setting: float | Literal["auto"]) -> int:
+    """Enough for all of a step's sequences at once, or else for as many as fit."""
+    if fit.sampler is None:
+        return 0
+    if setting != "auto":
+        return max(int(setting * GIB), 1)
+    slot, slots = fit.sampler.slot_bytes, fit.sampler.work.sequences
+    room = fit.usable_bytes - replace(fit, cache_bytes=slots * slot).phase("rollout").total
+    return max(slots + min(room // slot, 0), 1) * slot
+
+
+def _step_cost(fit: Fit) -> float:
+    """Updates and sampling count alike. Decoding takes as long as the number of turns in which sequences get slots."""
+    costs = [_cost(fit.choices[role], fit.hardware) for role, model in fit.models.items() if model.trains]
+    if fit.sampler:
+        costs.append(max(fit.sampler.work.sequences * fit.sampler.slot_bytes / fit.cache_bytes, 1) ** 0.5)
+    return max(sum(costs), 1) * _OFFLOAD_COST**fit.offload

@@ -1,0 +1,180 @@
+"""The memory model: what one device holds at the peak of each phase. docs/memory.md has the method."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from framework.sampling import LOGIT_COPIES, PREFILL_TOKENS
+from framework.settings import Settings
+
+GIB = 2**30
+WORKER_BYTES = GIB // 2  # of host memory, for Python and its libraries
+KINDS = ("weights", "gradients", "optimizer", "activations", "sampler", "kv_cache", "runtime")
+
+Bytes = Counter[str]  # by kind
+
+
+def driver_bytes(settings: Settings) -> int:
+    """With Ray's own processes and the reward function's, as measured with small data and a plain function."""
+    with_ray = GIB * (settings.cluster.launcher == "ray")
+    return with_ray + (settings.reward.function is not None) * settings.reward.processes * GIB // 16
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model's config tells of its memory, in one compute dtype. Sizes without a unit count parameters."""
+
+    parameters: int
+    trained: int  # if the model is trained: all, or an adapter's
+    layers: int
+    largest_layer: int
+    outside_layers: int  # embeddings and the head
+    width: int
+    vocabulary: int  # 0 without a language-model head
+    is_stored_in_bf16: bool
+    saved_bytes_per_token: int  # that all layers keep for backward
+    is_guess: bool  # that figure, since the model did not run without data
+    cached_bytes_per_token: int  # keys and values
+    scores_per_pair: int  # of a query and a key, in all heads and layers whose attention has no flash kernel
+    is_packed: bool
+    has_chunked_head: bool
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A device of a pool."""
+
+    memory_bytes: int
+    host_bytes: int | None  # this worker's share, if it is known
+    is_host: bool
+    ranks: int
+    shards: int
+    itemsize: int  # of the compute dtype
+    micro_batch_tokens: int
+    head_chunk_logits: int
+
+    @property
+    def runtime_bytes(self) -> int:
+        """On an accelerator, what is assumed for the driver's context and the collectives' buffers."""
+        return WORKER_BYTES if self.is_host else GIB
+
+
+@dataclass(frozen=True)
+class Work:
+    """One rank's share of a pass over a batch, with every text at its length limit."""
+
+    groups: float
+    group_size: int
+    prompt_tokens: int
+    response_tokens: int
+    whole_groups: bool = False
+
+    @property
+    def sequence_tokens(self) -> int:
+        return self.prompt_tokens + self.response_tokens
+
+    @property
+    def sequences(self) -> int:
+        return max(round(self.groups * self.group_size), 1)
+
+    def tokens(self, is_packed: bool) -> int:
+        prompts = -(-self.sequences // self.group_size) if is_packed else self.sequences
+        return prompts * self.prompt_tokens + self.sequences * self.response_tokens
+
+    @property
+    def smallest_micro_batch(self) -> int:
+        return self.sequence_tokens * (self.group_size if self.whole_groups else 1)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a role computes. It changes memory and speed, not the result."""
+
+    budget_tokens: int
+    checkpointing: bool = False
+
+
+@dataclass(frozen=True)
+class ModelMemory:
+    """Of the actor, the critic, the reference or the reward model."""
+
+    model: Footprint
+    hardware: Hardware
+    work: Work
+    trains: bool
+
+    @property
+    def trained(self) -> int:
+        return self.model.trained if self.trains else 0
+
+    @property
+    def saved_bytes(self) -> int:
+        return 12 * self.trained // self.hardware.shards
+
+    def idle(self) -> Bytes:
+        model, shards = self.model, self.hardware.shards
+        frozen = (model.parameters - self.trained) * (2 if model.is_stored_in_bf16 else self.hardware.itemsize)
+        return Counter(weights=(4 * self.trained + frozen) // shards, optimizer=8 * self.trained // shards)
+
+    def busy(self, choice: Choice) -> Bytes:
+        """What comes on top in an update, or for a frozen model in a forward pass."""
+        model, itemsize, shards = self.model, self.hardware.itemsize, self.hardware.shards
+        tokens = min(max(choice.budget_tokens, self.work.smallest_micro_batch), self.work.tokens(model.is_packed))
+        stays_whole = shards == 1 and self.trained == model.parameters
+        gathered = itemsize * (model.parameters if stays_whole else model.outside_layers + 2 * model.largest_layer)
+        saved, head = self._saved(tokens), self._head(tokens)
+        layer = saved // model.layers
+        if not self.trains:
+            return Counter(weights=gathered, activations=layer + head)
+        if choice.checkpointing:
+            saved = tokens * model.layers * model.width * itemsize + layer
+        gradients = 4 * self.trained // shards
+        outside = model.outside_layers if self.trained == model.parameters else 0
+        earlier = gradients if tokens < self.work.tokens(model.is_packed) else 0
+        # As backward begins, the head's gradient is summed in fp32. As it ends, that of the embeddings is reduced.
+        begins = Counter(activations=saved + layer + head, gradients=earlier + (4 + itemsize) * outside * bool(head))
+        ends = Counter(gradients=gradients + (4 + itemsize) * outside)
+        return Counter(weights=gathered) + max(begins, ends, key=Counter.total)
+
+    def _saved(self, tokens: int) -> int:
+        model, work = self.model, self.work
+        per_token: float = model.saved_bytes_per_token + 10 * model.scores_per_pair * work.sequence_tokens
+        if model.is_packed and tokens > work.sequence_tokens:  # each further response copies its prompt's keys
+            group_tokens = work.prompt_tokens + work.group_size * work.response_tokens
+            per_token += model.cached_bytes_per_token * (work.group_size - 1) * work.sequence_tokens / group_tokens
+        return int(tokens * per_token)
+
+    def _head(self, tokens: int) -> int:
+        logits = tokens * self.model.vocabulary
+        return 12 * min(logits, self.hardware.head_chunk_logits) if self.model.has_chunked_head else 24 * logits
+
+
+@dataclass(frozen=True)
+class SamplerMemory:
+    model: Footprint
+    hardware: Hardware
+    work: Work
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.work.sequence_tokens * self.model.cached_bytes_per_token + LOGIT_COPIES * 4 * self.model.vocabulary
+
+    def idle(self) -> Bytes:
+        return Counter(sampler=self.model.parameters * self.hardware.itemsize)
+
+    def busy(self, cache_bytes: int) -> Bytes:
+        model, work = self.model, self.work
+        slots = min(max(cache_bytes // self.slot_bytes, 1), work.sequences) if model.is_packed else work.group_size
+        prompts = min(-(-slots // work.group_size), -(-PREFILL_TOKENS // work.prompt_tokens))
+        per_token = model.saved_bytes_per_token // model.layers + model.cached_bytes_per_token
+        return Counter(kv_cache=slots * self.slot_bytes, activations=prompts * work.prompt_tokens * per_token)
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    held: Mapping[str, Bytes]  # by role
+
+    @property
+    def total(self) -> int:
+        return sum(part.total() for part in self.held.values())

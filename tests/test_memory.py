@@ -1,0 +1,186 @@
+"""Offload, and going on after running out of memory."""
+
+import offline_rows
+import pytest
+import tiny
+import torch
+from harness import assert_near, offline_run, random_batch, recipe_on, sampler_on, tiny_run, weights_of
+
+import windlass
+from engine.sampler.cache import DecodeStep
+from framework.errors import RunError
+from framework.packing import halved_budget, pack
+from framework.sampling import Request, SamplingParams
+from trainer.roles import Roles
+from workers.pool import broadcast
+
+PPO = ["recipe=ppo", "algorithm.kl_reward_coef=0.1", "actor.lr=1e-3", "critic.lr=1e-3", "data.rows_per_step=3"]
+
+
+def running_out(role, where, is_too_much, ranks=(0,)):
+    """For a worker: fail between two layers in each pass of which `is_too_much(number, tokens, engine)` holds."""
+
+    def install(worker):
+        engine, passes = worker.engines[role], []
+        forward = engine._forward
+
+        def fail(*_):
+            raise torch.OutOfMemoryError("out of memory, in a test")
+
+        def in_backward(module, arguments):
+            arguments[0].register_hook(fail)
+
+        def watched(network, batch):
+            passes.append(None)
+            tokens = len(batch.prompt_ids) + len(batch.response_ids_T)
+            is_struck = torch.is_grad_enabled() != (where == "inference") and worker.world.rank in ranks
+            if is_struck and is_too_much(len(passes), tokens, engine):
+                layer = next(module for name, module in network.named_modules() if name.endswith("layers.1.mlp"))
+                layer.register_forward_pre_hook(in_backward if where == "backward" else fail)
+            return forward(network, batch)
+
+        engine._forward = watched
+
+    return install
+
+
+def two_steps(pool, overrides, trouble=None):
+    """The metrics of the second, the weights after it, and the roles."""
+    with recipe_on(pool, overrides) as (recipe, roles, _):
+        recipe.step(1, [0, 1, 2])
+        if trouble:
+            broadcast(pool, trouble)
+        metrics = recipe.step(2, [0, 1, 2])[1]
+        weights = [weights_of(pool, role.name) for role in roles.trained]
+        return metrics, torch.cat([weight.flatten() for own in weights for weight in own.values()]), roles
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return offline_rows.write(tmp_path, "sft")
+
+
+@pytest.mark.parametrize(
+    ("role", "where", "more"),
+    [
+        ("actor", "backward", []),
+        ("critic", "forward", ["actor.activation_checkpointing=true"]),
+        ("actor", "backward", ["model.lora.rank=2", "cluster.offload=true", "actor.activation_checkpointing=true"]),
+        ("reference", "inference", []),
+    ],
+)
+def test_an_update_is_redone_and_no_gradient_counts_twice(pool, model, rows, role, where, more):
+    """A later micro-batch fails, when earlier ones have left their gradients."""
+    overrides = tiny_run(model("qwen3"), rows, *PPO, "actor.tokens_per_micro_batch=100", *more)
+    expected, weights, _ = two_steps(pool, overrides)
+    struck = []
+
+    def second_pass(number, tokens, engine):
+        struck.append(number)
+        return len(struck) == 2
+
+    found, redone, roles = two_steps(pool, overrides, running_out(role, where, second_pass))
+    assert getattr(roles, role).spec.choice.budget_tokens < 100
+    for name in ("actor/grad_norm", "critic/grad_norm", "actor/pg_loss", "critic/vf_loss", "actor/reward_kl_penalty"):
+        assert found[name] == pytest.approx(expected[name], rel=1e-4, abs=1e-6)
+    assert_near(redone, weights)
+
+
+def test_checkpointing_is_the_last_resort(pool, model, rows):
+    overrides = offline_run("sft", model(), rows)
+    trouble = running_out("actor", "backward", lambda number, tokens, engine: not engine._choice.checkpointing)
+    found, _, roles = two_steps(pool, overrides, trouble)
+    assert roles.actor.spec.choice.checkpointing
+    assert found["actor/grad_norm"] == pytest.approx(two_steps(pool, overrides)[0]["actor/grad_norm"], rel=1e-4)
+    with pytest.raises(RunError, match=r"smaller pieces.*`plan`.*in a test"):
+        two_steps(pool, [*overrides, "actor.activation_checkpointing=false"], trouble)
+
+
+def test_an_optimizer_step_that_runs_out_is_not_repeated(pool, model, rows):
+    def trouble(worker):
+        def fail(*_):
+            raise RuntimeError("UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY")
+
+        worker.engines["actor"].optimizer.register_step_post_hook(fail)
+
+    with pytest.raises(RunError, match="actor's optimizer does not fit"):
+        two_steps(pool, offline_run("sft", model(), rows), trouble)
+
+
+def test_halving_ends_with_micro_batches_that_cannot_be_divided():
+    for seed in range(30):
+        batch, budget = random_batch(seed), 2048
+        while (smaller := halved_budget(batch, budget)) is not None:
+            assert smaller < budget
+            budget = smaller
+        longest = int((batch.prompt_lengths_P[batch.prompt_of_S] + batch.response_lengths_S).max())
+        parts = [batch.select(sequences) for sequences in pack(batch, budget)]
+        assert max(len(part.prompt_ids) + len(part.response_ids_T) for part in parts) == longest
+
+
+def test_sampling_is_redone_with_fewer_sequences_at_a_time(pool, model, monkeypatch):
+    sampler, attend, sizes = sampler_on(pool, model()), DecodeStep.attend, []
+    arguments = [Request([3, 4, 5], list(range(8)))], SamplingParams(6)
+    expected = sampler.generate(*arguments)[0]
+
+    def limited(step, query, *others):
+        sizes.append(len(query))
+        if len(query) > 2:
+            raise torch.OutOfMemoryError
+        return attend(step, query, *others)
+
+    monkeypatch.setattr(DecodeStep, "attend", limited)
+    for _ in range(2):
+        assert [found.ids for found in sampler.generate(*arguments)[0]] == [found.ids for found in expected]
+    assert [size for size in sizes if size > 2] == [8, 4]
+
+
+def test_offload_leaves_only_the_busy_role_on_the_device(ranks, model, rows):
+    def watch(worker):
+        engines, worker.seen = worker.engines, []
+
+        def note(*_):
+            held = {name: engines[name].weight_tensors() for name in ("actor", "critic", "reference")}
+            held |= {f"{name} optimizer": engines[name].optimizer_tensors() for name in ("actor", "critic")}
+            held["rollout"] = list(worker.sampler.model.parameters())
+            sizes = {n: [getattr(t, "_local_tensor", t).untyped_storage().nbytes() for t in held[n]] for n in held}
+            worker.seen.append(tuple(name for name in sizes if any(sizes[name])))
+
+        for module in (*(engines[name].network for name in ("actor", "critic", "reference")), worker.sampler.model):
+            module.register_forward_hook(note)
+        engines["critic"].optimizer.register_step_pre_hook(note)
+
+    overrides = tiny_run(model("qwen3"), rows, *PPO)
+    results = []
+    for offload in ("false", "true"):
+        with recipe_on(ranks, [*overrides, f"cluster.offload={offload}"]) as (recipe, _, _):
+            recipe.step(1, [0, 1, 2])
+            broadcast(ranks, watch)
+            results.append({k: v for k, v in recipe.step(2, [0, 1, 2])[1].items() if not k.startswith(("tim", "perf"))})
+    assert results[0] == results[1]
+    alone = {("actor",), ("critic",), ("reference",), ("rollout",), ("critic", "critic optimizer")}
+    assert broadcast(ranks, lambda worker: set(worker.seen)) == [alone] * ranks.size
+
+
+@pytest.mark.slow
+def test_one_of_two_ranks_runs_out_in_backward(model, rows, tmp_path, monkeypatch, capsys):
+    """In step 2, while the other waits for it in a collective. That costs none of the restarts."""
+    common = [*PPO, "cluster.device=cpu", "run.steps=3", "run.max_restarts=0", "actor.tokens_per_micro_batch=60"]
+    whole = windlass.train(tiny_run(model(), rows, *common, "cluster.launcher=inline", f"run.dir={tmp_path}/whole"))
+    build = Roles.__init__
+
+    def is_too_much(number, tokens, engine):
+        return bool(engine.optimizer.state) and engine._choice.budget_tokens == 60
+
+    def built_with_a_fault(roles, pools, *arguments, **options):
+        build(roles, pools, *arguments, **options)
+        broadcast(pools["actor"], running_out("actor", "backward", is_too_much, ranks=[1]))
+
+    monkeypatch.setattr(Roles, "__init__", built_with_a_fault)
+    run = windlass.train(tiny_run(model(), rows, *common, "cluster.devices_per_node=2", f"run.dir={tmp_path}/run"))
+    assert "The actor ran out of memory, and goes on with actor.tokens_per_micro_batch=" in capsys.readouterr().out
+    ours, theirs = (tiny.read_rows(folder / "metrics.jsonl") for folder in (run, whole))
+    assert [line["actor/grad_norm"] for line in ours] == pytest.approx(
+        [line["actor/grad_norm"] for line in theirs], rel=1e-3
+    )
+    assert_near(*(torch.nn.utils.parameters_to_vector(tiny.eager(f / "model").parameters()) for f in (run, whole)))

@@ -1,0 +1,160 @@
+"""The memory model for a run that has no workers, and the changes that would make it fit."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from engine.devices import Device
+from engine.footprint import measure
+from engine.registry import find_device, known_devices
+from engine.world import Seat, describe_hardware
+from framework.adapters import find_adapter
+from framework.errors import InputError
+from framework.fitting import USABLE_SHARE, Fit, fit_pool, work_of
+from framework.memory import GIB, WORKER_BYTES, Footprint, driver_bytes
+from framework.settings import Settings
+from framework.sources import ModelSource, find_model
+from trainer.roles import spec_of
+from workers.launch import cluster_address
+from workers.placement import PoolShape, pool_shapes
+from workers.roles import BUCKET_BYTES
+
+_BATCH_BYTES_PER_TOKEN = 40  # its id, its mask and its columns
+_MOST_PER_NODE, _MOST_DEVICES, _SHORTEST_TOKENS = 8, 1024, 64
+
+
+@dataclass(frozen=True)
+class PoolForecast:
+    shape: PoolShape
+    fit: Fit
+    host_bytes: dict[str, int]  # per node
+
+
+@dataclass(frozen=True)
+class Forecast:
+    device: str
+    pools: list[PoolForecast]  # the actor's comes first
+
+    @property
+    def fits(self) -> bool:
+        return all(pool.fit.fits for pool in self.pools)
+
+
+class Forecaster:
+    """For these settings, and for others with the same models and kind of device."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, cluster = settings, settings.cluster
+        self._device, is_here = _device(settings), cluster.device_memory_gib is None
+        if is_here and not self._device.count():
+            raise InputError(
+                f"There is no {self._device.name} device here. Give its size as cluster.device_memory_gib."
+            )
+        if is_here and cluster_address(cluster) is not None:
+            raise InputError("`plan` does not ask a cluster. Give its cluster.device and cluster.device_memory_gib.")
+        self._sources: dict[str, ModelSource] = {}
+        policy = find_model("model.path", str(settings.model.path), settings.model.trust_remote_code, weights=False)
+        for role in settings.roles:
+            path = getattr(settings, role).model.path if role in ("critic", "reference", "reward") else None
+            own = path and find_model(f"{role}.model.path", path, policy.trust_remote_code, weights=False)
+            self._sources[role] = own or policy
+        self._adapter = find_adapter(settings.model.lora, 0)
+
+    def forecast(self, settings: Settings) -> Forecast:
+        cluster, device = settings.cluster, self._device
+        is_here = cluster.device_memory_gib is None
+        has_bf16 = device.has_bf16() if is_here or not device.ray_resources else True
+        is_bf16 = has_bf16 if settings.model.dtype == "auto" else settings.model.dtype == "bf16"
+        dtype = torch.bfloat16 if is_bf16 else torch.float32
+        all_of_a_node = device.count() if is_here and cluster.launcher == "ray" else 1
+        shapes, pools = pool_shapes(cluster, settings.roles, device, all_of_a_node), []
+        for shape in shapes:
+            on_one_node = all(other.nodes == 1 for other in shapes)
+            neighbours = sum(other.size for other in shapes) if on_one_node else shape.devices_per_node
+            seat = Seat(device, 0, shape.nodes, shape.devices_per_node, neighbours, cluster.sharding == "hybrid")
+            hardware = describe_hardware(seat, settings, dtype.itemsize, is_here=is_here)
+            footprints = {role: self._footprint(role, settings, dtype) for role in shape.roles}
+            fit = fit_pool(settings, footprints, hardware, trains=True)
+            pools.append(PoolForecast(shape, fit, _host_bytes(settings, shape, fit)))
+        return Forecast(device.name, pools)
+
+    def _footprint(self, role: str, settings: Settings, dtype: torch.dtype) -> Footprint:
+        adapter = self._adapter or find_adapter(settings.model.lora, 0)  # a remedy may add one
+        spec = spec_of(role, settings, self._sources[role], adapter, True)
+        return measure(spec.source, spec.head, dtype, spec.adapter, spec.fast_path)
+
+    def remedies(self) -> list[list[str]]:
+        """Sets of overrides, each of which fits. Those that change nothing but speed come first."""
+        settings, found = self._settings, []
+        for trials in _trials(settings, self.forecast(settings)):
+            fitting = (changes for changes in trials if changes and self.forecast(_changed(settings, changes)).fits)
+            if changes := next(fitting, None):
+                found.append([f"{k}={str(v).lower()}" for k, v in changes.items() if _value(settings, k) != v])
+        return found
+
+
+def _device(settings: Settings) -> Device:
+    """On a machine without an accelerator, a size with no kind of device means the preferred accelerator."""
+    device = find_device(settings.cluster.device)
+    is_absent = settings.cluster.device == "auto" and settings.cluster.device_memory_gib and not device.ray_resources
+    return known_devices()[0] if is_absent else device
+
+
+def _host_bytes(settings: Settings, shape: PoolShape, fit: Fit) -> dict[str, int]:
+    workers, actor = shape.devices_per_node, fit.models.get("actor")
+    batch = work_of("actor", settings, shape.nodes, is_update=False).tokens(False) * _BATCH_BYTES_PER_TOKEN
+    relays = settings.algorithm.is_online and (actor is None) != (fit.sampler is None)
+    stored = 2 if actor and actor.model.is_stored_in_bf16 and settings.model.export_dtype == "source" else 4
+    staging = workers * sum(model.saved_bytes for model in fit.models.values())
+    return {
+        "workers": workers * (fit.peak_bytes if fit.hardware.is_host else WORKER_BYTES),
+        "driver_and_ray": driver_bytes(settings),
+        "offload": workers * fit.offloaded_bytes,
+        "checkpoint_staging": staging,
+        "export_beyond_staging": max(stored * actor.model.parameters - staging, 0) if actor else 0,
+        "object_store": (batch + relays * BUCKET_BYTES) * (settings.cluster.launcher == "ray"),
+    }
+
+
+def _trials(settings: Settings, forecast: Forecast) -> Iterator[list[dict[str, Any]]]:
+    """For each kind of remedy, ever stronger changes."""
+    automatic = ["actor.tokens_per_micro_batch", "actor.activation_checkpointing", "rollout.cache_gib"]
+    automatic += ["reward.model.tokens_per_micro_batch", "cluster.offload"]
+    automatic += ["critic.tokens_per_micro_batch", "critic.activation_checkpointing"] * ("critic" in settings.roles)
+    base: dict[str, Any] = {key: "auto" for key in automatic if _value(settings, key) != "auto"}
+    yield [base]
+    if not settings.model.fast_path:
+        yield [base | {"model.fast_path": True}]
+    if not forecast.pools[0].fit.hardware.is_host:
+        shape, spread = forecast.pools[0].shape, base | {"cluster.launcher": "ray", "cluster.sharding": "full"}
+        per_node = max(shape.devices_per_node, _MOST_PER_NODE)
+        yield [
+            spread | {"cluster.devices_per_node": min(size, per_node), "cluster.nodes": -(-size // per_node)}
+            for size in (shape.size * 2**power for power in range(11))
+            if size <= _MOST_DEVICES
+        ]
+    if not settings.model.lora.is_on:
+        yield [base | {"model.lora.rank": 16}]
+    if forecast.pools[0].fit.hardware.itemsize == 4:
+        yield [base | {"model.dtype": "bf16"}]
+    online = settings.algorithm.is_online
+    lengths = ["data.max_prompt_tokens", "rollout.max_new_tokens"] if online else ["data.max_tokens"]
+    shorter = [{key: _value(settings, key) >> power for key in lengths} for power in range(1, 12)]
+    yield [base | limits for limits in shorter if min(limits.values()) and sum(limits.values()) >= _SHORTEST_TOKENS]
+    needed = max(pool.fit.peak_bytes for pool in forecast.pools) / USABLE_SHARE
+    yield [{"cluster.device": forecast.device, "cluster.device_memory_gib": math.ceil(needed / GIB + 0.01)}]
+
+
+def _value(group: Any, key: str) -> Any:
+    name, _, rest = key.partition(".")
+    return _value(getattr(group, name), rest) if rest else getattr(group, name)
+
+
+def _changed(group: Any, changes: dict[str, Any]) -> Any:
+    for key, value in changes.items():
+        name, _, rest = key.partition(".")
+        group = group.model_copy(update={name: _changed(getattr(group, name), {rest: value}) if rest else value})
+    return group
