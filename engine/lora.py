@@ -24,6 +24,19 @@ def is_adapter_weight(name: str) -> bool:
     return ".lora_A." in name or ".lora_B." in name
 
 
+def _targets(model: Any, spec: AdapterSpec, head: Any) -> dict[str, list[str]]:
+    """peft takes "all-linear", and any name that experts' layers once had, to include fused experts."""
+    has_experts = any(".experts." in name and weight.ndim == 3 for name, weight in model.named_parameters())
+    if spec.config["target_modules"] != "all-linear" or not has_experts:
+        return {}
+    layers = {
+        name.rpartition(".")[2]
+        for name, layer in model.named_modules()
+        if type(layer) is torch.nn.Linear and layer is not head
+    }
+    return {"target_modules": sorted(layers - {"gate", "gate_proj", "up_proj", "down_proj"})}
+
+
 class Adapter:
     """Puts peft's layers into a model whose parameters are on the meta device."""
 
@@ -34,7 +47,7 @@ class Adapter:
         task = "SEQ_CLS" if self._has_head else "CAUSAL_LM"
         head = model.get_output_embeddings() or getattr(model, "score", None)
         try:
-            self._config = peft.LoraConfig(**spec.config, task_type=task)
+            self._config = peft.LoraConfig(**spec.config | _targets(model, spec, head), task_type=task)
             with warnings.catch_warnings(), torch.device("meta"):
                 warnings.simplefilter("ignore")  # about GPT-2's transposed weights, which peft then handles
                 peft.inject_adapter_in_model(self._config, model)

@@ -1,11 +1,24 @@
 """Turning `auto` into the fastest choices that the memory model lets fit."""
 
+import math
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from framework.memory import GIB, Bytes, Choice, Footprint, Hardware, ModelMemory, Phase, SamplerMemory, Work
+from framework.memory import (
+    GIB,
+    WORKER_BYTES,
+    Bytes,
+    Choice,
+    Footprint,
+    Hardware,
+    ModelMemory,
+    Phase,
+    SamplerMemory,
+    Work,
+)
 from framework.offline_losses import PAIR_LOSSES
 from framework.settings import Settings
 
@@ -25,30 +38,37 @@ class Fit:
     sampler: SamplerMemory | None
     cache_bytes: int
     offload: bool
+    validates: bool
 
     @property
     def idle(self) -> dict[str, Bytes]:
         roles = {role: model.idle() for role, model in self.models.items()}
         return roles | ({"rollout": self.sampler.idle()} if self.sampler else {})
 
-    def phase(self, role: str) -> Phase:
-        if role == "rollout":
-            assert self.sampler is not None
-            return self._phase("sampling", {role: self.sampler.busy(self.cache_bytes)})
+    def computing(self, role: str, choice: Choice) -> Phase:
         model = self.models[role]
-        return self._phase(f"{role} {'update' if model.trains else 'pass'}", {role: model.busy(self.choices[role])})
+        return self._phase(f"{role} {'update' if model.trains else 'pass'}", {role: model.busy(choice)})
+
+    def sampling(self, slots: int, name: str = "sampling") -> Phase:
+        assert self.sampler is not None
+        return self._phase(name, {"rollout": self.sampler.busy(slots)})
 
     @property
     def phases(self) -> list[Phase]:
-        phases = [self.phase(role) for role in reversed(self.idle)]
+        phases = [self.computing(role, self.choices[role]) for role in reversed(list(self.models))]
         for role, model in self.models.items():
             if model.trains and self.offload:
                 gradients = Counter(gradients=model.idle()["optimizer"] // 2)
                 phases.append(self._phase(f"{role} optimizer", {role: gradients}, with_optimizer=True))
-        if self.sampler and (actor := self.models.get("actor")):
+        if self.sampler is None:
+            return phases
+        if actor := self.models.get("actor"):
             largest = max(actor.model.outside_layers, actor.model.largest_layer)
             phases.append(self._phase("weight transfer", {"actor": Counter(weights=4 * largest), "rollout": Counter()}))
-        return phases
+        slots = self.cache_bytes // self.sampler.slot_bytes
+        if self.validates and slots > self.sampler.work.sequences:  # if it has that many rows
+            phases.append(self.sampling(slots, "validation"))
+        return [self.sampling(min(slots, self.sampler.work.sequences)), *phases]
 
     def _phase(self, name: str, busy: Mapping[str, Bytes], *, with_optimizer: bool = False) -> Phase:
         held = {role: idle + busy.get(role, Counter()) for role, idle in self.idle.items()}
@@ -73,9 +93,18 @@ class Fit:
         return sum(idle.total() for idle in self.idle.values()) if self.offload else 0
 
     @property
-    def fits(self) -> bool:
+    def fits_the_host(self) -> bool:
         host_bytes = self.hardware.host_bytes
-        return self.peak_bytes <= self.usable_bytes and (host_bytes is None or self.offloaded_bytes <= host_bytes)
+        return (
+            not self.offload or host_bytes is None or self.offloaded_bytes + WORKER_BYTES <= USABLE_SHARE * host_bytes
+        )
+
+    @property
+    def fits(self) -> bool:
+        has_a_slot = (
+            self.sampler is None or not self.sampler.model.is_packed or self.cache_bytes >= self.sampler.slot_bytes
+        )
+        return self.peak_bytes <= self.usable_bytes and self.fits_the_host and has_a_slot
 
     def settings(self) -> list[str]:
         """The choices, as the overrides that would make them."""
@@ -86,7 +115,7 @@ class Fit:
             if self.models[role].trains:
                 lines.append(f"{role}.activation_checkpointing={str(choice.checkpointing).lower()}")
         if self.sampler:
-            lines.append(f"rollout.cache_gib={self.cache_bytes / GIB:.3g}")
+            lines.append(f"rollout.cache_gib={math.ceil(1000 * self.cache_bytes / GIB) / 1000:g}")
         return [*lines, f"cluster.offload={str(self.offload).lower()}"]
 
 
@@ -102,7 +131,7 @@ def work_of(role: str, settings: Settings, ranks: int, *, is_update: bool) -> Wo
     rows, new_tokens = data.rows_per_step, rollout.max_new_tokens
     if is_update:
         rows = min(getattr(settings, role).rows_per_update or rows, rows)
-    elif role in ("rollout", "reward") and (data.val_files or data.val_share):
+    elif role in ("rollout", "reward") and data.has_validation:
         new_tokens = max(new_tokens, settings.val.max_new_tokens or 0)
     sequences = -(-rows * rollout.samples_per_prompt // ranks)
     group_size = 1 if role == "reward" else min(rollout.samples_per_prompt, sequences)
@@ -121,13 +150,12 @@ def fit_pool(settings: Settings, footprints: Mapping[str, Footprint], hardware: 
             models[role] = ModelMemory(footprint, hardware, work, is_trained)
     fits = []
     for offload in _options(settings.cluster.offload, helps=not hardware.is_host):
-        fit = Fit(hardware, models, {}, sampler, 0, offload)
+        fit = Fit(hardware, models, {}, sampler, 0, offload, settings.data.has_validation)
         fit = replace(fit, choices={role: _choose(fit, role, settings) for role in models})
         fits.append(replace(fit, cache_bytes=_cache_bytes(fit, settings.rollout.cache_gib)))
     if fitting := [fit for fit in fits if fit.fits]:
         return min(fitting, key=_step_cost)
-    host_bytes = hardware.host_bytes
-    return min(fits, key=lambda fit: (host_bytes is not None and fit.offloaded_bytes > host_bytes, fit.peak_bytes))
+    return min(fits, key=lambda fit: (not fit.fits_the_host, fit.peak_bytes))
 
 
 def _options(setting: bool | Literal["auto"], *, helps: bool) -> list[bool]:
@@ -140,7 +168,7 @@ def _choose(fit: Fit, role: str, settings: Settings) -> Choice:
     budgets = list(_budgets(model)) if own.tokens_per_micro_batch == "auto" else [own.tokens_per_micro_batch]
     checkpointing = getattr(own, "activation_checkpointing", False) if model.trains else False
     peaks = {
-        (choice := Choice(budget, is_on)): replace(fit, choices={role: choice}).phase(role).total
+        (choice := Choice(budget, is_on)): fit.computing(role, choice).total
         for is_on in _options(checkpointing, helps=True)
         for budget in budgets
     }
@@ -162,14 +190,21 @@ def _cost(choice: Choice, hardware: Hardware) -> float:
 
 
 def _cache_bytes(fit: Fit, setting: float | Literal["auto"]) -> int:
-    """Enough for all of a step's sequences at once, or else for as many as fit."""
+    """For as many of a step's sequences as fit. Validation may have more, up to the peak of the updates."""
     if fit.sampler is None:
         return 0
     if setting != "auto":
         return max(int(setting * GIB), 1)
-    slot, slots = fit.sampler.slot_bytes, fit.sampler.work.sequences
-    room = fit.usable_bytes - replace(fit, cache_bytes=slots * slot).phase("rollout").total
-    return max(slots + min(room // slot, 0), 1) * slot
+    slot = fit.sampler.slot_bytes
+
+    def slots_within(limit_bytes: int) -> int:
+        return bisect(range(1, limit_bytes // slot + 1), limit_bytes, key=lambda slots: fit.sampling(slots).total)
+
+    slots = min(slots_within(fit.usable_bytes), fit.sampler.work.sequences)
+    if fit.validates:
+        updates = [fit.computing(role, fit.choices[role]).total for role, model in fit.models.items() if model.trains]
+        slots = max(slots, slots_within(min(max(updates, default=fit.usable_bytes), fit.usable_bytes)))
+    return max(slots, 1) * slot
 
 
 def _step_cost(fit: Fit) -> float:

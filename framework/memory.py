@@ -162,9 +162,9 @@ class SamplerMemory:
     def idle(self) -> Bytes:
         return Counter(sampler=self.model.parameters * self.hardware.itemsize)
 
-    def busy(self, cache_bytes: int) -> Bytes:
+    def busy(self, slots: int) -> Bytes:
         model, work = self.model, self.work
-        slots = min(max(cache_bytes // self.slot_bytes, 1), work.sequences) if model.is_packed else work.group_size
+        slots = max(slots, 1) if model.is_packed else work.group_size
         prompts = min(-(-slots // work.group_size), -(-PREFILL_TOKENS // work.prompt_tokens))
         per_token = model.saved_bytes_per_token // model.layers + model.cached_bytes_per_token
         return Counter(kv_cache=slots * self.slot_bytes, activations=prompts * work.prompt_tokens * per_token)

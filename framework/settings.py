@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def _as_list(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list) else [value]
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
 # Numbers are strict, or `true` would pass for 1.
@@ -16,6 +16,7 @@ Natural = Annotated[int, Field(strict=True, ge=0)]
 Positive = Annotated[float, Field(strict=True, gt=0)]
 NonNegative = Annotated[float, Field(strict=True, ge=0)]
 Seconds = Annotated[float, Field(strict=True, gt=0, le=10**6)]
+Gibibytes = Annotated[float, Field(strict=True, gt=0, le=10**9)]
 Share = Annotated[float, Field(strict=True, ge=0, le=1)]
 BelowOne = Annotated[float, Field(strict=True, ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
@@ -86,6 +87,10 @@ class DataSettings(_Group):
     cache_dir: Text | None
     columns: ColumnSettings
 
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.val_files or self.val_share)
+
 
 class RolloutSettings(_Group):
     backend: Literal["auto", "native"]
@@ -95,7 +100,7 @@ class RolloutSettings(_Group):
     top_p: Annotated[float, Field(strict=True, gt=0, le=1)]
     top_k: Annotated[int, Field(strict=True, ge=-1)]  # -1 is how vLLM and verl say "off"
     stop: Texts
-    cache_gib: Positive | Literal["auto"]
+    cache_gib: Gibibytes | Literal["auto"]
 
 
 class ValSettings(_Group):
@@ -197,7 +202,7 @@ class ClusterSettings(_Group):
     device: Text
     nodes: Count
     devices_per_node: Count | None
-    device_memory_gib: Positive | None
+    device_memory_gib: Gibibytes | None
     offload: bool | Literal["auto"]
     sharding: Literal["full", "hybrid"]
     pools: dict[str, PoolSettings]

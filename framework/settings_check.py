@@ -68,7 +68,7 @@ def _input_conflicts(settings: Settings, command: str | None) -> Iterator[str]:
     if data.val_files and data.val_share:
         yield "data.val_files and data.val_share both give the validation rows. Set one."
     for name in ("val_every", "keep_best"):
-        if getattr(settings.run, name) and not (data.val_files or data.val_share):
+        if getattr(settings.run, name) and not data.has_validation:
             yield f"run.{name} is set, but neither data.val_files nor data.val_share is."
     if command == "eval" and settings.run.resume_from:
         yield "run.resume_from is for training. To evaluate a checkpoint, export it first."

@@ -126,6 +126,33 @@ def record_updates(pool, role):
     return lambda: broadcast(pool, lambda worker: worker.engines[role].recorded)[0]
 
 
+def running_out(role, where, is_too_much, ranks=(0,)):
+    """For a worker: fail between two layers in each pass of which `is_too_much(number, tokens, engine)` holds."""
+
+    def install(worker):
+        engine, passes = worker.engines[role], []
+        forward = engine._forward
+
+        def fail(*_):
+            raise torch.OutOfMemoryError("out of memory, in a test")
+
+        def in_backward(module, arguments):
+            arguments[0].register_hook(fail)
+
+        def watched(network, batch):
+            passes.append(None)
+            tokens = len(batch.prompt_ids) + len(batch.response_ids_T)
+            is_struck = torch.is_grad_enabled() != (where == "inference") and worker.world.rank in ranks
+            if is_struck and is_too_much(len(passes), tokens, engine):
+                layer = next(module for name, module in network.named_modules() if name.endswith("layers.1.mlp"))
+                layer.register_forward_pre_hook(in_backward if where == "backward" else fail)
+            return forward(network, batch)
+
+        engine._forward = watched
+
+    return install
+
+
 def load(module, weights, prefix=""):
     for name, parameter in module.named_parameters():
         parameter.data = weights[prefix + name].clone()

@@ -2,46 +2,16 @@
 
 import offline_rows
 import pytest
-import tiny
 import torch
-from harness import assert_near, offline_run, random_batch, recipe_on, sampler_on, tiny_run, weights_of
+from harness import assert_near, offline_run, random_batch, recipe_on, running_out, sampler_on, tiny_run, weights_of
 
-import windlass
 from engine.sampler.cache import DecodeStep
 from framework.errors import RunError
 from framework.packing import halved_budget, pack
 from framework.sampling import Request, SamplingParams
-from trainer.roles import Roles
 from workers.pool import broadcast
 
 PPO = ["recipe=ppo", "algorithm.kl_reward_coef=0.1", "actor.lr=1e-3", "critic.lr=1e-3", "data.rows_per_step=3"]
-
-
-def running_out(role, where, is_too_much, ranks=(0,)):
-    """For a worker: fail between two layers in each pass of which `is_too_much(number, tokens, engine)` holds."""
-
-    def install(worker):
-        engine, passes = worker.engines[role], []
-        forward = engine._forward
-
-        def fail(*_):
-            raise torch.OutOfMemoryError("out of memory, in a test")
-
-        def in_backward(module, arguments):
-            arguments[0].register_hook(fail)
-
-        def watched(network, batch):
-            passes.append(None)
-            tokens = len(batch.prompt_ids) + len(batch.response_ids_T)
-            is_struck = torch.is_grad_enabled() != (where == "inference") and worker.world.rank in ranks
-            if is_struck and is_too_much(len(passes), tokens, engine):
-                layer = next(module for name, module in network.named_modules() if name.endswith("layers.1.mlp"))
-                layer.register_forward_pre_hook(in_backward if where == "backward" else fail)
-            return forward(network, batch)
-
-        engine._forward = watched
-
-    return install
 
 
 def two_steps(pool, overrides, trouble=None):
@@ -160,27 +130,3 @@ def test_offload_leaves_only_the_busy_role_on_the_device(ranks, model, rows):
     assert results[0] == results[1]
     alone = {("actor",), ("critic",), ("reference",), ("rollout",), ("critic", "critic optimizer")}
     assert broadcast(ranks, lambda worker: set(worker.seen)) == [alone] * ranks.size
-
-
-@pytest.mark.slow
-def test_one_of_two_ranks_runs_out_in_backward(model, rows, tmp_path, monkeypatch, capsys):
-    """In step 2, while the other waits for it in a collective. That costs none of the restarts."""
-    common = [*PPO, "cluster.device=cpu", "run.steps=3", "run.max_restarts=0", "actor.tokens_per_micro_batch=60"]
-    whole = windlass.train(tiny_run(model(), rows, *common, "cluster.launcher=inline", f"run.dir={tmp_path}/whole"))
-    build = Roles.__init__
-
-    def is_too_much(number, tokens, engine):
-        return bool(engine.optimizer.state) and engine._choice.budget_tokens == 60
-
-    def built_with_a_fault(roles, pools, *arguments, **options):
-        build(roles, pools, *arguments, **options)
-        broadcast(pools["actor"], running_out("actor", "backward", is_too_much, ranks=[1]))
-
-    monkeypatch.setattr(Roles, "__init__", built_with_a_fault)
-    run = windlass.train(tiny_run(model(), rows, *common, "cluster.devices_per_node=2", f"run.dir={tmp_path}/run"))
-    assert "The actor ran out of memory, and goes on with actor.tokens_per_micro_batch=" in capsys.readouterr().out
-    ours, theirs = (tiny.read_rows(folder / "metrics.jsonl") for folder in (run, whole))
-    assert [line["actor/grad_norm"] for line in ours] == pytest.approx(
-        [line["actor/grad_norm"] for line in theirs], rel=1e-3
-    )
-    assert_near(*(torch.nn.utils.parameters_to_vector(tiny.eager(f / "model").parameters()) for f in (run, whole)))

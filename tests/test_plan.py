@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
+import transformers
 from harness import ROOT, role_on, run_trainer, settings_of
 
 from engine.footprint import measure
@@ -101,7 +102,7 @@ def test_offload_is_not_chosen_for_a_host_without_room(llama):
     settings, footprints = settings_of("recipe=ppo"), dict.fromkeys(["actor", "critic", "rollout"], llama)
     hardware = replace(ACCELERATOR, memory_bytes=32 * GIB)
     assert fit_pool(settings, footprints, replace(hardware, host_bytes=64 * GIB), trains=True).fits
-    cramped = fit_pool(settings, footprints, replace(hardware, host_bytes=8 * GIB), trains=True)
+    cramped = fit_pool(settings, footprints, replace(hardware, host_bytes=31 * GIB), trains=True)
     assert not (cramped.fits or cramped.offload)
 
 
@@ -120,9 +121,29 @@ def test_every_remedy_makes_it_fit():
     forecaster = Forecaster(settings := compose(overrides, "plan"))
     remedies = forecaster.remedies()
     assert not forecaster.forecast(settings).fits
-    assert remedies[0] == ["cluster.offload=auto"] and len(remedies) > 3
+    assert remedies[0] == ["cluster.offload=auto"] and ["model.lora.rank=16"] in remedies
     for remedy in remedies:
         assert forecaster.forecast(compose([*overrides, *remedy], "plan")).fits, remedy
+
+
+def test_a_remedy_may_be_a_pool_and_is_never_what_the_model_cannot_have(report, tmp_path):
+    lora = [f"model.path={SHAPE}", "model.lora.rank=8", "cluster.offload=false", "cluster.device_memory_gib=7"]
+    (remedy,) = [found for found in report(*lora)["would_fit_with"] if "cluster.pools.sampling.roles=rollout" in found]
+    assert report(*lora, *remedy)["fits"]
+    transformers.AutoConfig.for_model("mamba", num_hidden_layers=1, hidden_size=16).save_pretrained(tmp_path)
+    assert not report(f"model.path={tmp_path}", "cluster.device_memory_gib=0.5")["fits"]
+
+
+def test_the_cache_holds_a_sequence_and_grows_for_validation(llama):
+    def fit(*overrides, trains=True):
+        settings = settings_of("data.rows_per_step=1", *overrides)
+        return fit_pool(settings, dict.fromkeys(["actor", "rollout"][not trains :], llama), ACCELERATOR, trains=trains)
+
+    plain, validating = fit(), fit("data.val_share=0.1")
+    assert plain.cache_bytes == 8 * plain.sampler.slot_bytes
+    assert validating.cache_bytes > 5 * plain.cache_bytes and validating.peak_bytes == plain.peak_bytes
+    assert fit("data.val_share=0.1", trains=False).cache_bytes > 35 * GIB
+    assert not fit("rollout.cache_gib=0.001").fits
 
 
 def test_ranks_share_the_state_and_a_pool_has_only_its_roles(report, model):

@@ -15,9 +15,12 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 import tiny
-from harness import REWARDS, ROOT, pool_of, run_trainer, tiny_run, wait_for
+import torch
+from harness import REWARDS, ROOT, assert_near, pool_of, run_trainer, running_out, tiny_run, wait_for
 
+import windlass
 from trainer.checkpoints import newest_whole
+from trainer.roles import Roles
 from workers.pool import broadcast
 
 pytestmark = pytest.mark.slow
@@ -155,3 +158,28 @@ def test_the_soak_script_in_short(tmp_path):
     result = run_trainer("kills", 2, "--ranks=1", cwd=tmp_path, command=(sys.executable, ROOT / "scripts" / "soak.py"))
     assert result.returncode == 0, result.stderr
     assert "rank 0, aimed at" in result.stdout and "driver, aimed at" in result.stdout
+
+
+def test_one_of_two_ranks_runs_out_in_backward(model, tmp_path, monkeypatch, capsys):
+    """In step 2, while the other waits for it in a collective. That costs none of the restarts."""
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": text} for text in ("one", "two", "three", "four")])
+    common = ["recipe=ppo", "actor.lr=1e-3", "critic.lr=1e-3"]
+    common += ["cluster.device=cpu", "run.steps=3", "run.max_restarts=0", "actor.tokens_per_micro_batch=60"]
+    whole = windlass.train(tiny_run(model(), rows, *common, "cluster.launcher=inline", f"run.dir={tmp_path}/whole"))
+    build = Roles.__init__
+
+    def is_too_much(number, tokens, engine):
+        return bool(engine.optimizer.state) and engine._choice.budget_tokens == 60
+
+    def built_with_a_fault(roles, pools, *arguments, **options):
+        build(roles, pools, *arguments, **options)
+        broadcast(pools["actor"], running_out("actor", "backward", is_too_much, ranks=[1]))
+
+    monkeypatch.setattr(Roles, "__init__", built_with_a_fault)
+    run = windlass.train(tiny_run(model(), rows, *common, "cluster.devices_per_node=2", f"run.dir={tmp_path}/run"))
+    assert "The actor ran out of memory, and goes on with actor.tokens_per_micro_batch=" in capsys.readouterr().out
+    ours, theirs = (tiny.read_rows(folder / "metrics.jsonl") for folder in (run, whole))
+    assert [line["actor/grad_norm"] for line in ours] == pytest.approx(
+        [line["actor/grad_norm"] for line in theirs], rel=1e-3
+    )
+    assert_near(*(torch.nn.utils.parameters_to_vector(tiny.eager(f / "model").parameters()) for f in (run, whole)))

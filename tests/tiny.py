@@ -40,6 +40,8 @@ CONFIGS = {
     "granite": _DECODER | {"logits_scaling": 3.0, "attention_multiplier": 0.5},
     "cohere": _DECODER | {"logit_scale": 0.4},
     "gpt_oss": _DECODER | _WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 1},  # attention sinks
+    "qwen2_moe": _DECODER
+    | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
     "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},  # a hybrid
     "bloom": _COMMON | {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # its own attention, with ALiBi
     "llama4_text": _DECODER | {"intermediate_size_mlp": 32, "num_local_experts": 2, "attention_chunk_size": 16},

@@ -4,12 +4,15 @@ import json
 import logging
 import sys
 from contextlib import redirect_stdout
+from typing import Any
 
+from framework.metrics import Metrics
 from framework.settings import Settings
 from trainer.display import Display
 from trainer.rundir import finite
-from trainer.session import prepared_session
+from trainer.session import Prepared, prepared_session
 from trainer.stopping import Stop
+from workers.roles import NeedsLeanerWorkers
 
 log = logging.getLogger("windlass")
 
@@ -21,13 +24,21 @@ def evaluate(settings: Settings, as_json: bool) -> None:
         with prepared_session(settings, trains=False) as prepared:
             prepared.directory.require_unused()
             log.info("%d validation rows.", len(prepared.inputs.val))
-            with prepared.with_workers(Stop()) as session:
-                results, metrics = session.validation().validate()
+            results, metrics = _validate(prepared)
             file = prepared.directory.dump("validation", 0, results)
             prepared.directory.append_metrics(0, metrics)
         for name, value in metrics.items():
             display.line(f"{name:<24}{value:.4f}", "bold" if name.startswith("val/") else "")
         display.line(f"The result for each row is in {file}")
     if as_json:
-        report = {"rows": len(session.inputs.val), "metrics": finite(metrics), "results": str(file)}
+        report = {"rows": len(prepared.inputs.val), "metrics": finite(metrics), "results": str(file)}
         print(json.dumps(report, indent=2))
+
+
+def _validate(prepared: Prepared) -> tuple[list[Any], Metrics]:
+    while True:
+        try:
+            with prepared.with_workers(Stop()) as session:
+                return session.validation().validate()
+        except NeedsLeanerWorkers as error:
+            log.warning("%s", error)

@@ -1,6 +1,5 @@
 """The memory model for a run that has no workers, and the changes that would make it fit."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +12,9 @@ from engine.registry import find_device, known_devices
 from engine.world import Seat, describe_hardware
 from framework.adapters import find_adapter
 from framework.errors import InputError
-from framework.fitting import USABLE_SHARE, Fit, fit_pool, work_of
-from framework.memory import GIB, WORKER_BYTES, Footprint, driver_bytes
-from framework.settings import Settings
+from framework.fitting import Fit, fit_pool, work_of
+from framework.memory import WORKER_BYTES, Footprint, driver_bytes
+from framework.settings import PoolSettings, Settings
 from framework.sources import ModelSource, find_model
 from trainer.roles import spec_of
 from workers.launch import cluster_address
@@ -23,7 +22,14 @@ from workers.placement import PoolShape, pool_shapes
 from workers.roles import BUCKET_BYTES
 
 _BATCH_BYTES_PER_TOKEN = 40  # its id, its mask and its columns
-_MOST_PER_NODE, _MOST_DEVICES, _SHORTEST_TOKENS = 8, 1024, 64
+_MOST_PER_NODE, _MOST_NODES, _SHORTEST_TOKENS = 8, 128, 64
+_AUTOMATIC = [f"{role}.tokens_per_micro_batch" for role in ("actor", "critic", "reward.model")]
+_AUTOMATIC += [
+    "actor.activation_checkpointing",
+    "critic.activation_checkpointing",
+    "rollout.cache_gib",
+    "cluster.offload",
+]
 
 
 @dataclass(frozen=True)
@@ -87,13 +93,24 @@ class Forecaster:
         return measure(spec.source, spec.head, dtype, spec.adapter, spec.fast_path)
 
     def remedies(self) -> list[list[str]]:
-        """Sets of overrides, each of which fits. Those that change nothing but speed come first."""
+        """Sets of overrides, each of which fits. Settings that `auto` could choose go back to it where they have to."""
         settings, found = self._settings, []
-        for trials in _trials(settings, self.forecast(settings)):
-            fitting = (changes for changes in trials if changes and self.forecast(_changed(settings, changes)).fits)
-            if changes := next(fitting, None):
-                found.append([f"{k}={str(v).lower()}" for k, v in changes.items() if _value(settings, k) != v])
+        automatic = {key: "auto" for key in _AUTOMATIC if _value(settings, key) != "auto"}
+        automatic = {key: "auto" for key in automatic if "critic" in settings.roles or not key.startswith("critic")}
+        is_enough = self._fits(automatic)
+        for trials in [[automatic], *_trials(settings, self.forecast(settings))]:
+            trials = trials if is_enough else [automatic | changes for changes in trials]
+            if changes := next(filter(self._fits, trials), None):
+                found.append(
+                    [text for k, v in changes.items() if _value(settings, k) != v for text in _overrides(k, v)]
+                )
         return found
+
+    def _fits(self, changes: dict[str, Any]) -> bool:
+        try:
+            return self.forecast(_changed(self._settings, changes)).fits
+        except InputError:  # such as LoRA on a model that peft cannot adapt
+            return False
 
 
 def _device(settings: Settings) -> Device:
@@ -121,31 +138,33 @@ def _host_bytes(settings: Settings, shape: PoolShape, fit: Fit) -> dict[str, int
 
 def _trials(settings: Settings, forecast: Forecast) -> Iterator[list[dict[str, Any]]]:
     """For each kind of remedy, ever stronger changes."""
-    automatic = ["actor.tokens_per_micro_batch", "actor.activation_checkpointing", "rollout.cache_gib"]
-    automatic += ["reward.model.tokens_per_micro_batch", "cluster.offload"]
-    automatic += ["critic.tokens_per_micro_batch", "critic.activation_checkpointing"] * ("critic" in settings.roles)
-    base: dict[str, Any] = {key: "auto" for key in automatic if _value(settings, key) != "auto"}
-    yield [base]
+    shape, hardware = forecast.pools[0].shape, forecast.pools[0].fit.hardware
     if not settings.model.fast_path:
-        yield [base | {"model.fast_path": True}]
-    if not forecast.pools[0].fit.hardware.is_host:
-        shape, spread = forecast.pools[0].shape, base | {"cluster.launcher": "ray", "cluster.sharding": "full"}
-        per_node = max(shape.devices_per_node, _MOST_PER_NODE)
+        yield [{"model.fast_path": True}]
+    if not hardware.is_host:
+        per_node, ray = max(shape.devices_per_node, _MOST_PER_NODE), {"cluster.launcher": "ray"}
         yield [
-            spread | {"cluster.devices_per_node": min(size, per_node), "cluster.nodes": -(-size // per_node)}
+            ray | {"cluster.sharding": "full", "cluster.devices_per_node": min(size, per_node), "cluster.nodes": nodes}
             for size in (shape.size * 2**power for power in range(11))
-            if size <= _MOST_DEVICES
+            if (nodes := -(-size // per_node)) <= _MOST_NODES
         ]
+        if "rollout" in shape.roles and not settings.cluster.pools:
+            own = {"cluster.pools": {"sampling": PoolSettings(roles=("rollout",))}}
+            yield [ray | {"cluster.devices_per_node": shape.devices_per_node} | own]
     if not settings.model.lora.is_on:
-        yield [base | {"model.lora.rank": 16}]
-    if forecast.pools[0].fit.hardware.itemsize == 4:
-        yield [base | {"model.dtype": "bf16"}]
+        yield [{"model.lora.rank": 16}]
+    if hardware.itemsize == 4:
+        yield [{"model.dtype": "bf16"}]
     online = settings.algorithm.is_online
     lengths = ["data.max_prompt_tokens", "rollout.max_new_tokens"] if online else ["data.max_tokens"]
     shorter = [{key: _value(settings, key) >> power for key in lengths} for power in range(1, 12)]
-    yield [base | limits for limits in shorter if min(limits.values()) and sum(limits.values()) >= _SHORTEST_TOKENS]
-    needed = max(pool.fit.peak_bytes for pool in forecast.pools) / USABLE_SHARE
-    yield [{"cluster.device": forecast.device, "cluster.device_memory_gib": math.ceil(needed / GIB + 0.01)}]
+    yield [limits for limits in shorter if min(limits.values()) and sum(limits.values()) >= _SHORTEST_TOKENS]
+
+
+def _overrides(key: str, value: Any) -> list[str]:
+    if key == "cluster.pools":
+        return [f"{key}.{name}.roles={pool.roles[0]}" for name, pool in value.items()]
+    return [f"{key}={str(value).lower()}"]
 
 
 def _value(group: Any, key: str) -> Any:

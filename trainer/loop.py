@@ -51,10 +51,7 @@ def run(settings: Settings) -> Path:
                 log.warning("%s", error)
                 earlier, start, is_restart = start, find_start(settings, inputs, directory), True
                 restarts *= start.step <= earlier.step
-                if isinstance(error, NeedsLeanerWorkers):  # each is leaner than the last, so these end by themselves
-                    prepared.leaner[error.role] = error.choice
-                else:
-                    restarts += 1
+                restarts += not isinstance(error, NeedsLeanerWorkers)  # each is leaner, so those end by themselves
                 if restarts > settings.run.max_restarts:
                     raise RunError(f"{error} run.max_restarts={settings.run.max_restarts} is used up.") from None
                 log.info("Starting new workers, to go on after step %d.", start.step)

@@ -1,6 +1,7 @@
 """`plan`: whether a run fits, from its models' configs alone."""
 
 import json
+import math
 import sys
 from contextlib import redirect_stdout
 from typing import Any
@@ -91,6 +92,8 @@ def _lines(report: dict[str, Any]) -> list[str]:
     if report["fits"]:
         return [*lines, "", "It fits."]
     remedies = [f"  {' '.join(overrides)}" for overrides in report["would_fit_with"]]
+    if any(pool["peak_gib"] > USABLE_SHARE * pool["memory_gib"] for pool in report["pools"]):
+        lines += ["", f"It would take devices of {math.ceil(report['peak_gib_per_device'] / USABLE_SHARE)} GiB."]
     return [*lines, "", "It does not fit." + " Any one of these lines would make it:" * bool(remedies), *remedies]
 
 

@@ -32,8 +32,9 @@ class Roles:
         inputs: Inputs,
         *,
         trains: bool = True,
-        leaner: Mapping[str, Choice] | None = None,
+        leaner: dict[str, Choice] | None = None,
     ) -> None:
+        """`leaner` outlives the workers, with the choices of roles that have run out of memory."""
         self._samples = "rollout" in pools
         for role, pool in pools.items():  # before any model loads, which may take minutes
             broadcast(pool, Worker.require_model, inputs.source_of(role))
@@ -47,8 +48,7 @@ class Roles:
         def build(role: str) -> ModelRole | None:
             if role not in pools:
                 return None
-            choice = (leaner or {}).get(role, fits[role].choices[role])
-            return ModelRole(role, pools[role], replace(specs[role], choice=choice))
+            return ModelRole(role, pools[role], replace(specs[role], choice=fits[role].choices[role]), leaner)
 
         if actor := build("actor"):
             self.actor = actor
@@ -101,4 +101,9 @@ def _fitted(pool: Pool, specs: Mapping[str, ModelSpec], settings: Settings, trai
     log.info("Memory: up to %s per device, with %s", sizes, " ".join(fit.settings()))
     if not fit.fits:
         log.warning("That may not fit, if texts reach their length limits. The `plan` command says what would.")
+        roomy = fit_pool(settings, footprints, replace(hardware, host_bytes=None), trains=trains)
+        if roomy.fits:
+            log.warning(
+                "It would with offload, if the host had room for %.1f GiB per device.", roomy.offloaded_bytes / GIB
+            )
     return fit

@@ -39,15 +39,13 @@ class Update:
 class NeedsLeanerWorkers(WorkerLost):
     """One of several ranks ran out of memory, and the others are left in a collective."""
 
-    def __init__(self, message: str, role: str, choice: Choice) -> None:
-        super().__init__(message)
-        self.role, self.choice = role, choice
-
 
 class ModelRole:
     """The actor, the critic, the reference or the reward model."""
 
-    def __init__(self, name: str, pool: Pool, spec: ModelSpec) -> None:
+    def __init__(self, name: str, pool: Pool, spec: ModelSpec, leaner: dict[str, Choice] | None = None) -> None:
+        self._learned = {} if leaner is None else leaner
+        spec = replace(spec, choice=self._learned.get(name, spec.choice))
         self.name, self.spec, self.pool = name, spec, pool
         summary = broadcast(pool, Worker.build_model, name, find_engine("fsdp2", pool.device), spec)[0]
         log.info("%s: %s, %s", name, spec.source.name, summary)
@@ -84,8 +82,9 @@ class ModelRole:
                 f"The {self.name} ran out of memory, and goes on with {budget_key(self.name)}={choice.budget_tokens}"
                 f"{' and activation checkpointing' * choice.checkpointing}. {cause}"
             )
+            self._learned[self.name] = choice
             if self.pool.size > 1:
-                raise NeedsLeanerWorkers(message, self.name, choice)
+                raise NeedsLeanerWorkers(message)
             log.warning("%s", message)
             self.spec = replace(self.spec, choice=choice)
             broadcast(self.pool, Worker.renew_model, self.name, self.spec)

@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -150,9 +150,13 @@ class Worker:
                 if self._stop_file.exists():
                     raise _Abandoned
 
-        with suppress(_Abandoned), self._phase("rollout"), self.sampler.model.register_forward_pre_hook(look):
-            return self.sampler.generate(requests, params)
-        return []
+        try:
+            with self._phase("rollout"), self.sampler.model.register_forward_pre_hook(look):
+                return self.sampler.generate(requests, params)
+        except _Abandoned:
+            return []
+        except OutOfMemory as error:  # no rank waits for this one, so the run can still save
+            raise RunError(f"Sampling does not fit. {OUT_OF_MEMORY_ADVICE} {error}") from None
 
     def watch(self, stop_file: Path) -> None:
         self._stop_file = stop_file
