@@ -59,9 +59,11 @@ class FsdpEngine:
         self._world, self._choice, self.dtype = world, choice, dtype
         self._make_network, self._adapter, self.trains = make_network, adapter, training is not None
         self._max_grad_norm = training.max_grad_norm if training else None
+        is_stored_in_bf16 = all(parameter.dtype == torch.bfloat16 for parameter in pretrained.stored.parameters())
+        self._frozen_dtype, self._hollow = torch.bfloat16 if is_stored_in_bf16 else dtype, pretrained.hollow(dtype)
 
         def build() -> Network:
-            network = self._skeleton(pretrained)
+            network = self._skeleton()
             fill(network, network.initial_weights(pretrained.stored), world)
             return network
 
@@ -77,27 +79,27 @@ class FsdpEngine:
                 fused=world.device.fused_optimizer,
             )
 
-    def _skeleton(self, pretrained: Pretrained) -> Network:
-        is_stored_in_bf16 = all(parameter.dtype == torch.bfloat16 for parameter in pretrained.stored.parameters())
-        dtypes = (self.dtype, torch.bfloat16 if is_stored_in_bf16 else self.dtype)
-        network = self._make_network(pretrained, self.dtype)
+    def _skeleton(self) -> Network:
+        network = self._make_network(self._hollow, self.dtype)
         if self._adapter is not None:
             network.adapt(self._adapter)
-        shard(network, self._world, *dtypes, trainable=self.trains, checkpointing=self._choice.checkpointing)
+        dtypes, checkpointing = (self.dtype, self._frozen_dtype), self._choice.checkpointing
+        shard(network, self._world, *dtypes, trainable=self.trains, checkpointing=checkpointing)
         return network
 
-    def renew(self, pretrained: Pretrained, choice: Choice) -> None:
+    def renew(self, choice: Choice) -> None:
         """After a pass that raised, from which FSDP2 does not recover: the same weights in new modules.
 
         The gradients so far go with the old ones.
         """
         self._choice, path = choice, self.network.path
         buffers = dict(self.network.named_buffers(remove_duplicate=False))
-        self.network = self._skeleton(pretrained)
+        del self.network
+        gc.collect()
+        self.network = self._skeleton()
         adopt(self.network, self._tensors | buffers)
         self.network.take(path)
         self.network.zero_grad()
-        gc.collect()
 
     def weight_tensors(self) -> list[Tensor]:
         return [*self._tensors.values(), *self._starting_adapter]

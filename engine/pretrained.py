@@ -59,6 +59,12 @@ class Pretrained:
                 buffer.copy_(in_files[name])
         return model.eval()
 
+    def hollow(self, dtype: torch.dtype) -> "Pretrained":
+        """One that gives the same skeletons, and holds neither the weights nor their files."""
+        hollow = copy.copy(self)
+        hollow.stored = self.skeleton(dtype)
+        return hollow
+
     def save_with(
         self, weights: Iterable[tuple[str, Tensor]], folder: Path, computed_in: torch.dtype, *, as_fp32: bool
     ) -> None:

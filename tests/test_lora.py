@@ -118,7 +118,12 @@ def test_frozen_weights_are_kept_in_bf16(ranks, model, tmp_path, stored, compute
 
 @pytest.mark.parametrize(
     ("recipe", "family"),
-    [("sft", "qwen2_moe"), ("sft", "gpt2"), ("reward_model", "qwen3"), pytest.param("sft", "gpt_oss", marks=pytest.mark.slow)],
+    [
+        ("sft", "qwen2_moe"),
+        ("sft", "gpt2"),
+        ("reward_model", "qwen3"),
+        pytest.param("sft", "gpt_oss", marks=pytest.mark.slow),
+    ],
 )
 def test_the_merged_model_and_the_adapter_are_the_trained_model(model, tmp_path, recipe, family):
     base, file = model(family), offline_rows.write(tmp_path, recipe)

@@ -87,7 +87,7 @@ class ModelRole:
                 raise NeedsLeanerWorkers(message)
             log.warning("%s", message)
             self.spec = replace(self.spec, choice=choice)
-            broadcast(self.pool, Worker.renew_model, self.name, self.spec)
+            broadcast(self.pool, Worker.renew_model, self.name, choice)
 
     def _leaner(self, shares: list[Batch]) -> Choice | None:
         choice, training = self.spec.choice, self.spec.training

@@ -104,9 +104,9 @@ class Worker:
         self._shards.pop(role, None)
         return _summary(dtype, spec.fast_path, built.notes)
 
-    def renew_model(self, role: str, spec: ModelSpec) -> None:
+    def renew_model(self, role: str, choice: Choice) -> None:
         with self._phase(role):
-            self.engines[role].renew(_pretrained(spec), spec.choice)
+            self.engines[role].renew(choice)
         self.world.device.empty_cache()
 
     def build_sampler(self, spec: ModelSpec, cache_bytes: int) -> str:
