@@ -47,6 +47,7 @@ class RayPool:
         self.hosts = [
             host.options(
                 num_cpus=1,
+                enable_task_events=False,  # Ray's head would keep a record of every call
                 num_gpus=plan.per_worker.get("GPU", 0),
                 resources={name: 1 for name in plan.per_worker if name not in ("CPU", "GPU")},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, seat.rank // seat.ranks_per_node),
