@@ -1,6 +1,6 @@
 """Keeping idle roles' tensors on the host."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -9,18 +9,36 @@ from torch.distributed.tensor import DTensor
 from engine.devices import HOST
 
 
-class Parking:
-    """For one role. Only its tensors' storages are emptied, so FSDP2 and the optimizer keep their references."""
+class Offload:
+    """Named sets of tensors. While it is on, only those that are asked for stay on the device."""
 
-    def __init__(self, *, is_constant: bool) -> None:
-        self._is_constant = is_constant
+    def __init__(self) -> None:
+        self.is_on = False
+        self._sets: dict[str, _Parking] = {}
+
+    def add(self, name: str, tensors: Callable[[], Iterable[Tensor]], *, is_constant: bool = False) -> None:
+        self._sets[name] = _Parking(tensors, is_constant)
+
+    def keep_only(self, names: Collection[str]) -> None:
+        for name, parking in self._sets.items():
+            if self.is_on and name not in names:
+                parking.leave()
+        for name in names:
+            self._sets[name].come_back()
+
+
+class _Parking:
+    """Only the tensors' storages are emptied, so FSDP2 and the optimizer keep their references."""
+
+    def __init__(self, tensors: Callable[[], Iterable[Tensor]], is_constant: bool) -> None:
+        self._tensors, self._is_constant = tensors, is_constant
         self._copies: list[Tensor] = []  # kept for the next time, since fresh host memory is slow to write
         self._emptied: list[torch.UntypedStorage] = []
 
-    def leave(self, tensors: Iterable[Tensor]) -> None:
+    def leave(self) -> None:
         if self._emptied:
             return
-        shards = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor for tensor in tensors)
+        shards = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor for tensor in self._tensors())
         storages = list({id(storage := shard.untyped_storage()): storage for shard in shards}.values())
         is_new = [len(copy) for copy in self._copies] != [storage.nbytes() for storage in storages]
         if is_new:

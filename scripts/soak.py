@@ -107,7 +107,8 @@ def soak(scratch: Path, count: int, ranks: int, seed: int) -> None:
         for number in range(count)
     ]
     rng.shuffle(kills)
-    expected, _ = run_to_the_end(scratch / "whole", settings(scratch / "whole", ranks, steps, 0), [])
+    whole = [*settings(scratch / "whole", ranks, steps, 0), f"cluster.launcher={'inline' if ranks == 1 else 'ray'}"]
+    expected, _ = run_to_the_end(scratch / "whole", whole, [])
     for first in range(0, count, KILLS_PER_RUN):
         folder, own = scratch / f"run_{first // KILLS_PER_RUN}", kills[first : first + KILLS_PER_RUN]
         weights, fallen = run_to_the_end(folder, settings(folder, ranks, steps, 1), own)

@@ -1,4 +1,5 @@
 import functools
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ from harness import pool_of
 
 from engine.registry import find_device, known_devices
 from framework.sources import quiet_transformers
+from workers.pool import broadcast, environment
+from workers.worker import Worker
 
 quiet_transformers()
 
@@ -36,13 +39,51 @@ def pool(device):
         yield opened
 
 
-@pytest.fixture(scope="module")
-def two_ranks(device):
+def uses_two_ranks(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return "two_ranks" in item.fixturenames or parameters.get("ranks") == "two_ranks"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests run together, but for those on two ranks, which all share one Ray."""
+    items.sort(key=lambda item: (item.path.parent.name != "cluster", not uses_two_ranks(item)))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("two_ranks" if uses_two_ranks(item) else item.path.stem))
+
+
+class SharedRanks(ExitStack):
+    pool = None
+
+    def close(self):
+        self.pool = None
+        super().close()
+
+
+@pytest.fixture(scope="session")
+def shared_ranks():
+    with SharedRanks() as shared:
+        yield shared
+
+
+@pytest.fixture(autouse=True)
+def ray_is_free_for_other_tests(request, shared_ranks):
+    if not uses_two_ranks(request.node):
+        shared_ranks.close()
+
+
+@pytest.fixture
+def two_ranks(device, shared_ranks, tmp_path_factory):
     """Two ranks in a private Ray."""
     if find_device(device).ray_resources and find_device(device).count() < 2:
         pytest.skip(f"this machine has only one {device} device")
-    with pool_of(f"cluster.device={device}", "cluster.devices_per_node=2") as opened:
-        yield opened
+    if shared_ranks.pool is None or shared_ranks.pool.device.name != device:
+        shared_ranks.close()
+        with environment({"WINDLASS_LOCK_DIR": str(tmp_path_factory.mktemp("locks"))}):
+            opened = pool_of(f"cluster.device={device}", "cluster.devices_per_node=2")
+            shared_ranks.pool = shared_ranks.enter_context(opened)
+    broadcast(shared_ranks.pool, Worker.set_offload, False)
+    return shared_ranks.pool
 
 
 @pytest.fixture(params=["pool", pytest.param("two_ranks", marks=pytest.mark.slow)])
@@ -52,7 +93,7 @@ def ranks(request, device):
 
 @pytest.fixture(autouse=True)
 def own_device_locks(tmp_path, monkeypatch):
-    """So that a test can use a device that the module's `two_ranks` holds."""
+    """So that a test can use a device that `two_ranks` holds."""
     monkeypatch.setenv("WINDLASS_LOCK_DIR", str(tmp_path.with_name(f"{tmp_path.name}-locks")))
 
 

@@ -100,7 +100,7 @@ def sampler_is_batched(pool):
 def weights_of(pool, role):
     def gather(worker):
         parameters = worker.engines[role].network.named_parameters()
-        with worker._phase(role):
+        with worker._holding(role):
             return {name: parameter.detach().full_tensor().cpu().clone() for name, parameter in parameters}
 
     return broadcast(pool, gather)[0]

@@ -110,7 +110,7 @@ def test_sharding_over_eight_nodes_of_twelve_devices(model, monkeypatch, hybrid)
             node = list(range(rank // 12 * 12, rank // 12 * 12 + 12))
             assert groups == ([list(range(rank % 12, 96, 12)), node] if hybrid else [list(range(96))])
             network = Policy(pretrained, torch.float32, temperature=1.0, chunk_logits=1)
-            shard(network, world, torch.float32, trainable=True, checkpointing=False)
+            shard(network, world, torch.float32, torch.float32, trainable=True, checkpointing=False)
             fill(network, network.initial_weights(pretrained.stored), world)
             pieces.append({name: p.to_local().detach() for name, p in network.model.named_parameters()})
         finally:

@@ -1,5 +1,7 @@
 """The entry of `python -m trainer` and of `windlass`. Our packages have common names, so it first clears their way."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib.util import find_spec
@@ -25,6 +27,7 @@ def main() -> None:
 
     from trainer import cli
 
+    atexit.register(gc.freeze)  # or Python takes a second to search torch's modules for garbage as it exits
     cli.main()
 
 

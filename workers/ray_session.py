@@ -26,6 +26,8 @@ _ALWAYS = {
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback only
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_worker_prestart": "0",  # ours have an environment of their own, so these would sit idle
+    "RAY_prestart_worker_first_driver": "0",
     "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
 }
 _TOKEN = secrets.token_hex(32)  # Ray reads it once per process

@@ -2,7 +2,7 @@
 
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from engine.export import Destination, write_model
 from engine.footprint import measure
 from engine.fsdp import FsdpEngine, LossFunction, UpdateResult
 from engine.networks import Classifier, Network, Policy, Scorer, Value
-from engine.offload import Parking
+from engine.offload import Offload
 from engine.pretrained import Pretrained
 from engine.sampler.native import NativeSampler
 from engine.world import World, describe_hardware
@@ -61,8 +61,7 @@ class Worker:
         self.world, self._frees_cache = world, frees_cache
         self.engines: dict[str, FsdpEngine] = {}
         self._shards: dict[str, Shards] = {}
-        self._parking: dict[str, tuple[Parking, Callable[[], Iterable[Tensor]]]] = {}
-        self._offloads = False
+        self._offload = Offload()
         self._stop_file: Path | None = None
 
     def seed(self, seed: int) -> None:
@@ -84,7 +83,7 @@ class Worker:
         return measure(spec.source.on_this_node(), spec.head, dtype, spec.adapter, spec.fast_path)
 
     def set_offload(self, is_on: bool) -> None:
-        self._offloads = is_on
+        self._offload.is_on = is_on
 
     def build_model(self, role: str, engine: type[FsdpEngine], spec: ModelSpec) -> str:
         """Returns a line that says how the role will compute."""
@@ -97,26 +96,26 @@ class Worker:
         }
         dtype = self.world.compute_dtype(spec.dtype)
         options = (spec.choice, spec.training, spec.fast_path, spec.adapter)
-        with self._phase():
+        with self._holding():
             built = self.engines[role] = engine(self.world, _pretrained(spec), networks[spec.head], dtype, *options)
-        self._parking[role] = Parking(is_constant=not built.trains), built.weight_tensors
-        self._parking[f"{role} optimizer"] = Parking(is_constant=False), built.optimizer_tensors
+        self._offload.add(role, built.weight_tensors, is_constant=not built.trains)
+        self._offload.add(f"{role} optimizer", built.optimizer_tensors)
         self._shards.pop(role, None)
         return _summary(dtype, spec.fast_path, built.notes)
 
     def renew_model(self, role: str, choice: Choice) -> None:
-        with self._phase(role):
+        with self._holding(role):
             self.engines[role].renew(choice)
         self.world.device.empty_cache()
 
     def build_sampler(self, spec: ModelSpec, cache_bytes: int) -> str:
         dtype = self.world.compute_dtype(spec.dtype)
         pretrained = Pretrained(spec.source.on_this_node())
-        with self._phase():
+        with self._holding():
             self.sampler = NativeSampler(
                 self.world, pretrained, pretrained.source.tokenizer(), dtype, cache_bytes, spec.fast_path
             )
-        self._parking["rollout"] = Parking(is_constant=False), self.sampler.model.parameters
+        self._offload.add("rollout", self.sampler.model.parameters)
         return _summary(dtype, spec.fast_path, self.sampler.notes)
 
     def infer(self, role: str, batch: Batch) -> Tensor:
@@ -134,7 +133,7 @@ class Worker:
     @contextmanager
     def _optimizer_step(self, role: str) -> Iterator[None]:
         try:
-            with self._phase(role, f"{role} optimizer"):
+            with self._holding(role, f"{role} optimizer"):
                 yield
         except OutOfMemory as error:  # smaller micro-batches would not help, and some weights may have changed
             raise RunError(f"The {role}'s optimizer does not fit. {OUT_OF_MEMORY_ADVICE} {error}") from None
@@ -172,17 +171,17 @@ class Worker:
     def host_weights(self, role: str, names: set[str]) -> list[tuple[str, Tensor]]:
         """On rank 0, in the compute dtype. Between pools they go by way of the host: XPU has no IPC handles."""
         engine = self.engines[role]
-        with self._phase(role):
+        with self._holding(role):
             return [(n, w.to("cpu", engine.dtype)) for n, w in engine.model_weights(names) if self.world.rank == 0]
 
     def load_sampler(self, weights: list[tuple[str, Tensor]]) -> None:
-        with self._phase("rollout"):
+        with self._holding("rollout"):
             self.sampler.load_weights(weights)
 
     def export(self, role: str, spec: ModelSpec, destination: Destination) -> None:
         engine = self.engines[role]
         weights = engine.trained_weights()
-        with self._phase(role):
+        with self._holding(role):
             if self.world.rank == 0:
                 write_model(_pretrained(spec), weights, engine.network.adapter, engine.dtype, destination)
             else:
@@ -193,7 +192,7 @@ class Worker:
         return str(self.engines[role].dtype).removeprefix("torch.")
 
     def begin_save(self, role: str, folder: Path) -> None:
-        with self._phase(role, f"{role} optimizer"):
+        with self._holding(role, f"{role} optimizer"):
             self._shards_of(role).begin_save(folder)
 
     def saved_files(self, role: str, wait: bool) -> dict[str, Checksum] | str | None:
@@ -204,7 +203,7 @@ class Worker:
             return str(error)
 
     def load(self, role: str, folder: Path, with_optimizer: bool) -> None:
-        with self._phase(role, f"{role} optimizer"):
+        with self._holding(role, f"{role} optimizer"):
             self._shards_of(role).load(folder, with_optimizer)
 
     def _shards_of(self, role: str) -> Shards:
@@ -214,21 +213,22 @@ class Worker:
 
     @contextmanager
     def _phase(self, *roles: str) -> Iterator[None]:
+        with self._holding(*roles):
+            yield
+        if self._frees_cache:
+            self.world.device.empty_cache()
+
+    @contextmanager
+    def _holding(self, *roles: str) -> Iterator[None]:
         """With these roles, or roles' optimizers, on the device. With offload, the others leave it first."""
         try:
-            for role, (parking, tensors) in self._parking.items():
-                if self._offloads and role not in roles:
-                    parking.leave(tensors())
-            for role in roles:
-                self._parking[role][0].come_back()
+            self._offload.keep_only(roles)
             yield
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             traceback.clear_frames(error.__traceback__)  # they hold the activations
             raise OutOfMemory(f"Rank {self.world.rank} is out of memory. {brief(error)}") from None
-        if self._frees_cache:
-            self.world.device.empty_cache()
 
 
 def _pretrained(spec: ModelSpec) -> Pretrained:

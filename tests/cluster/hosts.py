@@ -97,6 +97,8 @@ def network(folder, names):
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_TMPDIR": str(local),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
             "WINDLASS_LOCK_DIR": str(local),
         }
         addresses = {name: f"10.77.0.{number}" for number, name in enumerate(names, start=1)}
