@@ -45,7 +45,7 @@ data:
     text: null
 
 rollout:
-  backend: auto                 # auto, native
+  backend: auto                 # native, vllm; auto: vLLM on an accelerator, if it is installed
   samples_per_prompt: 8
   max_new_tokens: 512
   temperature: 1.0
@@ -53,6 +53,10 @@ rollout:
   top_k: 0                      # 0: off
   stop: []                      # strings that end a response, and stay in it
   cache_gib: auto               # for the KV cache, per device; auto: for a step's sequences, or as many as fit
+  tensor_parallel_size: 1       # vLLM: devices per replica
+  vllm: {}                      # further arguments of vLLM's engine, such as enforce_eager
+  max_staleness: 0              # 1: sample the next step while this one trains; needs a pool of its own
+  max_log_prob_difference: 0.15 # mean, between sampler and actor with the same weights; more ends the run
 
 val:
   samples_per_prompt: 1
@@ -88,6 +92,8 @@ algorithm:
   kl_reward_estimator: k1
   kl_target: null               # per token; makes kl_reward_coef adaptive
   kl_horizon_sequences: 10000
+  correction: auto              # importance weights for the sampler: none, token, sequence; auto: token with
+  correction_cap: 2.0           # vLLM or staleness. The cap is the largest weight
   truncated: keep               # a response cut off at max_new_tokens: keep, mask, penalise
   truncated_penalty: 1.0
   beta: 0.1                     # dpo: how closely the policy is held to the reference

@@ -90,6 +90,8 @@ class Device:
     fused_optimizer: bool = True
     compiles_on_several: bool = True  # whether torch.compile is reliable in a pool of more than one
     micro_batch_tokens: int = 16384  # beyond which a larger micro-batch is no faster
+    vllm_sleeps: bool = False  # whether vLLM can hand this device's memory back
+    vllm_compiles: bool = False  # whether it compiles the model and captures graphs
 
     def visible_ids(self) -> list[str]:
         """By index, what the node calls each device that this process sees."""
@@ -197,6 +199,8 @@ CUDA = _accelerator(
     has_bf16=lambda: _namespace("cuda").is_bf16_supported(including_emulation=False),
     environment={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"},
     visibility_variable="CUDA_VISIBLE_DEVICES",
+    vllm_sleeps=True,
+    vllm_compiles=True,
 )
 XPU = _accelerator(
     "xpu",
@@ -208,6 +212,7 @@ XPU = _accelerator(
     has_bf16=lambda: _namespace("xpu").is_bf16_supported(including_emulation=False),
     environment={"RAY_EXPERIMENTAL_NOSET_ZE_AFFINITY_MASK": "1", "CCL_ATL_TRANSPORT": "ofi"},
     visibility_variable="ZE_AFFINITY_MASK",
+    vllm_sleeps=True,
 )
 NPU = _accelerator(
     "npu",

@@ -3,7 +3,7 @@
 import gc
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,7 @@ from engine.sharding import adopt, fill, shard, sharded_modules, stays_whole
 from engine.world import World
 from framework.adapters import AdapterSpec
 from framework.batch import Batch
+from framework.buckets import layer_of
 from framework.losses import Loss
 from framework.memory import Choice
 from framework.settings import TrainingSettings
@@ -183,21 +184,27 @@ class FsdpEngine:
         self.optimizer.zero_grad()
         return grad_norm
 
-    def changing_weights(self) -> dict[str, int]:
+    def changing_weights(self, whole_layers: bool) -> dict[str, int]:
         """The weights of the plain transformers model that training changes, with their sizes."""
-        parameters, adapter = self._parameters(), self.network.adapter
-        return {name: parameters[name].numel() for name in (adapter.adapted_weights if adapter else parameters)}
+        sizes = {name: weight.numel() for name, weight in self._parameters().items() if not is_adapter_weight(name)}
+        if (adapter := self.network.adapter) is None:
+            return sizes
+        layers = set(map(layer_of, adapter.adapted_weights))
+        names = [name for name in sizes if layer_of(name) in layers] if whole_layers else adapter.adapted_weights
+        return {name: sizes[name] for name in names}
 
-    def model_weights(self, names: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
-        """The changing weights, gathered one at a time, with the adapter merged into them."""
+    def model_weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """Gathered one at a time, in the compute dtype, with the adapter merged into them."""
         parameters, adapter = self._parameters(), self.network.adapter
 
         def whole(name: str) -> Tensor:
             return parameters[name].detach().full_tensor()
 
-        for name in self.changing_weights():
-            if names is None or name in names:
-                yield name, adapter.merged(name, whole(name), whole) if adapter else whole(name)
+        for name in names:
+            if adapter is None:  # cast first, which halves what the ranks exchange
+                yield name, parameters[name].detach().to(self.dtype).full_tensor()
+            else:
+                yield name, adapter.merged(name, whole(name), whole).to(self.dtype)
 
     def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The model's parameters that the optimizer has, gathered one at a time."""

@@ -110,7 +110,8 @@ def sampling_error(world: World, dtype_setting: str) -> tuple[float, list[str]]:
     sampler = NativeSampler(world, pretrained, None, world.compute_dtype(dtype_setting), 2**30, True)
     params, prompt = SamplingParams(40, top_k=50, top_p=0.9, end_ids=frozenset(range(10))), list(range(20, 32))
     found, expected = [], []
-    for completion in sampler.generate([Request(prompt, list(range(8)))], params)[0]:
+    ((_, completions),) = sampler.stream([Request(prompt, list(range(8)))], params, lambda: False)
+    for completion in completions:
         ids = torch.tensor(prompt + completion.ids)
         log_probs = plain(ids[None]).logits[0, len(prompt) - 1 : -1].detach().log_softmax(-1)
         expected += log_probs.gather(1, ids[len(prompt) :, None])[:, 0].tolist()
@@ -149,7 +150,7 @@ def update_error(world: World, dtype_setting: str, training: TrainingSettings) -
     for parameter, gradient in zip(plain.parameters(), gradients, strict=True):
         parameter.grad = gradient
     torch.optim.AdamW(plain.parameters(), 1e-3, training.betas, weight_decay=training.weight_decay).step()
-    after = _flat(weight for _, weight in engine.model_weights())
+    after = _flat(weight for _, weight in engine.trained_weights())
     errors = [_error(_flat(gradients), expected), _error(torch.tensor(result.grad_norm), expected.norm())]
     return max(*errors, _error(after - before, _flat(plain.parameters()) - before)), engine.notes
 

@@ -1,5 +1,6 @@
 """This process's place among the ranks of its pool."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -67,11 +68,13 @@ class World:
     def new_host_group(self) -> Any:
         return dist.new_group(backend=HOST_BACKEND)
 
-    def close(self) -> None:
+    def close(self, close_other_users: Callable[[], None]) -> None:
         # torch gives a composite group without NCCL no default back end, and then warns of that as it destroys it.
         assert dist.group.WORLD is not None
         dist.group.WORLD._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
-        dist.destroy_process_group()
+        close_other_users()  # vLLM takes the group with it
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's small value, on every rank. It travels between hosts, so devices only ever have to sum."""

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from framework.buckets import BUCKET_BYTES
+from framework.errors import InputError
 from framework.memory import (
     GIB,
     WORKER_BYTES,
@@ -20,6 +22,7 @@ from framework.memory import (
     Work,
 )
 from framework.offline_losses import PAIR_LOSSES
+from framework.sampling import Backend, CacheSize
 from framework.settings import Settings
 
 USABLE_SHARE = 0.9  # the rest is for the allocator's gaps and the model's error
@@ -43,7 +46,7 @@ class Fit:
     @property
     def idle(self) -> dict[str, Bytes]:
         roles = {role: model.idle() for role, model in self.models.items()}
-        return roles | ({"rollout": self.sampler.idle()} if self.sampler else {})
+        return roles | ({"rollout": self.sampler.idle(self.cache_bytes)} if self.sampler else {})
 
     def computing(self, role: str, choice: Choice) -> Phase:
         model = self.models[role]
@@ -64,8 +67,12 @@ class Fit:
             return phases
         if actor := self.models.get("actor"):
             largest = max(actor.model.outside_layers, actor.model.largest_layer)
-            phases.append(self._phase("weight transfer", {"actor": Counter(weights=4 * largest), "rollout": Counter()}))
+            bucket = min(BUCKET_BYTES, self.sampler.weight_bytes)
+            busy = {"actor": Counter(weights=max(4 * largest, 2 * bucket)), "rollout": self.sampler.loading()}
+            phases.append(self._phase("weight transfer", busy))
         slots = self.cache_bytes // self.sampler.slot_bytes
+        if self.sampler.is_paged:  # it takes its whole cache at once
+            return [self.sampling(slots), *phases]
         if self.validates and slots > self.sampler.work.sequences:  # if it has that many rows
             phases.append(self.sampling(slots, "validation"))
         return [self.sampling(min(slots, self.sampler.work.sequences)), *phases]
@@ -73,7 +80,8 @@ class Fit:
     def _phase(self, name: str, busy: Mapping[str, Bytes], *, with_optimizer: bool = False) -> Phase:
         held = {role: idle + busy.get(role, Counter()) for role, idle in self.idle.items()}
         if self.offload and not self.hardware.is_host:
-            held = {role: held[role] for role in busy}
+            stays = ["rollout"] if self.sampler and self.sampler.is_paged else []  # offload does not move vLLM
+            held = {role: held[role] for role in (*busy, *stays)}
             for own in () if with_optimizer else held.values():
                 del own["optimizer"]
         passing = sum(own.total() - own["kv_cache"] for own in busy.values())
@@ -90,21 +98,29 @@ class Fit:
 
     @property
     def offloaded_bytes(self) -> int:
-        return sum(idle.total() for idle in self.idle.values()) if self.offload else 0
+        moved = [model.idle().total() for model in self.models.values()] if self.offload else []
+        if self.sampler and (self.sampler.backend.sleeps or (self.offload and not self.sampler.is_paged)):
+            moved.append(self.sampler.weight_bytes)
+        return sum(moved)
 
     @property
     def fits_the_host(self) -> bool:
-        host_bytes = self.hardware.host_bytes
-        return (
-            not self.offload or host_bytes is None or self.offloaded_bytes + WORKER_BYTES <= USABLE_SHARE * host_bytes
-        )
+        host_bytes, moved = self.hardware.host_bytes, self.offloaded_bytes
+        return not moved or host_bytes is None or moved + WORKER_BYTES <= USABLE_SHARE * host_bytes
 
     @property
     def fits(self) -> bool:
-        has_a_slot = (
-            self.sampler is None or not self.sampler.model.is_packed or self.cache_bytes >= self.sampler.slot_bytes
-        )
+        has_a_slot = self.sampler is None or not self.sampler.has_slots or self.cache_bytes >= self.sampler.slot_bytes
         return self.peak_bytes <= self.usable_bytes and self.fits_the_host and has_a_slot
+
+    def cache_size(self) -> CacheSize:
+        assert self.sampler is not None
+        if self.sampler.is_paged and self.cache_bytes < self.sampler.slot_bytes:
+            raise InputError(
+                f"One sequence needs {self.sampler.slot_bytes / GIB:.3g} GiB to decode, and rollout.cache_gib allows "
+                f"{self.cache_bytes / GIB:.3g}. Raise it, or lower rollout.max_new_tokens."
+            )
+        return self.sampler.cache_size(self.cache_bytes)
 
     def settings(self) -> list[str]:
         """The choices, as the overrides that would make them."""
@@ -138,19 +154,26 @@ def work_of(role: str, settings: Settings, ranks: int, *, is_update: bool) -> Wo
     return Work(sequences / group_size, group_size, data.max_prompt_tokens, new_tokens)
 
 
-def fit_pool(settings: Settings, footprints: Mapping[str, Footprint], hardware: Hardware, *, trains: bool) -> Fit:
+def fit_pool(
+    settings: Settings, footprints: Mapping[str, Footprint], hardware: Hardware, backend: Backend, *, trains: bool
+) -> Fit:
     """For the roles that have these footprints. If nothing fits, the plan that needs least."""
     models, sampler = {}, None
     for role, footprint in footprints.items():
         is_trained = trains and role in ("actor", "critic")
-        work = work_of(role, settings, hardware.ranks, is_update=is_trained)
+        sharers = hardware.ranks // (backend.tensor_parallel_size if role == "rollout" else 1)
+        work = work_of(role, settings, sharers, is_update=is_trained)
         if role == "rollout":
-            sampler = SamplerMemory(footprint, hardware, work)
+            sampler = SamplerMemory(footprint, hardware, work, backend)
         else:
             models[role] = ModelMemory(footprint, hardware, work, is_trained)
     fits = []
     for offload in _options(settings.cluster.offload, helps=not hardware.is_host):
         fit = Fit(hardware, models, {}, sampler, 0, offload, settings.data.has_validation)
+        if sampler and sampler.is_paged and not backend.sleeps:
+            fit = replace(fit, cache_bytes=_lasting_cache_bytes(fit, settings))
+            fits.append(replace(fit, choices={role: _choose(fit, role, settings) for role in models}))
+            continue
         fit = replace(fit, choices={role: _choose(fit, role, settings) for role in models})
         fits.append(replace(fit, cache_bytes=_cache_bytes(fit, settings.rollout.cache_gib)))
     if fitting := [fit for fit in fits if fit.fits]:
@@ -205,6 +228,15 @@ def _cache_bytes(fit: Fit, setting: float | Literal["auto"]) -> int:
         updates = [fit.computing(role, fit.choices[role]).total for role, model in fit.models.items() if model.trains]
         slots = max(slots, slots_within(min(max(updates, default=fit.usable_bytes), fit.usable_bytes)))
     return max(slots, 1) * slot
+
+
+def _lasting_cache_bytes(fit: Fit, settings: Settings) -> int:
+    """A cache that stays through the other roles' phases gets at most half of what their weights leave."""
+    assert fit.sampler is not None
+    if settings.rollout.cache_gib != "auto":
+        return _cache_bytes(fit, settings.rollout.cache_gib)
+    room = (fit.usable_bytes - fit.sampling(fit.sampler.work.sequences).total) // (2 if fit.models else 1)
+    return max(min(room // fit.sampler.slot_bytes, fit.sampler.work.sequences), 1) * fit.sampler.slot_bytes
 
 
 def _step_cost(fit: Fit) -> float:

@@ -67,11 +67,22 @@ def ppo(
 POLICY_LOSSES: dict[str, PolicyLoss] = {"ppo": ppo}
 
 
+def importance_ratios(old_log_probs_T: Tensor, batch: Batch, level: str) -> Tensor:
+    """How much likelier the actor was to write each token, or its sequence, than the sampler (Yao et al. 2025)."""
+    log_ratios = (old_log_probs_T - given(batch.sampler_log_probs_T)) * batch.trained_T
+    return (batch.spread(batch.totals(log_ratios)) if level == "sequence" else log_ratios).clamp(-20, 20).exp()
+
+
 def actor_loss(settings: AlgorithmSettings, output: PolicyOutput, batch: Batch) -> Loss:
     log_probs, weights = output.log_probs_T, given(batch.loss_weights_T)
     # Without a pass of their own, the weights have not moved since sampling and this pass gives the old log-probs.
     old_log_probs = log_probs.detach() if batch.old_log_probs_T is None else batch.old_log_probs_T
     policy_loss, per_token = POLICY_LOSSES[settings.loss](log_probs, old_log_probs, batch, settings)
+    if settings.correction in ("token", "sequence"):
+        ratios = importance_ratios(old_log_probs, batch, settings.correction)
+        policy_loss = policy_loss * (capped := ratios.clamp(max=settings.correction_cap))
+        per_token["rollout_corr/rollout_is_mean"] = capped
+        per_token["rollout_corr/rollout_is_ratio_fraction_high"] = ratios > settings.correction_cap
     total = (weights * policy_loss).sum()
     terms = {"actor/pg_loss": total}
     if settings.entropy_coef:

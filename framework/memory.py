@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from framework.sampling import LOGIT_COPIES, PREFILL_TOKENS
+from framework.sampling import LOGIT_COPIES, PREFILL_TOKENS, Backend, CacheSize
 from framework.settings import Settings
 
 GIB = 2**30
 WORKER_BYTES = GIB // 2  # of host memory, for Python and its libraries
+_VLLM_BLOCK_TOKENS = 128  # the largest of its devices' defaults
+_VLLM_MOST_SEQUENCES = 1024
 KINDS = ("weights", "gradients", "optimizer", "activations", "sampler", "kv_cache", "runtime")
 
 Bytes = Counter[str]  # by kind
@@ -35,6 +37,7 @@ class Footprint:
     saved_bytes_per_token: int  # that all layers keep for backward
     is_guess: bool  # that figure, since the model did not run without data
     cached_bytes_per_token: int  # keys and values
+    cached_heads: int
     scores_per_pair: int  # of a query and a key, in all heads and layers whose attention has no flash kernel
     is_packed: bool
     has_chunked_head: bool
@@ -153,21 +156,60 @@ class ModelMemory:
 class SamplerMemory:
     model: Footprint
     hardware: Hardware
-    work: Work
+    work: Work  # of a replica
+    backend: Backend
+
+    @property
+    def is_paged(self) -> bool:
+        return self.backend.name == "vllm"
+
+    @property
+    def has_slots(self) -> bool:
+        return self.is_paged or self.model.is_packed
+
+    @property
+    def _logit_bytes(self) -> int:
+        return LOGIT_COPIES * 4 * self.model.vocabulary
+
+    @property
+    def _token_bytes(self) -> int:
+        """Ranks share out the heads that have keys of their own. Beyond that, each keeps a copy."""
+        return self.model.cached_bytes_per_token // min(self.backend.tensor_parallel_size, self.model.cached_heads)
 
     @property
     def slot_bytes(self) -> int:
-        return self.work.sequence_tokens * self.model.cached_bytes_per_token + LOGIT_COPIES * 4 * self.model.vocabulary
+        tokens = self.work.sequence_tokens
+        return (tokens + self.is_paged * (-tokens % _VLLM_BLOCK_TOKENS)) * self._token_bytes + self._logit_bytes
 
-    def idle(self) -> Bytes:
-        return Counter(sampler=self.model.parameters * self.hardware.itemsize)
+    @property
+    def weight_bytes(self) -> int:
+        return self.model.parameters * self.hardware.itemsize // self.backend.tensor_parallel_size
+
+    def cache_size(self, cache_bytes: int) -> CacheSize:
+        """Most sequences are shorter than their limit, so a paged cache can hold more of them than it has slots."""
+        wanted = min(self.work.sequences, cache_bytes // 4 // self._logit_bytes)
+        slots = cache_bytes // self.slot_bytes
+        sequences = max(min(max(wanted, slots) if slots > 1 else 1, _VLLM_MOST_SEQUENCES), 1)
+        spare = 2 * _VLLM_BLOCK_TOKENS * self._token_bytes  # vLLM keeps a block to itself
+        kv_bytes = cache_bytes - sequences * self._logit_bytes + spare
+        return CacheSize(cache_bytes, kv_bytes, sequences, self.work.sequence_tokens)
+
+    def idle(self, cache_bytes: int) -> Bytes:
+        """vLLM keeps its cache, unless it sleeps."""
+        if self.backend.sleeps:
+            return Counter()
+        return Counter(sampler=self.weight_bytes, kv_cache=cache_bytes * self.is_paged)
+
+    def loading(self) -> Bytes:
+        return Counter(sampler=self.weight_bytes * self.backend.sleeps)
 
     def busy(self, slots: int) -> Bytes:
         model, work = self.model, self.work
-        slots = max(slots, 1) if model.is_packed else work.group_size
+        slots = max(slots, 1) if self.has_slots else work.group_size
         prompts = min(-(-slots // work.group_size), -(-PREFILL_TOKENS // work.prompt_tokens))
-        per_token = model.saved_bytes_per_token // model.layers + model.cached_bytes_per_token
-        return Counter(kv_cache=slots * self.slot_bytes, activations=prompts * work.prompt_tokens * per_token)
+        per_token = model.saved_bytes_per_token // model.layers + model.cached_bytes_per_token * (not self.is_paged)
+        cache_bytes = slots * self.slot_bytes * (self.backend.sleeps or not self.is_paged)
+        return self.loading() + Counter(kv_cache=cache_bytes, activations=prompts * work.prompt_tokens * per_token)
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,6 @@ class RowOrder:
         return math.ceil((self.rows - self.start_rows % self.rows) / self.rows_per_step)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _permutation(rows: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(rows)

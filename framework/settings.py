@@ -93,7 +93,7 @@ class DataSettings(_Group):
 
 
 class RolloutSettings(_Group):
-    backend: Literal["auto", "native"]
+    backend: Literal["auto", "native", "vllm"]
     samples_per_prompt: Count
     max_new_tokens: Count
     temperature: Positive
@@ -101,6 +101,20 @@ class RolloutSettings(_Group):
     top_k: Annotated[int, Field(strict=True, ge=-1)]  # -1 is how vLLM and verl say "off"
     stop: Texts
     cache_gib: Gibibytes | Literal["auto"]
+    tensor_parallel_size: Count
+    vllm: dict[str, Any]
+    max_staleness: Annotated[int, Field(strict=True, ge=0, le=1)]
+    max_log_prob_difference: Positive | None
+
+    @property
+    def needing_vllm(self) -> str | None:
+        """A setting that does."""
+        needs = {
+            "rollout.backend=vllm": self.backend == "vllm",
+            f"rollout.tensor_parallel_size={self.tensor_parallel_size}": self.tensor_parallel_size > 1,
+            "rollout.vllm": bool(self.vllm),
+        }
+        return next((setting for setting, is_set in needs.items() if is_set), None)
 
 
 class ValSettings(_Group):
@@ -142,6 +156,8 @@ class AlgorithmSettings(_Group):
     kl_reward_estimator: KlEstimator
     kl_target: Positive | None
     kl_horizon_sequences: Count
+    correction: Literal["auto", "none", "token", "sequence"]
+    correction_cap: Annotated[float, Field(strict=True, ge=1)]
     truncated: Literal["keep", "mask", "penalise"]
     truncated_penalty: NonNegative
     beta: Positive

@@ -31,7 +31,8 @@ def parse_settings(tree: Any, command: str | None = None) -> Settings:
         raise InputError("\n".join(_explain(error))) from None
     conflicts = list(_cluster_conflicts(settings.cluster))
     if command != "doctor":
-        conflicts = [*_input_conflicts(settings, command), *_algorithm_conflicts(settings, command), *conflicts]
+        conflicts[:0] = [*_input_conflicts(settings, command), *_algorithm_conflicts(settings, command)]
+        conflicts += _rollout_conflicts(settings)
     if conflicts:
         raise InputError("\n".join(conflicts))
     return settings
@@ -110,6 +111,18 @@ def _algorithm_conflicts(settings: Settings, command: str | None) -> Iterator[st
             yield "rollout.samples_per_prompt=1: grpo compares the samples of a prompt, so it needs at least 2."
     if algorithm.kl_target is not None and algorithm.kl_reward_coef == 0:
         yield "algorithm.kl_target adapts algorithm.kl_reward_coef, which is 0. Raise it, or set the target to null."
+
+
+def _rollout_conflicts(settings: Settings) -> Iterator[str]:
+    rollout = settings.rollout
+    if rollout.backend == "native" and rollout.needing_vllm:
+        yield f"{rollout.needing_vllm} is for vLLM, and rollout.backend is native."
+    pools = [set(pool.roles) & set(settings.roles) for pool in settings.cluster.pools.values()]
+    if rollout.max_staleness and {"rollout"} not in pools:
+        yield (
+            "rollout.max_staleness=1 samples while the actor trains, so it needs an online recipe and a pool for the "
+            "rollout alone, such as cluster.pools.sampling.roles=rollout."
+        )
 
 
 def _cluster_conflicts(cluster: ClusterSettings) -> Iterator[str]:

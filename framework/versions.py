@@ -10,6 +10,7 @@ _PACKAGES = (
     "torch",
     "transformers",
     "ray",
+    "vllm",
     "hydra-core",
     "tokenizers",
     "numpy",

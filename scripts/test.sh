@@ -13,4 +13,9 @@ fi
 # Two files at a time, in order, so that the long cluster tests begin first. Threads that spin while they wait would
 # take the other file's core.
 export OMP_WAIT_POLICY=passive PATH=$PWD/.venv/bin:$PATH
-exec scripts/loopback.sh python -m pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder "$@"
+parallel=(--numprocesses=2 --dist=loadgroup --no-loadscope-reorder)
+if (($#)); then
+  exec scripts/loopback.sh python -m pytest "${parallel[@]}" "$@"
+fi
+scripts/loopback.sh python -m pytest "${parallel[@]}" -m "not vllm" --durations=40
+scripts/test_vllm.sh "${parallel[@]}"

@@ -7,6 +7,7 @@ import tiny
 from harness import pool_of
 
 from engine.registry import find_device, known_devices
+from engine.sampler.choice import vllm_version
 from framework.sources import quiet_transformers
 from workers.pool import broadcast, environment
 from workers.worker import Worker
@@ -16,6 +17,7 @@ quiet_transformers()
 
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="run the device tests on this; default: on all that are here")
+    parser.addoption("--require-vllm", action="store_true", help="fail, not skip, without vLLM")
 
 
 def pytest_generate_tests(metafunc):
@@ -45,10 +47,12 @@ def uses_two_ranks(item):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """A file's tests run together, but for those on two ranks, which all share one Ray."""
     items.sort(key=lambda item: (item.path.parent.name != "cluster", not uses_two_ranks(item)))
     for item in items:
+        if item.get_closest_marker("vllm") and not (vllm_version() or config.getoption("require_vllm")):
+            item.add_marker(pytest.mark.skip("vLLM is not installed; scripts/test_vllm.sh runs this"))
         item.add_marker(pytest.mark.xdist_group("two_ranks" if uses_two_ranks(item) else item.path.stem))
 
 

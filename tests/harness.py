@@ -13,6 +13,7 @@ import torch
 from framework.batch import Batch
 from framework.memory import Choice
 from framework.rewards.processes import RewardFunction
+from framework.sampling import Backend, CacheSize
 from framework.sources import find_model
 from trainer.compose import compose
 from trainer.inputs import read_inputs
@@ -20,7 +21,8 @@ from trainer.roles import Roles
 from trainer.session import Session
 from workers.launch import open_site
 from workers.pool import broadcast
-from workers.roles import ModelRole, RolloutRole
+from workers.roles import ModelRole
+from workers.rollout import RolloutRole
 from workers.worker import ModelSpec
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -79,8 +81,9 @@ def role_on(pool, folder, head="policy", **changes):
     return ModelRole("actor", pool, spec_of(folder, head, **changes))
 
 
-def sampler_on(pool, folder, cache_bytes=2**30, **changes):
-    return RolloutRole(pool, spec_of(folder, **changes), cache_bytes)
+def sampler_on(pool, folder, cache_bytes=2**26, backend="native", tensor_parallel_size=1, **changes):
+    cache = CacheSize(cache_bytes, kv_bytes=cache_bytes, sequences=256, sequence_tokens=512)
+    return RolloutRole(pool, spec_of(folder, **changes), cache, Backend(backend, tensor_parallel_size))
 
 
 # What runs in a worker is a lambda or a nested function, which Ray sends whole: workers can't import this module.

@@ -20,7 +20,13 @@ def expand(pattern):
 
 def test_the_documented_metrics_are_those_that_a_run_writes(model, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "one"}])
-    overrides = ["recipe=ppo", "cluster.launcher=inline", f"data.val_files={rows}", f"run.dir={tmp_path}/run"]
+    overrides = [
+        "recipe=ppo",
+        "algorithm.correction=token",
+        "cluster.launcher=inline",
+        f"data.val_files={rows}",
+        f"run.dir={tmp_path}/run",
+    ]
     overrides += [f"algorithm.{term}_coef=0.1" for term in ("kl_loss", "kl_reward", "entropy")]
     run = windlass.train(
         tiny_run(model(), rows, *overrides, f"reward.model.path={model(classifier=True, num_labels=1)}")

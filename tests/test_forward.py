@@ -87,9 +87,8 @@ def test_no_tensor_of_tokens_by_vocabulary_exists():
 def test_a_hybrid_model_says_why_it_is_on_the_plain_path(pool, model, caplog):
     with caplog.at_level("INFO", "windlass"):
         role_on(pool, model("lfm2"))
-        sampler_on(pool, model("lfm2"))
     assert "plain attention, because it has conv layers" in caplog.text
-    assert "plain decoding, because it has conv layers" in caplog.text
+    assert "plain decoding, because it has conv layers" in sampler_on(pool, model("lfm2")).summary
 
 
 def test_the_probe_catches_attention_that_gives_other_numbers(pool, model, monkeypatch):

@@ -16,6 +16,7 @@ from framework.batch import Batch
 from framework.errors import InputError
 from framework.fitting import fit_pool
 from framework.memory import GIB, Hardware
+from framework.sampling import Backend
 from framework.sources import find_model
 from trainer.compose import compose
 from trainer.forecast import Forecaster
@@ -23,6 +24,7 @@ from trainer.plan import plan
 
 SHAPE = ROOT / "docs" / "llama-3.2-1b"
 PRESET = ["recipe=ppo_1b", f"model.path={SHAPE}", f"reward.model.path={SHAPE}"]
+NATIVE = Backend("native")
 ACCELERATOR = Hardware(48 * GIB, None, False, 1, 1, 2, 16384, 2**27)
 
 
@@ -72,7 +74,7 @@ def test_a_footprint_agrees_with_the_running_model(pool, model, family):
 def test_auto_gives_up_speed_only_as_memory_shrinks(llama):
     settings = settings_of("recipe=sft", "reward.function=null", "data.rows_per_step=64")
     fits = [
-        fit_pool(settings, {"actor": llama}, replace(ACCELERATOR, memory_bytes=gib * GIB), trains=True)
+        fit_pool(settings, {"actor": llama}, replace(ACCELERATOR, memory_bytes=gib * GIB), NATIVE, trains=True)
         for gib in (80, 48, 24, 16)
     ]
     assert [fit.fits for fit in fits] == [True, True, True, False]
@@ -89,10 +91,10 @@ def test_a_plan_that_fits_still_does_with_more_memory_and_keeps_what_was_set(lla
     for _ in range(40):
         ranks = rng.choice([1, 2, 8])
         hardware = replace(ACCELERATOR, memory_bytes=rng.randint(4, 60) * GIB, ranks=ranks, shards=ranks)
-        fit = fit_pool(settings, footprints, hardware, trains=True)
+        fit = fit_pool(settings, footprints, hardware, NATIVE, trains=True)
         more = replace(hardware, memory_bytes=hardware.memory_bytes + rng.randint(1, 20) * GIB)
         verdicts.add(fit.fits)
-        assert fit_pool(settings, footprints, more, trains=True).fits >= fit.fits
+        assert fit_pool(settings, footprints, more, NATIVE, trains=True).fits >= fit.fits
         assert fit.choices["critic"].budget_tokens == 3000 and not fit.choices["actor"].checkpointing
         assert fit.cache_bytes >= fit.sampler.slot_bytes
     assert verdicts == {True, False}
@@ -101,8 +103,8 @@ def test_a_plan_that_fits_still_does_with_more_memory_and_keeps_what_was_set(lla
 def test_offload_is_not_chosen_for_a_host_without_room(llama):
     settings, footprints = settings_of("recipe=ppo"), dict.fromkeys(["actor", "critic", "rollout"], llama)
     hardware = replace(ACCELERATOR, memory_bytes=32 * GIB)
-    assert fit_pool(settings, footprints, replace(hardware, host_bytes=64 * GIB), trains=True).fits
-    cramped = fit_pool(settings, footprints, replace(hardware, host_bytes=31 * GIB), trains=True)
+    assert fit_pool(settings, footprints, replace(hardware, host_bytes=64 * GIB), NATIVE, trains=True).fits
+    cramped = fit_pool(settings, footprints, replace(hardware, host_bytes=31 * GIB), NATIVE, trains=True)
     assert not (cramped.fits or cramped.offload)
 
 
@@ -137,7 +139,9 @@ def test_a_remedy_may_be_a_pool_and_is_never_what_the_model_cannot_have(report, 
 def test_the_cache_holds_a_sequence_and_grows_for_validation(llama):
     def fit(*overrides, trains=True):
         settings = settings_of("data.rows_per_step=1", *overrides)
-        return fit_pool(settings, dict.fromkeys(["actor", "rollout"][not trains :], llama), ACCELERATOR, trains=trains)
+        return fit_pool(
+            settings, dict.fromkeys(["actor", "rollout"][not trains :], llama), ACCELERATOR, NATIVE, trains=trains
+        )
 
     plain, validating = fit(), fit("data.val_share=0.1")
     assert plain.cache_bytes == 8 * plain.sampler.slot_bytes

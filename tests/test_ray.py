@@ -111,6 +111,34 @@ def test_a_worker_that_dies_or_hangs_is_replaced_until_the_restarts_are_used_up(
     assert "Traceback" not in output
 
 
+@pytest.mark.vllm
+def test_a_dead_replica_that_samples_ahead_is_replaced_and_no_row_is_lost_or_repeated(tmp_path):
+    def steps():
+        return tiny.read_rows(tmp_path / "run" / "metrics.jsonl")
+
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"row {number}"} for number in range(500)])
+    overrides = ["rollout.backend=vllm", "rollout.max_staleness=1", "cluster.pools.sampling.roles=rollout"]
+    overrides += ["data.rows_per_step=1", "data.shuffle=false", "run.dump_rollouts=true", "run.save_every=2"]
+    overrides += ["data.max_prompt_tokens=40", "actor.lr=1e-3", "cluster.device=cpu", "run.dir=run"]
+    with training(tiny_run(tiny.save_model(tmp_path / "model", **tiny.WIDE), rows, *overrides), tmp_path) as started:
+        driver, family = started
+        wait_for(lambda: len(steps()) > 4)
+        next(p for p in alive(family) if any("vllm" in m.path and "_C" in m.path for m in p.memory_maps())).kill()
+        wait_for(lambda: "Starting new workers" in (tmp_path / "output").read_text())
+        reached = len(steps())
+        wait_for(lambda: len(steps()) > reached + 2)
+        family += driver.children(recursive=True)
+        driver.terminate()
+        assert driver.wait(120) == 143
+        assert alive(family) == []
+    assert "Traceback" not in (tmp_path / "output").read_text()
+    assert [line["step"] for line in steps()] == list(range(1, newest_whole(tmp_path / "run").state.step + 1))
+    assert [line["training/staleness"] for line in steps()].count(0) == 2
+    for line in steps():
+        samples = tiny.read_rows(tmp_path / "run" / "rollouts" / f"step_{line['step']}.jsonl")
+        assert len(samples) == 4 and all(f"row {line['step'] - 1}<" in sample["prompt"] for sample in samples)
+
+
 def test_a_slow_call_is_no_hang():
     with pool_of("cluster.device=cpu", "cluster.heartbeat_timeout_s=4") as pool:
         assert broadcast(pool, lambda worker: time.sleep(8) or threading.current_thread().name) == ["MainThread"]

@@ -132,10 +132,10 @@ def test_the_stop_file_ends_sampling(pool, model, tmp_path, monkeypatch):
     monkeypatch.setattr("workers.worker._SECONDS_BETWEEN_LOOKS", 0)
     sampler_on(pool, model())
     broadcast(pool, Worker.watch, tmp_path / "stop")
-    call = (Worker.generate, [Request([3], [0])], SamplingParams(9))
-    assert len(broadcast(pool, *call)[0]) == 1
+    call = (Worker.generate, [([Request([3], [0])], SamplingParams(9), True)])
+    assert len(list(pool.stream(*call))) == 1
     (tmp_path / "stop").touch()
-    assert broadcast(pool, *call) == [[]]
+    assert list(pool.stream(*call)) == []
 
 
 def test_the_time_limit_saves_before_a_step_that_would_overrun_it(command, tmp_path):

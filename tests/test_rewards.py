@@ -77,7 +77,7 @@ def outcomes(tmp_path):
         (tmp_path / "mine.py").write_text(textwrap.dedent(code))
         calls = [RewardCall(f"rows.jsonl, row {n + 1}", "quiz", str(n), 10, {"level": 100}) for n in range(3)]
         with closing(RewardFunction(f"{tmp_path}/mine.py:score", settings_of(*overrides).reward)) as function:
-            return function.score(calls)
+            return [future.result() for future in [function.submit(call) for call in calls]]
 
     return run
 

@@ -1,4 +1,4 @@
-"""The native sampler."""
+"""The native sampler, beyond what test_sampler_contract.py asks of it."""
 
 from dataclasses import replace
 
@@ -34,15 +34,6 @@ def test_log_probs_are_the_models_at_the_temperature(pool, model, family):
     ]
     found = [log_prob for group in groups for completion in group for log_prob in completion.log_probs]
     assert_near(found, plain.log_probs(tiny.eager(model(family)), pairs, 0.8))
-
-
-def test_any_end_token_ends_a_response_and_belongs_to_it(pool, model):
-    completions = [completion for group in sampler_on(pool, model()).generate(REQUESTS, PARAMS) for completion in group]
-    for completion in completions:
-        assert not PARAMS.end_ids & set(completion.ids[:-1])
-        assert completion.finish_reason == ("eos" if completion.ids[-1] in PARAMS.end_ids else "length")
-        assert completion.finish_reason == "eos" or len(completion.ids) == 20
-    assert len({completion.ids[-1] for completion in completions if completion.finish_reason == "eos"}) > 1
 
 
 def test_greedy_equals_transformers(pool, model):
@@ -86,13 +77,6 @@ def test_the_models_generation_config_does_not_shape_sampling(pool, model, tmp_p
     tiny.edit_json(tiny.save_model(tmp_path) / "generation_config.json", **changes)
     expected = ids_of(sampler_on(pool, model()).generate(REQUESTS, PARAMS))
     assert ids_of(sampler_on(pool, tmp_path, fast_path=fast_path).generate(REQUESTS, PARAMS)) == expected
-
-
-def test_a_stop_string_may_span_tokens(pool, model):
-    sampler, tokenizer, request = sampler_on(pool, model()), tiny.tokenizer(), Request([5, 6], [3])
-    ((whole,),) = sampler.generate([request], SamplingParams(20))
-    ((cut,),) = sampler.generate([request], SamplingParams(20, stop=("never", tokenizer.decode(whole.ids[4:8]))))
-    assert (cut.ids, cut.finish_reason) == (whole.ids[:8], "stop")
 
 
 def test_prompts_are_computed_once_and_waiting_sequences_take_freed_slots(pool, model):

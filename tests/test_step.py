@@ -223,21 +223,13 @@ def test_validation_has_the_prompts_and_stop_strings_of_training(started, tmp_pa
     assert metrics["val/score"] == pytest.approx(sum(sample.score for sample in checked) / 12)
 
 
-def test_a_sampler_with_stale_weights_gets_a_warning(started, caplog):
-    with started("actor.lr=3e-2") as (recipe, roles, _):
-        roles.rollout.load_weights = lambda actor: None
-        recipe.step(1, [0, 1])
-        assert "sampler and actor differ" not in caplog.text
-        recipe.step(2, [0, 1])
-    assert "Step 2: sampler and actor differ" in caplog.text
-
-
 def test_weights_reach_another_pool_whole_in_several_buckets(started, pool, monkeypatch):
-    monkeypatch.setattr("workers.roles.BUCKET_BYTES", 10_000)
+    monkeypatch.setattr("framework.buckets.BUCKET_BYTES", 10_000)
     with started("actor.lr=1e-2") as (recipe, roles, _):
-        roles.rollout._pool, buckets, relay = copy.copy(pool), [], pool.relay
+        roles.rollout.pool, buckets, relay = copy.copy(pool), [], pool.relay
         pool.relay = lambda call, *rest: buckets.append(call[-1]) or relay(call, *rest)
         recipe.step(1, [0, 1])
+        roles.rollout.follow(roles.actor)
     sampler = {f"model.{name}": weight.cpu() for name, weight in pool.worker.sampler.model.named_parameters()}
     assert largest_change(weights_of(pool, "actor"), sampler) == 0
     assert len(buckets) > 3 and sum(map(len, buckets)) == len(sampler)

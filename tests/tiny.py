@@ -28,6 +28,8 @@ _DECODER = _COMMON | {
     "pad_token_id": None,
 }
 _WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+# vLLM's kernels take no narrower heads.
+WIDE = {"hidden_size": 64, "head_dim": 32, "max_position_embeddings": 512, "initializer_range": 0.15}
 CONFIGS = {
     "llama": _DECODER | {"attention_dropout": 0.3},
     "qwen3": _DECODER | _WINDOW | {"use_sliding_window": True, "tie_word_embeddings": True},

@@ -18,7 +18,7 @@ from framework.settings_check import parse_settings, unknown_key
 
 _HERE = Path(__file__).resolve().parent
 CONFIG_DIR = _HERE / "config" if (_HERE / "config").is_dir() else _HERE.parent / "config"  # in a wheel, in a clone
-_FREE_FORM = ("model.chat_template_kwargs.", "cluster.pools.")
+_FREE_FORM = ("model.chat_template_kwargs.", "cluster.pools.", "rollout.vllm.")
 
 
 def _x10_with_lora(lr: float, *, _root_: DictConfig) -> float:

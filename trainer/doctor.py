@@ -64,7 +64,7 @@ def _checks(settings: Settings) -> Iterator[Check]:
     with ExitStack() as stack:
         stage = "cluster"
         try:
-            check_request(settings.cluster, roles)
+            check_request(settings, roles)
             site = stack.enter_context(open_site(settings.cluster, roles))
             try:
                 plan = site.plan()

@@ -1,7 +1,9 @@
 """Turning prompts into scored samples, and samples into a batch. Training and validation share both."""
 
 import logging
+import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -10,8 +12,9 @@ from torch import Tensor
 
 from framework.batch import Batch
 from framework.data.prompts import Prompt, response_text
+from framework.errors import RunError
 from framework.metrics import Metrics, describe
-from framework.rewards.processes import RewardCall, RewardFunction
+from framework.rewards.processes import Outcome, RewardCall, RewardFunction
 from framework.sampling import Completion, Request, SamplingParams, sample_seed
 from framework.settings import AlgorithmSettings
 from trainer.inputs import Inputs
@@ -36,6 +39,15 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Draw:
+    """Samples whose scores may still be on their way."""
+
+    samples: list[Sample]
+    outcomes: list[Future[Outcome]]
+    seconds: float  # that sampling took
+
+
+@dataclass(frozen=True)
 class Experience:
     roles: Roles
     inputs: Inputs
@@ -43,32 +55,39 @@ class Experience:
     seed: int
     stop: Stop
 
-    def generate(self, prompts: Mapping[int, Prompt], count: int, params: SamplingParams, step: int) -> list[Sample]:
-        """`count` samples for each prompt, given by its row number. This is the one place where a row is played out."""
+    def draw(self, prompts: Mapping[int, Prompt], count: int, params: SamplingParams, step: int) -> Draw:
+        """`count` samples for each prompt, given by its row number. This is the one place where a row is played out.
+
+        A group goes to the reward function as soon as it has ended. Only the rollout's pool is called.
+        """
+        began, listed = time.perf_counter(), list(prompts.values())
         requests = [
             Request(prompt.ids, [sample_seed(self.seed, step, row, index) for index in range(count)])
             for row, prompt in prompts.items()
         ]
-        with self.stop.abandonable():
-            groups = zip(prompts.values(), self.roles.rollout.generate(requests, params), strict=True)
-        samples = []
-        for group, (prompt, completions) in enumerate(groups):
+        drawn = []
+        for group, completions in self.roles.rollout.stream(requests, params):
             for index, completion in enumerate(completions):
                 # An end token need not be a special token, and is never part of the text.
                 ids = completion.ids[:-1] if completion.finish_reason == "eos" else completion.ids
-                samples.append(
-                    Sample(group, index, prompt, completion, response_text(self.inputs.tokenizer, prompt, ids))
-                )
-        return samples
+                text = response_text(self.inputs.tokenizer, listed[group], ids)
+                sample = Sample(group, index, listed[group], completion, text)
+                drawn.append((sample, self.reward_function and self.reward_function.submit(_reward_call(sample))))
+        if len(drawn) < len(requests) * count:
+            raise RunError("Sampling was given up, since the run directory holds a file that asks for a stop.")
+        drawn.sort(key=lambda pair: pair[0].group)
+        outcomes = [outcome for _, outcome in drawn if outcome]
+        return Draw([sample for sample, _ in drawn], outcomes, time.perf_counter() - began)
 
-    def score(self, samples: Sequence[Sample]) -> tuple[list[Sample], Metrics]:
+    def score(self, draw: Draw) -> tuple[list[Sample], Metrics]:
         """The function's score plus the model's, whichever are set."""
+        samples = draw.samples
         has_reward = self.reward_function is not None or self.roles.reward is not None  # `eval` can do without
         scores: list[float | None] = [0.0 if has_reward else None] * len(samples)
         metrics: Metrics = {}
         if self.reward_function is not None:
             with self.stop.abandonable():
-                outcomes = self.reward_function.score([_reward_call(sample) for sample in samples])
+                outcomes = [outcome.result() for outcome in draw.outcomes]
             scores = [outcome.score for outcome in outcomes]
             failures = [outcome.failure for outcome in outcomes if outcome.failure]
             metrics["reward/skipped_samples"] = len(failures)

@@ -9,17 +9,19 @@ import torch
 from engine.devices import Device
 from engine.footprint import measure
 from engine.registry import find_device, known_devices
+from engine.sampler.choice import NEWEST_VLLM, choose_backend, vllm_version
 from engine.world import Seat, describe_hardware
 from framework.adapters import find_adapter
+from framework.buckets import BUCKET_BYTES
 from framework.errors import InputError
 from framework.fitting import Fit, fit_pool, work_of
 from framework.memory import WORKER_BYTES, Footprint, driver_bytes
+from framework.sampling import Backend
 from framework.settings import PoolSettings, Settings
 from framework.sources import ModelSource, find_model
 from trainer.roles import spec_of
 from workers.launch import cluster_address
 from workers.placement import PoolShape, pool_shapes
-from workers.roles import BUCKET_BYTES
 
 _BATCH_BYTES_PER_TOKEN = 40  # its id, its mask and its columns
 _MOST_PER_NODE, _MOST_NODES, _SHORTEST_TOKENS = 8, 128, 64
@@ -83,7 +85,7 @@ class Forecaster:
             seat = Seat(device, 0, shape.nodes, shape.devices_per_node, neighbours, cluster.sharding == "hybrid")
             hardware = describe_hardware(seat, settings, dtype.itemsize, is_here=is_here)
             footprints = {role: self._footprint(role, settings, dtype) for role in shape.roles}
-            fit = fit_pool(settings, footprints, hardware, trains=True)
+            fit = fit_pool(settings, footprints, hardware, _backend(settings, device, shape), trains=True)
             pools.append(PoolForecast(shape, fit, _host_bytes(settings, shape, fit)))
         return Forecast(device.name, pools)
 
@@ -118,6 +120,15 @@ def _device(settings: Settings) -> Device:
     device = find_device(settings.cluster.device)
     is_absent = settings.cluster.device == "auto" and settings.cluster.device_memory_gib and not device.ray_resources
     return known_devices()[0] if is_absent else device
+
+
+def _backend(settings: Settings, device: Device, shape: PoolShape) -> Backend:
+    """`auto` goes by this machine. Settings that need vLLM are taken to find it where they will run."""
+    rollout = settings.rollout
+    if "rollout" not in shape.roles:
+        return Backend("native")
+    version = "{}.{}".format(*NEWEST_VLLM) if rollout.needing_vllm else vllm_version()
+    return choose_backend(rollout, device, [version], shape.devices_per_node, is_alone=len(shape.roles) == 1)[0]
 
 
 def _host_bytes(settings: Settings, shape: PoolShape, fit: Fit) -> dict[str, int]:

@@ -4,7 +4,7 @@ import errno
 import logging
 import signal
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ def run(settings: Settings) -> Path:
 def _train(session: Session, start: Start, display: Display) -> None:
     rewind(session.directory, start)
     loop = _Loop(session, start, display)
-    with session.stop.handling_signals():
+    with closing(loop.recipe), session.stop.handling_signals():
         loop.run()
     export_run(session, loop.recipe, start.order.total_steps(session.settings.run))
 
@@ -75,6 +75,7 @@ class _Loop:
             session.roles.load(start.checkpoint, whole=start.continues)
             if start.continues:
                 self.recipe.restore(start.checkpoint.state.recipe)
+        self.recipe.begin()
         self._saver = Saver(self._directory, session.roles.trained, self._run, start.step if start.is_own else 0)
         self._step = start.step  # the last that finished
         self._merit: float | None = None  # of its validation
@@ -115,8 +116,10 @@ class _Loop:
                 self._save_now()
                 raise OutOfTime(f"Step {self._step + 1} would overrun run.time_limit_s.")
             began, step, metrics = time.monotonic(), self._step + 1, {}
+            rows_of = self._start.order.rows_of
             with timed(metrics, "step"):
-                samples, step_metrics = self.recipe.step(step, self._start.order.rows_of(step))
+                rows, next_rows = rows_of(step), rows_of(step + 1) if step < self._last_step else None
+                samples, step_metrics = self.recipe.step(step, rows, next_rows)
             self._step, self._merit = step, None
             if self._run.dump_rollouts and samples:
                 self._directory.dump("rollouts", step, samples)

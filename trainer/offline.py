@@ -45,7 +45,13 @@ class OfflineRecipe:
             settings.run.max_skipped_updates,
         )
 
-    def step(self, step: int, rows: list[int]) -> tuple[list[Result], Metrics]:
+    def begin(self) -> None:
+        """It has nothing to check."""
+
+    def close(self) -> None:
+        """It leaves nothing running."""
+
+    def step(self, step: int, rows: list[int], next_rows: list[int] | None = None) -> tuple[list[Result], Metrics]:
         batch, self._results = batch_of(_examples(self._inputs.train, rows)), []
         metrics: Metrics = {"train/tokens": int(batch.trained_T.sum())}
         metrics["perf/total_num_tokens"] = len(batch.prompt_ids) + len(batch.response_ids_T)

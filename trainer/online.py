@@ -17,12 +17,12 @@ from framework.losses import actor_loss, critic_loss, moves_actor, moves_critic
 from framework.metrics import Metrics, experience_metrics, timed
 from framework.sampling import SamplingParams
 from framework.settings import Settings
+from trainer.agreement import PROMPTS, Agreement
 from trainer.experience import Experience, Sample, sample_metrics, to_batch
 from trainer.learner import Learner
+from trainer.supply import Supply
 
 log = logging.getLogger("windlass")
-
-_MISMATCH_WARNING = 0.15  # several times what bf16 gives
 
 
 def _sampling_params(settings: Settings, end_ids: frozenset[int]) -> SamplingParams:
@@ -38,7 +38,11 @@ class OnlineRecipe:
     def __init__(self, settings: Settings, experience: Experience, total_steps: int) -> None:
         self._settings, self._experience, self._roles = settings, experience, experience.roles
         self._params, algorithm = _sampling_params(settings, experience.inputs.end_ids), settings.algorithm
-        self.validate = OnlineValidation(settings, experience).validate
+        self._supply = Supply(experience, self._params, settings.rollout.samples_per_prompt)
+        self._agreement = Agreement(self._roles, self._params, settings.rollout.max_log_prob_difference)
+        if algorithm.correction == "auto":
+            is_apart = self._roles.rollout.backend.name == "vllm" or settings.rollout.max_staleness
+            algorithm = algorithm.model_copy(update={"correction": "token" if is_apart else "none"})
         self._kl_coef = algorithm.kl_reward_coef
         self._unscored_in_a_row = 0
         common = (algorithm.loss_aggregation, total_steps, settings.run.max_skipped_updates)
@@ -50,14 +54,24 @@ class OnlineRecipe:
             loss = partial(critic_loss, algorithm)
             self._critic = Learner(self._roles.critic, settings.critic, loss, moves_critic, *common)
 
-    def step(self, step: int, rows: list[int]) -> tuple[list[Sample], Metrics]:
+    def begin(self) -> None:
+        """Once a checkpoint is loaded. The native sampler has had a probe of its own."""
+        if self._roles.rollout.backend.name == "vllm":
+            train = self._experience.inputs.train
+            self._agreement.require([train[row] for row in range(min(len(train), PROMPTS))], "Before training")
+
+    def close(self) -> None:
+        self._supply.close()
+
+    def step(self, step: int, rows: list[int], next_rows: list[int] | None = None) -> tuple[list[Sample], Metrics]:
         roles, algorithm = self._roles, self._settings.algorithm
         metrics: Metrics = {}
-        prompts = {row: self._experience.inputs.train[row] for row in rows}
-        with timed(metrics, "gen"):
-            samples = self._experience.generate(prompts, self._settings.rollout.samples_per_prompt, self._params, step)
+        draw = self._supply.take(step, rows, metrics)
+        metrics["perf/sampling_s"] = draw.seconds
+        if next_rows and self._settings.rollout.max_staleness:
+            self._supply.draw_ahead(step + 1, next_rows)
         with timed(metrics, "reward"):
-            samples, reward_metrics = self._experience.score(samples)
+            samples, reward_metrics = self._experience.score(draw)
         metrics |= reward_metrics | sample_metrics(samples)
         batch, rewards_T = to_batch(samples, algorithm)
         self._note_if_empty(batch, step)
@@ -86,13 +100,14 @@ class OnlineRecipe:
                 metrics |= self._critic.learn(batch, step)
         with timed(metrics, "update_actor"):
             metrics |= self._actor.learn(batch, step)
-        with timed(metrics, "update_weights"):
-            roles.rollout.load_weights(roles.actor)
-        if (difference := metrics.get("training/rollout_log_probs_diff_mean", 0)) > _MISMATCH_WARNING:
-            log.warning(
-                "Step %d: sampler and actor differ by %.2f in log-prob, more than rounding explains.", step, difference
-            )
+        if self._agreement.is_doubtful(difference := metrics.get("training/rollout_log_probs_diff_mean", 0)):
+            self._supply.update_sampler({})
+            self._agreement.explain(difference, [sample.prompt for sample in samples if sample.index == 0], step)
         return samples, metrics
+
+    def validate(self) -> tuple[list[Sample], Metrics]:
+        self._supply.update_sampler({})
+        return OnlineValidation(self._settings, self._experience).validate()
 
     def state(self) -> dict[str, Any]:
         """Sampling needs none: its seeds follow from the step."""
@@ -144,8 +159,9 @@ class OnlineValidation:
         )
         with timed(metrics, "testing"):
             prompts = dict(enumerate(self.experience.inputs.val))
-            samples = self.experience.generate(prompts, val.samples_per_prompt, params, step=0)
-            samples, reward_metrics = self.experience.score(samples)
+            with self.experience.stop.abandonable():
+                draw = self.experience.draw(prompts, val.samples_per_prompt, params, step=0)
+            samples, reward_metrics = self.experience.score(draw)
         if scores := [sample.score for sample in samples if sample.score is not None]:
             metrics["val/score"] = fmean(scores)
         metrics["val/response_length"] = fmean(len(sample.completion.ids) for sample in samples)

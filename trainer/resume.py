@@ -126,7 +126,7 @@ def _differing(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> list[s
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
-        if isinstance(value, dict) and key not in ("chat_template_kwargs", "pools"):
+        if isinstance(value, dict) and key not in ("chat_template_kwargs", "pools", "vllm"):
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

@@ -4,16 +4,19 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
+from engine.sampler.choice import choose_backend
 from framework.adapters import AdapterSpec
 from framework.fitting import Fit, fit_pool
 from framework.memory import GIB, Choice
 from framework.rewards.classifier import ScoreScale
+from framework.sampling import Backend
 from framework.settings import Settings
 from framework.sources import ModelSource
 from trainer.checkpoints import Checkpoint
 from trainer.inputs import Inputs
 from workers.pool import Pool, broadcast
-from workers.roles import ModelRole, RolloutRole, StartingAdapter
+from workers.roles import ModelRole, StartingAdapter
+from workers.rollout import RolloutRole
 from workers.worker import ModelSpec, Worker
 
 log = logging.getLogger("windlass")
@@ -36,6 +39,7 @@ class Roles:
     ) -> None:
         """`leaner` outlives the workers, with the choices of roles that have run out of memory."""
         self._samples = "rollout" in pools
+        backend, why = _backend(pools, settings) if self._samples else (Backend("native"), "")
         for role, pool in pools.items():  # before any model loads, which may take minutes
             broadcast(pool, Worker.require_model, inputs.source_of(role))
             broadcast(pool, Worker.seed, settings.run.seed)
@@ -43,7 +47,7 @@ class Roles:
         fits: dict[str, Fit] = {}
         for pool in dict.fromkeys(pools.values()):
             own = {role: spec for role, spec in specs.items() if pools[role] is pool}
-            fits |= dict.fromkeys(own, _fitted(pool, own, settings, trains))
+            fits |= dict.fromkeys(own, _fitted(pool, own, settings, backend, trains))
 
         def build(role: str) -> ModelRole | None:
             if role not in pools:
@@ -58,7 +62,8 @@ class Roles:
             self.reference = StartingAdapter(self.actor)
         self.reward = build("reward")
         if self._samples:
-            self.rollout = RolloutRole(pools["rollout"], specs["rollout"], fits["rollout"].cache_bytes)
+            self.rollout = RolloutRole(pools["rollout"], specs["rollout"], fits["rollout"].cache_size(), backend)
+            log.info("rollout: %s, %s", why, self.rollout.summary)
             if settings.model.lora.path is not None:
                 self.rollout.load_weights(self.actor)
 
@@ -70,8 +75,6 @@ class Roles:
         """All that was trained, or only the actor's weights."""
         for role in self.trained if whole else [self.actor]:
             role.load(checkpoint.path / role.name, with_optimizer=whole)
-        if self._samples:
-            self.rollout.load_weights(self.actor)
 
 
 def spec_of(role: str, settings: Settings, source: ModelSource, adapter: AdapterSpec | None, trains: bool) -> ModelSpec:
@@ -92,16 +95,23 @@ def spec_of(role: str, settings: Settings, source: ModelSource, adapter: Adapter
     return replace(spec, head="classifier") if role == "reward" else spec
 
 
-def _fitted(pool: Pool, specs: Mapping[str, ModelSpec], settings: Settings, trains: bool) -> Fit:
-    hardware = min(broadcast(pool, Worker.hardware, settings), key=lambda device: device.memory_bytes)
+def _backend(pools: Mapping[str, Pool], settings: Settings) -> tuple[Backend, str]:
+    pool = pools["rollout"]
+    versions, is_alone = broadcast(pool, Worker.vllm_version), list(pools.values()).count(pool) == 1
+    return choose_backend(settings.rollout, pool.device, versions, pool.devices_per_node, is_alone=is_alone)
+
+
+def _fitted(pool: Pool, specs: Mapping[str, ModelSpec], settings: Settings, backend: Backend, trains: bool) -> Fit:
+    is_capped = not (backend.sleeps and "rollout" in specs)  # torch counts a sleeping vLLM's memory as in use
+    hardware = min(broadcast(pool, Worker.hardware, settings, is_capped), key=lambda device: device.memory_bytes)
     footprints = {role: broadcast(pool, Worker.footprint, spec)[0] for role, spec in specs.items()}
-    fit = fit_pool(settings, footprints, hardware, trains=trains)
+    fit = fit_pool(settings, footprints, hardware, backend, trains=trains)
     broadcast(pool, Worker.set_offload, fit.offload)
     sizes = f"{fit.peak_bytes / GIB:.1f} of {hardware.memory_bytes / GIB:.1f} GiB"
     log.info("Memory: up to %s per device, with %s", sizes, " ".join(fit.settings()))
     if not fit.fits:
         log.warning("That may not fit, if texts reach their length limits. The `plan` command says what would.")
-        roomy = fit_pool(settings, footprints, replace(hardware, host_bytes=None), trains=trains)
+        roomy = fit_pool(settings, footprints, replace(hardware, host_bytes=None), backend, trains=trains)
         if roomy.fits:
             log.warning(
                 "It would with offload, if the host had room for %.1f GiB per device.", roomy.offloaded_bytes / GIB

@@ -90,7 +90,7 @@ def prepared_session(settings: Settings, *, trains: bool) -> Iterator[Prepared]:
     quiet_transformers()
     for key in sorted(settings.cluster.cache_choices.keys() - {"cluster.optimize_device_cache"}):
         log.warning("%s is deprecated. Use cluster.optimize_device_cache.", key)
-    check_request(settings.cluster, _role_names(settings, trains))
+    check_request(settings, _role_names(settings, trains))
     with ExitStack() as stack:
         reward_function = None
         if settings.reward.function is not None:

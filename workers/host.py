@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -77,8 +77,11 @@ class Host:
     def run(self, method: Callable[..., T], *arguments: Any) -> T:
         return method(self.worker, *arguments)
 
+    def stream(self, method: Callable[..., Iterator[T]], *arguments: Any) -> Iterator[T]:
+        yield from method(self.worker, *arguments)
+
     def close(self) -> None:
         if self.worker is not None:
-            self.worker.world.close()
+            self.worker.close()
         if self._claim is not None:
             self._claim.release()

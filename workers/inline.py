@@ -1,7 +1,7 @@
 """The inline launcher: one worker in the driver's own process."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class InlinePool:
-    size = 1
+    size = devices_per_node = 1
 
     def __init__(self, plan: Plan, cluster: ClusterSettings, stack: ExitStack) -> None:
         self.device = plan.device
@@ -33,8 +33,16 @@ class InlinePool:
     ) -> list[T]:
         return [method(self.worker, *arguments[0])]
 
-    def relay(self, call: tuple[Any, ...], target: Any, method: Callable[..., None]) -> None:
-        method(target.worker, call[0](self.worker, *call[1:]))
+    def stream(
+        self, method: Callable[..., Iterator[T]], arguments: Sequence[tuple[Any, ...]]
+    ) -> Iterator[tuple[int, T]]:
+        return ((0, item) for item in method(self.worker, *arguments[0]))
+
+    def abandon(self) -> None:
+        """It has one thread."""
+
+    def relay(self, call: tuple[Any, ...], target: Any, method: Callable[..., None], *arguments: Any) -> None:
+        method(target.worker, call[0](self.worker, *call[1:]), *arguments)
 
 
 class InlineSite:

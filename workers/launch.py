@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 
 from engine.registry import find_device
-from framework.settings import ClusterSettings
+from engine.sampler.choice import choose_backend, vllm_version
+from framework.settings import ClusterSettings, Settings
 from workers.inline import InlineSite
 from workers.placement import plan_here
 from workers.pool import Site
@@ -17,10 +18,12 @@ def cluster_address(cluster: ClusterSettings) -> str | None:
     return None if address in ("", "local") else address  # "local" is Ray's word for a new one
 
 
-def check_request(cluster: ClusterSettings, roles: Collection[str]) -> None:
+def check_request(settings: Settings, roles: Collection[str]) -> None:
     """Refuse, before anything is fetched or started, what plainly can't be given."""
-    if cluster_address(cluster) is None:
-        plan_here(cluster, roles)
+    if cluster_address(cluster := settings.cluster) is None:
+        plan = plan_here(cluster, roles)
+        for pool in (pool for pool in plan.pools if "rollout" in pool.roles):
+            choose_backend(settings.rollout, plan.device, [vllm_version()], pool.devices_per_node, is_alone=False)
     elif cluster.device != "auto":
         find_device(cluster.device)
 

@@ -16,6 +16,7 @@ T = TypeVar("T")
 class Pool(Protocol):
     device: Device
     size: int
+    devices_per_node: int
     seated: list[Seated]  # by rank
 
     def map(
@@ -23,7 +24,15 @@ class Pool(Protocol):
     ) -> list[T]:
         """Run `method(worker, *arguments[rank])` on all ranks at once. The first error is raised."""
 
-    def relay(self, call: tuple[Any, ...], target: Any, method: Callable[..., None]) -> None:
+    def stream(
+        self, method: Callable[..., Iterator[T]], arguments: Sequence[tuple[Any, ...]]
+    ) -> Iterator[tuple[int, T]]:
+        """Like `map` for a method that yields. Each item comes with its rank, as soon as it is there."""
+
+    def abandon(self) -> None:
+        """End another thread's wait for this pool, which is of no use afterwards."""
+
+    def relay(self, call: tuple[Any, ...], target: Any, method: Callable[..., None], *arguments: Any) -> None:
         """Run a call, a method and its arguments, on all ranks. Rank 0's result goes to `method` on all of `target`."""
 
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
@@ -52,31 +52,45 @@ class Caller:
         self._heartbeat_timeout_s = heartbeat_timeout_s
         self._loss: str | None = None
 
+    def give_up(self, reason: str) -> None:
+        self._loss = reason
+
     def results(self, calls: Mapping[Any, Target], timeout_s: float | None) -> list[Any]:
-        if self._loss is not None:
-            raise WorkerLost(self._loss)
+        results = dict(self.arrivals(calls, timeout_s))
+        return [results[place] for place in range(len(calls))]
+
+    def arrivals(self, calls: Mapping[Any, Target], timeout_s: float | None) -> Iterator[tuple[int, Any]]:
+        """Each result with its call's place. A call of a method that yields has several."""
         try:
-            return self._results(calls, timeout_s)
+            yield from self._arrivals(calls, timeout_s)
         except (WorkerLost, OutOfMemory) as error:
             if isinstance(error, WorkerLost) or len(calls) > 1:
-                self._loss = str(error)
+                self.give_up(str(error))
             raise
 
-    def _results(self, calls: Mapping[Any, Target], timeout_s: float | None) -> list[Any]:
-        results: dict[Any, Any] = {}
+    def _arrivals(self, calls: Mapping[Any, Target], timeout_s: float | None) -> Iterator[tuple[int, Any]]:
+        places = {call: place for place, call in enumerate(calls)}
         heartbeats: dict[Any, tuple[Any, float]] = {}  # by call: its worker's count, and since when it stands
-        pending, began = list(calls), time.monotonic()
+        pending: list[Any] = list(calls)
+        ready: list[Any]
+        began = time.monotonic()
         while pending:  # in order of arrival: after one rank fails, the others may wait for it for ever
+            if self._loss is not None:
+                raise WorkerLost(self._loss)
             ready, pending = ray.wait(pending, timeout=_SECONDS_BETWEEN_LOOKS)
-            if ready:
-                results[ready[0]] = _result(ready[0], calls, pending)
+            if ready and not isinstance(call := ready[0], ray.ObjectRefGenerator):
+                yield places[call], _result(call, calls[call], calls, pending)
+            elif ready:
+                if (item := next(call, None)) is not None:
+                    yield places[call], _result(item, calls[call], calls, [])
+                    pending.append(call)
             elif timeout_s is not None and time.monotonic() - began > timeout_s:
                 late = "; ".join(calls[call].name for call in pending[:8]) + (" ..." if len(pending) > 8 else "")
-                raise Late(f"{len(results)} of {len(calls)} answered within {timeout_s:g} s. Missing: {late}.")
+                answered = len(calls) - len(pending)
+                raise Late(f"{answered} of {len(calls)} answered within {timeout_s:g} s. Missing: {late}.")
             elif self._heartbeat_timeout_s is not None:
                 for call in pending:
                     heartbeats[call] = self._heartbeat(calls[call], heartbeats.get(call))
-        return [results[call] for call in calls]
 
     def _heartbeat(self, target: Target, last: tuple[Any, float] | None) -> tuple[Any, float]:
         number = internal_kv._internal_kv_get(target.host._actor_id.hex(), namespace=_NAMESPACE)
@@ -89,7 +103,7 @@ class Caller:
         return last
 
 
-def _result(call: Any, calls: Mapping[Any, Target], pending: list[Any]) -> Any:
+def _result(call: Any, target: Target, calls: Mapping[Any, Target], pending: list[Any]) -> Any:
     try:
         return ray.get(call)
     except ray.exceptions.RayTaskError as error:
@@ -97,7 +111,7 @@ def _result(call: Any, calls: Mapping[Any, Target], pending: list[Any]) -> Any:
         if isinstance(cause, InputError | RunError):
             raise cause from None
         if isinstance(cause, ray.exceptions.RayError):  # the call waited for another worker's result
-            raise _lost(cause, f"from which {calls[call].name} expected weights") from None
+            raise _lost(cause, f"from which {target.name} expected weights") from None
         if not isinstance(cause, dist.DistError) and not any(words in str(cause) for words in _GLOO_FAILURES):
             raise
         # A peer notices a death before Ray does, and Ray knows more of it.
@@ -107,9 +121,9 @@ def _result(call: Any, calls: Mapping[Any, Target], pending: list[Any]) -> Any:
             except ray.exceptions.RayError as theirs:
                 if not isinstance(theirs, ray.exceptions.RayTaskError):
                     raise _lost(theirs, f"of {calls[other].name}") from None
-        raise WorkerLost(f"The worker of {calls[call].name} lost touch with the others. {brief(cause)}") from None
+        raise WorkerLost(f"The worker of {target.name} lost touch with the others. {brief(cause)}") from None
     except ray.exceptions.RayError as error:
-        raise _lost(error, f"of {calls[call].name}") from None
+        raise _lost(error, f"of {target.name}") from None
 
 
 def _lost(error: BaseException, which: str) -> WorkerLost:

@@ -1,7 +1,7 @@
 """A pool as Ray actors in a placement group, one per device."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,6 +38,7 @@ class _RayHost(Host):
 class RayPool:
     def __init__(self, plan: Plan, group: Any, seats: Sequence[Seat], cluster: ClusterSettings) -> None:
         self.device, self.size, self.resource = plan.device, len(seats), plan.resource
+        self.devices_per_node = seats[0].ranks_per_node
         self.seated: list[Seated] = []
         self._caller = Caller(cluster.heartbeat_timeout_s)
         node_ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
@@ -62,12 +63,22 @@ class RayPool:
         calls = [host.run.remote(method, *own) for host, own in zip(self.hosts, arguments, strict=True)]
         return self._caller.results(self.named(calls), timeout_s)
 
-    def relay(self, call: tuple[Any, ...], target: "RayPool", method: Callable[..., None]) -> None:
+    def stream(
+        self, method: Callable[..., Iterator[T]], arguments: Sequence[tuple[Any, ...]]
+    ) -> Iterator[tuple[int, T]]:
+        calls = [host.stream.remote(method, *own) for host, own in zip(self.hosts, arguments, strict=True)]
+        return self._caller.arrivals(self.named(calls), None)
+
+    def abandon(self) -> None:
+        self._caller.give_up("The run is ending.")
+
+    def relay(self, call: tuple[Any, ...], target: "RayPool", method: Callable[..., None], *arguments: Any) -> None:
         """Through Ray's object store, not the driver. If rank 0 fails, so do the calls that wait for its result."""
         sent = [host.run.remote(*call) for host in self.hosts]
         others = self.named(sent)
         del others[sent[0]]
-        self._caller.results(others | target.named([host.run.remote(method, sent[0]) for host in target.hosts]), None)
+        received = target.named([host.run.remote(method, sent[0], *arguments) for host in target.hosts])
+        self._caller.results(others | received, None)
 
     def named(self, calls: Sequence[Any]) -> dict[Any, Target]:
         """One call per rank, each with how a message names its worker."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,16 +17,13 @@ from framework.checksums import Checksum
 from framework.errors import OUT_OF_MEMORY_ADVICE, OutOfMemory, RunError, WorkerLost
 from framework.fitting import budget_key
 from framework.memory import Choice
-from framework.packing import balance, halved_budget, split_for_ranks
-from framework.sampling import Completion, Request, SamplingParams
+from framework.packing import halved_budget, split_for_ranks
 from workers.pool import Pool, broadcast
 from workers.worker import ModelSpec, Worker
 
 log = logging.getLogger("windlass")
 
 T = TypeVar("T")
-
-BUCKET_BYTES = 2**28  # of weights on their way to another pool
 
 
 @dataclass(frozen=True)
@@ -47,6 +44,7 @@ class ModelRole:
         self._learned = {} if leaner is None else leaner
         spec = replace(spec, choice=self._learned.get(name, spec.choice))
         self.name, self.spec, self.pool = name, spec, pool
+        self.updates = 0  # how often its weights have changed here
         summary = broadcast(pool, Worker.build_model, name, find_engine("fsdp2", pool.device), spec)[0]
         log.info("%s: %s, %s", name, spec.source.name, summary)
 
@@ -61,6 +59,7 @@ class ModelRole:
 
     def update(self, batch: Batch, loss: LossFunction, lr: float) -> Update:
         shares = split_for_ranks(batch, self.pool.size)
+        self.updates += 1
         results = self._within_memory(Worker.update, [batch.select(share) for share in shares], loss, lr)
         tokens = max(sum(result.tokens for result in results), 1)
         metrics: Counter[str] = Counter()
@@ -120,6 +119,7 @@ class ModelRole:
         return files
 
     def load(self, folder: Path, *, with_optimizer: bool) -> None:
+        self.updates += 1
         broadcast(self.pool, Worker.load, self.name, folder, with_optimizer)
 
 
@@ -131,45 +131,3 @@ class StartingAdapter:
 
     def infer(self, batch: Batch) -> Tensor:
         return self.actor.infer(batch, Worker.infer_at_start)
-
-
-class RolloutRole:
-    """A native sampler on each device of its pool."""
-
-    def __init__(self, pool: Pool, spec: ModelSpec, cache_bytes: int) -> None:
-        self._pool = pool
-        log.info("rollout: native sampler, %s", broadcast(pool, Worker.build_sampler, spec, cache_bytes)[0])
-
-    def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
-        """The completions of each request. A prompt's samples stay on one rank, unless ranks would sit idle."""
-        cuts = -(-self._pool.size // len(requests))
-        pieces = []
-        for index, request in enumerate(requests):
-            size = -(-len(request.seeds) // cuts)
-            for first in range(0, len(request.seeds), size):
-                pieces.append((index, Request(request.prompt_ids, request.seeds[first : first + size])))
-        costs = [float(len(piece.prompt_ids) + len(piece.seeds) * params.max_new_tokens) for _, piece in pieces]
-        shares = balance(costs, self._pool.size)
-        answers = self._pool.map(Worker.generate, [([pieces[item][1] for item in share], params) for share in shares])
-        by_piece = {
-            item: group for pair in zip(shares, answers, strict=True) for item, group in zip(*pair, strict=True)
-        }
-        groups: list[list[Completion]] = [[] for _ in requests]
-        for item, (index, _) in enumerate(pieces):
-            groups[index] += by_piece[item]
-        return groups
-
-    def load_weights(self, actor: ModelRole) -> None:
-        if actor.pool is self._pool:
-            broadcast(self._pool, Worker.load_sampler_from, actor.name)
-            return
-        buckets: list[set[str]] = []
-        room = 0
-        for name, size in broadcast(actor.pool, Worker.weight_bytes, actor.name)[0].items():
-            if size > room:
-                buckets.append(set())
-                room = BUCKET_BYTES
-            buckets[-1].add(name)
-            room -= size
-        for names in buckets:
-            actor.pool.relay((Worker.host_weights, actor.name, names), self._pool, Worker.load_sampler)

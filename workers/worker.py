@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,10 @@ from engine.fsdp import FsdpEngine, LossFunction, UpdateResult
 from engine.networks import Classifier, Network, Policy, Scorer, Value
 from engine.offload import Offload
 from engine.pretrained import Pretrained
+from engine.sampler.choice import vllm_version
+from engine.sampler.interface import Abandoned, Bucket, Sampler
 from engine.sampler.native import NativeSampler
+from engine.sampler.vllm import VllmSampler, close_vllm
 from engine.world import World, describe_hardware
 from framework.adapters import AdapterSpec
 from framework.batch import Batch
@@ -28,16 +31,12 @@ from framework.checksums import Checksum
 from framework.errors import OUT_OF_MEMORY_ADVICE, OutOfMemory, RunError, brief
 from framework.memory import Choice, Footprint, Hardware
 from framework.rewards.classifier import ScoreScale
-from framework.sampling import Completion, Request, SamplingParams
+from framework.sampling import Backend, CacheSize, Finished, Request, SamplingParams
 from framework.settings import Settings, TrainingSettings
 from framework.sources import ModelSource, quiet_transformers
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _UNFITTED = Choice(budget_tokens=1)
-
-
-class _Abandoned(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,15 @@ class Worker:
         self._shards: dict[str, Shards] = {}
         self._offload = Offload()
         self._stop_file: Path | None = None
+        self._sampler: Sampler | None = None
+
+    @property
+    def sampler(self) -> Sampler:
+        assert self._sampler is not None
+        return self._sampler
+
+    def close(self) -> None:
+        self.world.close(close_vllm)
 
     def seed(self, seed: int) -> None:
         self.world.device.seed(seed)
@@ -70,11 +78,14 @@ class Worker:
     def require_model(self, source: ModelSource) -> None:
         source.on_this_node()
 
-    def hardware(self, settings: Settings) -> Hardware:
-        """From here on, the device also keeps within `cluster.device_memory_gib`."""
+    def vllm_version(self) -> str | None:
+        return vllm_version()
+
+    def hardware(self, settings: Settings, is_capped: bool) -> Hardware:
+        """If it is capped, the device from here on keeps within `cluster.device_memory_gib`."""
         world = self.world
         hardware = describe_hardware(world.seat, settings, world.compute_dtype(settings.model.dtype).itemsize)
-        if settings.cluster.device_memory_gib is not None:
+        if is_capped and settings.cluster.device_memory_gib is not None:
             cap_memory(world.torch_device, hardware.memory_bytes - hardware.runtime_bytes)
         return hardware
 
@@ -108,14 +119,19 @@ class Worker:
             self.engines[role].renew(choice)
         self.world.device.empty_cache()
 
-    def build_sampler(self, spec: ModelSpec, cache_bytes: int) -> str:
+    def build_sampler(self, spec: ModelSpec, cache: CacheSize, backend: Backend) -> str:
         dtype = self.world.compute_dtype(spec.dtype)
         pretrained = Pretrained(spec.source.on_this_node())
         with self._holding():
-            self.sampler = NativeSampler(
-                self.world, pretrained, pretrained.source.tokenizer(), dtype, cache_bytes, spec.fast_path
-            )
-        self._offload.add("rollout", self.sampler.model.parameters)
+            if backend.name == "vllm":
+                self.world.device.empty_cache()
+                self._sampler = VllmSampler(self.world, pretrained, dtype, cache, backend)
+            else:
+                tokenizer = pretrained.source.tokenizer()
+                self._sampler = NativeSampler(
+                    self.world, pretrained, tokenizer, dtype, cache.total_bytes, spec.fast_path
+                )
+        self._offload.add("rollout", self.sampler.weight_tensors)
         return _summary(dtype, spec.fast_path, self.sampler.notes)
 
     def infer(self, role: str, batch: Batch) -> Tensor:
@@ -138,45 +154,44 @@ class Worker:
         except OutOfMemory as error:  # smaller micro-batches would not help, and some weights may have changed
             raise RunError(f"The {role}'s optimizer does not fit. {OUT_OF_MEMORY_ADVICE} {error}") from None
 
-    def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
-        """Gives up, and returns nothing, once the stop file exists: a save may be waiting behind this call."""
+    def generate(self, requests: Sequence[Request], params: SamplingParams, answers: bool) -> Iterator[Finished]:
+        """Gives up once the stop file exists: a save may be waiting behind this call."""
         looked_at = time.monotonic()
 
-        def look(*_: object) -> None:
+        def is_abandoned() -> bool:
             nonlocal looked_at
-            if self._stop_file is not None and time.monotonic() - looked_at > _SECONDS_BETWEEN_LOOKS:
-                looked_at = time.monotonic()
-                if self._stop_file.exists():
-                    raise _Abandoned
+            if self._stop_file is None or time.monotonic() - looked_at < _SECONDS_BETWEEN_LOOKS:
+                return False
+            looked_at = time.monotonic()
+            return self._stop_file.exists()
 
         try:
-            with self._phase("rollout"), self.sampler.model.register_forward_pre_hook(look):
-                return self.sampler.generate(requests, params)
-        except _Abandoned:
-            return []
-        except OutOfMemory as error:  # no rank waits for this one, so the run can still save
+            with suppress(Abandoned), self._phase("rollout"):
+                yield from (group for group in self.sampler.stream(requests, params, is_abandoned) if answers)
+        except OutOfMemory as error:  # no rank of the actor waits for this one, so the run can still save
             raise RunError(f"Sampling does not fit. {OUT_OF_MEMORY_ADVICE} {error}") from None
 
     def watch(self, stop_file: Path) -> None:
         self._stop_file = stop_file
 
-    def load_sampler_from(self, role: str) -> None:
+    def load_sampler_from(self, role: str, buckets: list[list[str]]) -> None:
         with self._phase(role, "rollout"):
-            self.sampler.load_weights(self.engines[role].model_weights())
+            gathered = (list(self.engines[role].model_weights(names)) for names in buckets)
+            self.sampler.load_weights(gathered, is_last=True)
 
-    def weight_bytes(self, role: str) -> dict[str, int]:
+    def weight_bytes(self, role: str, whole_layers: bool) -> dict[str, int]:
         engine = self.engines[role]
-        return {name: size * engine.dtype.itemsize for name, size in engine.changing_weights().items()}
+        return {name: size * engine.dtype.itemsize for name, size in engine.changing_weights(whole_layers).items()}
 
-    def host_weights(self, role: str, names: set[str]) -> list[tuple[str, Tensor]]:
-        """On rank 0, in the compute dtype. Between pools they go by way of the host: XPU has no IPC handles."""
-        engine = self.engines[role]
+    def host_weights(self, role: str, names: list[str]) -> Bucket:
+        """On rank 0. Between pools they go by way of the host: XPU has no IPC handles."""
         with self._holding(role):
-            return [(n, w.to("cpu", engine.dtype)) for n, w in engine.model_weights(names) if self.world.rank == 0]
+            weights = self.engines[role].model_weights(names)
+            return [(name, weight.cpu()) for name, weight in weights if self.world.rank == 0]
 
-    def load_sampler(self, weights: list[tuple[str, Tensor]]) -> None:
+    def load_sampler(self, bucket: Bucket, is_last: bool) -> None:
         with self._holding("rollout"):
-            self.sampler.load_weights(weights)
+            self.sampler.load_weights([bucket], is_last)
 
     def export(self, role: str, spec: ModelSpec, destination: Destination) -> None:
         engine = self.engines[role]
@@ -222,6 +237,8 @@ class Worker:
     def _holding(self, *roles: str) -> Iterator[None]:
         """With these roles, or roles' optimizers, on the device. With offload, the others leave it first."""
         try:
+            if self._sampler is not None and "rollout" not in roles:
+                self._sampler.rest()
             self._offload.keep_only(roles)
             yield
         except Exception as error:

@@ -1,1 +1,1 @@
-"""Sampling responses on one device, from unsharded weights and without collectives."""
+"""Sampling responses from a copy of the model that is apart from the one being trained."""

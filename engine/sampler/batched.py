@@ -1,7 +1,7 @@
 """Continuous batching: finished sequences leave the batch, and waiting ones take their slots."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,8 +34,7 @@ class BatchedDecoding:
     def __init__(
         self,
         model: Any,
-        requests: Sequence[Request],
-        responses: list[list[Response]],
+        groups: Sequence[tuple[Request, list[Response]]],
         params: SamplingParams,
         budget_bytes: int,
         tokens_between_syncs: int,
@@ -47,14 +46,14 @@ class BatchedDecoding:
                 request,
                 deque(_Sequence(len(request.prompt_ids), *pair) for pair in zip(request.seeds, group, strict=True)),
             )
-            for request, group in zip(requests, responses, strict=True)
+            for request, group in groups
         )
         self._prefilled: deque[_Prefilled] = deque()
         self._running: list[_Sequence] = []  # by slot
 
         self._prefill(1)  # which also shows what the model caches per token
         states, logits, _ = self._prefilled[0]
-        tokens = max(len(request.prompt_ids) for request in requests) + params.max_new_tokens
+        tokens = max(len(request.prompt_ids) for request, _ in groups) + params.max_new_tokens
         slot_bytes = tokens * sum(state[:, 0].nbytes for state in states) + LOGIT_COPIES * 4 * len(logits)
         if slot_bytes > budget_bytes:
             raise InputError(
@@ -62,13 +61,17 @@ class BatchedDecoding:
                 f"allows {budget_bytes / 2**30:.3g}. Raise it, or lower rollout.max_new_tokens."
             )
         self._tokens, self.slot_bytes = tokens, slot_bytes
-        self.slots = min(budget_bytes // slot_bytes, sum(len(request.seeds) for request in requests))
+        self.slots = min(budget_bytes // slot_bytes, sum(len(group) for _, group in groups))
 
-    def run(self) -> None:
+    def run(self) -> Iterator[None]:
+        """Yields whenever responses have ended."""
         self._cache = SlotCache(self._prefilled[0].states, self.slots, self._tokens)
         logits = self._admit()
         while self._running:
+            before = len(self._running)
             last_tokens = self._retire(self._decode(torch.cat(logits)))
+            if len(self._running) < before:
+                yield
             logits = []
             if self._running:
                 positions = [sequence.prompt_tokens + len(sequence.response.ids) - 1 for sequence in self._running]

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from engine.devices import is_out_of_memory
 from engine.pretrained import Pretrained, plain_attention
 from engine.probe import objection, probe_tokens, require_close
 from engine.sampler.batched import BatchedDecoding
+from engine.sampler.interface import Abandoned, Bucket
 from engine.sampler.plain import decode_plainly
-from engine.sampler.tokens import Response
+from engine.sampler.tokens import Response, Responses
 from engine.world import World
 from framework.errors import InputError
-from framework.sampling import Completion, Request, SamplingParams
+from framework.sampling import Finished, Request, SamplingParams
 
 log = logging.getLogger("windlass")
 
@@ -46,13 +47,13 @@ class NativeSampler:
             raise InputError(
                 f"The native sampler needs a whole copy of {pretrained.source} on each device: "
                 f"{needed / 2**30:.1f} GiB, with {free / 2**30:.1f} free. A model of this size needs tensor-parallel "
-                "sampling with vLLM, which this version of Windlass does not have."
+                "sampling with vLLM: set rollout.tensor_parallel_size."
             )
         for parameter in model.parameters():  # in place, which keeps tied weights tied
             empty = torch.empty_like(parameter, dtype=dtype, device=world.torch_device)
             torch.utils.swap_tensors(parameter, torch.nn.Parameter(empty, requires_grad=False))
         model.to(world.torch_device)
-        self.load_weights(pretrained.stored.named_parameters())
+        self.load_weights([list(pretrained.stored.named_parameters())], is_last=True)
 
         own_attention = plain_attention(model)
         self.batched = True
@@ -64,39 +65,51 @@ class NativeSampler:
             model.set_attn_implementation(own_attention)
 
     @torch.no_grad()
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """No cache outlives a call to `generate`, so there is none to reset."""
-        for name, weight in weights:
-            self.model.get_parameter(name).copy_(weight)
+    def load_weights(self, buckets: Iterable[Bucket], is_last: bool) -> None:
+        """No cache outlives a call to `stream`, so there is none to reset."""
+        for bucket in buckets:
+            for name, weight in bucket:
+                self.model.get_parameter(name).copy_(weight)
         self._world.device.synchronize()
 
-    @torch.inference_mode()
-    def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
-        """Out of memory, it starts over with half as many sequences at a time, and keeps to that."""
-        while True:
-            responses = [[Response(params, self._tokenizer) for _ in request.seeds] for request in requests]
-            if not (self.batched and requests):
-                for request, group in zip(requests, responses, strict=True):
-                    decode_plainly(self.model, request, group, params)
-            elif not self._decode(requests, responses, params):
-                continue
-            return [[response.finished() for response in group] for group in responses]
+    def weight_tensors(self) -> Iterable[Tensor]:
+        return self.model.parameters()
 
-    def _decode(self, requests: Sequence[Request], responses: list[list[Response]], params: SamplingParams) -> bool:
-        """False if it ran out of memory, and may not with the lower ceiling that it leaves."""
+    def rest(self) -> None:
+        """It holds nothing but its weights."""
+
+    @torch.inference_mode()
+    def stream(
+        self, requests: Sequence[Request], params: SamplingParams, is_abandoned: Callable[[], bool]
+    ) -> Iterator[Finished]:
+        def look(*_: object) -> None:
+            if is_abandoned():
+                raise Abandoned
+
+        responses = Responses(requests, params, self._tokenizer)
+        with self.model.register_forward_pre_hook(look):
+            while groups := responses.unfinished():
+                for _ in self._decode(groups, params):
+                    yield from responses.newly_finished()
+
+    def _decode(self, groups: list[tuple[Request, list[Response]]], params: SamplingParams) -> Iterator[None]:
+        """Out of memory, it gives up and leaves a ceiling of half as many sequences at a time."""
+        if not self.batched:
+            for request, group in groups:
+                decode_plainly(self.model, request, group, params)
+                yield
+            return
         between_syncs = self._world.device.tokens_between_syncs
-        decoding = BatchedDecoding(self.model, requests, responses, params, self._cache_bytes, between_syncs)
+        decoding = BatchedDecoding(self.model, groups, params, self._cache_bytes, between_syncs)
         room = min(self._ceiling_bytes, _SHARE_OF_FREE * self._world.free_bytes())  # other programs may have some
         decoding.slots = max(min(decoding.slots, int(room // decoding.slot_bytes)), 1)
         try:
-            decoding.run()
+            yield from decoding.run()
         except Exception as error:
             if not is_out_of_memory(error) or decoding.slots == 1:
                 raise
             self._ceiling_bytes = decoding.slots // 2 * decoding.slot_bytes
             log.warning("Out of memory in sampling, which is redone with %d sequences at a time.", decoding.slots // 2)
-            return False
-        return True
 
     @torch.inference_mode()
     def _probe(self, dtype: torch.dtype) -> None:
@@ -104,7 +117,7 @@ class NativeSampler:
         prompts = probe_tokens(self.model.config, [3, 8, 5])
         requests = [Request(prompt, [seed]) for seed, prompt in enumerate(prompts)]
         use_fast_attention(self.model)
-        groups = self.generate(requests, SamplingParams(max_new_tokens=5))
+        groups = [group for _, group in sorted(self.stream(requests, SamplingParams(5), lambda: False))]
         self.model.set_attn_implementation("eager")
         expected = []
         for prompt, (completion,) in zip(prompts, groups, strict=True):

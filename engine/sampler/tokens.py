@@ -1,6 +1,7 @@
 """Choosing the next token, and knowing when a response has ended."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from framework.errors import RunError
-from framework.sampling import Completion, FinishReason, SamplingParams
+from framework.sampling import Completion, Finished, FinishReason, Request, SamplingParams
 
 
 def choose(logits_BV: Tensor, seeds_B: Tensor, index_B: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
@@ -94,3 +95,23 @@ class Response:
             if any(stop in tail for stop in self._params.stop):
                 return "stop"
         return "length" if len(self.ids) == self._params.max_new_tokens else None
+
+
+class Responses:
+    """Those of one call's requests, until each request's have been handed over."""
+
+    def __init__(self, requests: Sequence[Request], params: SamplingParams, tokenizer: Any) -> None:
+        self._requests, self._params, self._tokenizer = requests, params, tokenizer
+        self._groups: dict[int, list[Response]] = {index: [] for index in range(len(requests))}
+
+    def unfinished(self) -> list[tuple[Request, list[Response]]]:
+        """The requests that are left, each with empty responses."""
+        for index in self._groups:
+            self._groups[index] = [Response(self._params, self._tokenizer) for _ in self._requests[index].seeds]
+        return [(self._requests[index], group) for index, group in self._groups.items()]
+
+    def newly_finished(self) -> Iterator[Finished]:
+        for index, group in list(self._groups.items()):
+            if all(response.completion for response in group):
+                del self._groups[index]
+                yield Finished(index, [response.finished() for response in group])

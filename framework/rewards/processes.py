@@ -4,12 +4,12 @@ import os
 import signal
 import subprocess
 import sys
-import time
-from collections import deque
-from collections.abc import Sequence
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import Pipe
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from framework.errors import InputError, RunError, suggest
@@ -59,13 +59,10 @@ class _Process:
         )
         theirs.close()
 
-    @property
-    def ended(self) -> bool:
-        return self.connection.closed
-
-    def send(self, call: RewardCall) -> None:
+    def call(self, call: RewardCall, timeout_s: float) -> Outcome:
         with suppress(ConnectionError):  # it has died, which `receive` reports
             self.connection.send(tuple(call)[1:])
+        return self.receive(timeout_s, f"it did not return within reward.timeout_s={timeout_s:g}.")
 
     def receive(self, wait_s: float, timeout_message: str) -> Outcome:
         if not self.connection.poll(wait_s):
@@ -77,12 +74,15 @@ class _Process:
             self.end()
             return Outcome(None, f"its process died, with status {self._popen.returncode}.")
 
+    @property
+    def ended(self) -> bool:
+        return self._popen.returncode is not None
+
     def end(self) -> None:
         if not self.ended:
             with suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a process that has exited
                 os.killpg(self._popen.pid, signal.SIGKILL)
             self._popen.wait()
-            self.connection.close()
 
 
 class RewardFunction:
@@ -91,39 +91,36 @@ class RewardFunction:
     def __init__(self, function: str, settings: RewardSettings) -> None:
         self._name, self._settings = function, settings
         self._target = _locate(function)
-        self._processes: list[_Process] = []
+        self._processes: set[_Process] = set()
+        self._idle: SimpleQueue[_Process] = SimpleQueue()
+        self._threads, self._lock, self._is_closed = ThreadPoolExecutor(settings.processes), threading.Lock(), False
         try:
-            self._start(settings.processes)
+            for process in [self._start() for _ in range(settings.processes)]:
+                self._idle.put(self._loaded(process))
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        for process in self._processes:
-            process.end()
-
-    def score(self, calls: Sequence[RewardCall]) -> list[Outcome]:
-        """An outcome for each call. Unless `reward.on_error` is `skip`, the first failure ends the run."""
-        timeout_s = self._settings.timeout_s
-        outcomes: dict[int, Outcome] = {}
-        waiting = deque(range(len(calls)))
-        running: dict[_Process, tuple[int, float]] = {}  # the call's index, and its deadline
-        while waiting or running:
+        with self._lock:
+            self._is_closed = True
+            self._threads.shutdown(wait=False, cancel_futures=True)
             for process in self._processes:
-                if waiting and process not in running:
-                    process.send(calls[waiting[0]])
-                    running[process] = (waiting.popleft(), time.monotonic() + timeout_s)
-            soonest = min(deadline for _, deadline in running.values())
-            ready = wait([process.connection for process in running], max(soonest - time.monotonic(), 0))
-            for process, (index, deadline) in list(running.items()):
-                if process.connection in ready or time.monotonic() >= deadline:
-                    del running[process]
-                    outcome = process.receive(0, f"it did not return within reward.timeout_s={timeout_s:g}.")
-                    outcomes[index] = self._judged(outcome, calls[index])
-                    if process.ended:
-                        self._processes.remove(process)
-                        self._start(1)
-        return [outcomes[index] for index in range(len(calls))]
+                process.end()
+        self._threads.shutdown()
+
+    def submit(self, call: RewardCall) -> Future[Outcome]:
+        """Unless `reward.on_error` is `skip`, the result of a call that failed is an error that ends the run."""
+        return self._threads.submit(self._call, call)
+
+    def _call(self, call: RewardCall) -> Outcome:
+        process = self._idle.get()
+        try:
+            if process.ended:
+                process = self._loaded(self._start())
+            return self._judged(process.call(call, self._settings.timeout_s), call)
+        finally:
+            self._idle.put(process)
 
     def _judged(self, outcome: Outcome, call: RewardCall) -> Outcome:
         if outcome.failure is None:
@@ -136,9 +133,16 @@ class RewardFunction:
             )
         return Outcome(None, failure)
 
-    def _start(self, count: int) -> None:
-        self._processes += [_Process(*self._target) for _ in range(count)]
+    def _start(self) -> _Process:
+        with self._lock:
+            if self._is_closed:
+                raise RunError("The run is ending.")
+            process = _Process(*self._target)
+            self._processes = {other for other in self._processes if not other.ended} | {process}
+        return process
+
+    def _loaded(self, process: _Process) -> _Process:
         timeout_s = max(self._settings.timeout_s, _MIN_IMPORT_TIMEOUT_S)
-        for process in self._processes[-count:]:
-            if failure := process.receive(timeout_s, f"importing it took over {timeout_s:g} s.").failure:
-                raise InputError(f"reward.function={self._name} cannot be loaded: {failure}")
+        if failure := process.receive(timeout_s, f"importing it took over {timeout_s:g} s.").failure:
+            raise InputError(f"reward.function={self._name} cannot be loaded: {failure}")
+        return process

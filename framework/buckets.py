@@ -1,0 +1,29 @@
+"""Dividing a model's weights into the buckets in which they travel to a sampler."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+BUCKET_BYTES = 2**28
+
+
+def layer_of(name: str) -> str:
+    """The numbered block that a weight is in, or else its own module."""
+    block = re.match(r".*?\.\d+(?=\.)", name)
+    return block[0] if block else name.rpartition(".")[0]
+
+
+def bucketed(sizes: Mapping[str, int]) -> list[list[str]]:
+    """A layer is never divided, since a sampler may fuse its weights. One above the limit has a bucket to itself."""
+    layers = defaultdict(list)
+    for name in sizes:
+        layers[layer_of(name)].append(name)
+    buckets: list[list[str]] = []
+    room = 0
+    for names in layers.values():
+        if (size := sum(sizes[name] for name in names)) > room or not buckets:
+            buckets.append([])
+            room = BUCKET_BYTES
+        buckets[-1] += names
+        room -= size
+    return buckets
