@@ -61,24 +61,34 @@ rollout:
 val:
   samples_per_prompt: 1
   temperature: 0.0              # 0: greedy
-  max_new_tokens: null          # null: rollout.max_new_tokens
+  top_p: null                   # null: rollout.top_p, and likewise below
+  top_k: null
+  max_new_tokens: null
 
 reward:
-  function: null                # gsm8k, final_number, or file.py:name
-  timeout_s: 60.0               # for one call
+  function: null                # a built-in or file.py:name; with no reward at all, each row's data_source picks
+  weight: 1.0
+  kwargs: {}                    # further arguments of the function
+  functions: {}                 # more to add, as NAME: {function: ..., weight: 1.0, kwargs: {}}
+  timeout_s: 60.0               # for one sample
   on_error: stop                # stop, or skip the sample and count it
-  processes: 2                  # calls that run at once
-  model:                        # with a function too, the two scores are added
+  processes: 2                  # for each function; a plain one runs one call in each
+  concurrency: 32               # calls of an async function that run at once
+  overlong_tokens: 0            # the last so many before rollout.max_new_tokens cost ever more of the penalty
+  overlong_penalty: 1.0
+  model:
     path: null                  # a sequence-classification model
     label: null                 # name or index; needed when the model has several
     output: logit               # logit, probability, standardised (by the scale that recipe=reward_model stored)
+    weight: 1.0
     tokens_per_micro_batch: auto
 
 algorithm:
   objective: rl                 # rl, pretrain, sft, reward_model, dpo; the recipe sets it
-  advantage: grpo               # grpo, gae (adds a critic)
-  loss: ppo                     # the recipe sets it; dpo has sigmoid and ipo
-  loss_aggregation: token-mean  # token-mean, token-sum, seq-mean-token-mean, seq-mean-token-sum
+  advantage: grpo               # grpo, dr_grpo, rloo, reinforce_pp, reinforce_pp_baseline, remax, gae, file.py:name
+  loss: ppo                     # ppo, gspo, cispo, file.py:name; dpo has sigmoid and ipo
+  loss_aggregation: token-mean  # token-mean, token-sum, seq-mean-token-mean, seq-mean-token-sum, or that with -norm
+  loss_scale_tokens: null       # what -norm divides by; null: the length limit
   clip_low: 0.2
   clip_high: 0.2
   dual_clip: 3.0
@@ -87,7 +97,7 @@ algorithm:
   lam: 1.0
   entropy_coef: 0.0
   kl_loss_coef: 0.0
-  kl_loss_estimator: k3         # k1, k2, k3, abs
+  kl_loss_estimator: k3         # k1, k2, k3, abs; with a + after it, the gradient is k2's
   kl_reward_coef: 0.0
   kl_reward_estimator: k1
   kl_target: null               # per token; makes kl_reward_coef adaptive
@@ -96,6 +106,9 @@ algorithm:
   correction_cap: 2.0           # vLLM or staleness. The cap is the largest weight
   truncated: keep               # a response cut off at max_new_tokens: keep, mask, penalise
   truncated_penalty: 1.0
+  critic_only_steps: 0          # first steps in which the actor waits for the critic
+  refill_rounds: 0              # how often a step may draw more rows, for groups whose samples all score alike
+  refill_by: acc                # a field of the reward function; acc defaults to the score before the overlong penalty
   beta: 0.1                     # dpo: how closely the policy is held to the reference
   label_smoothing: 0.0          # dpo and reward_model: the share of labels taken to be wrong
 
@@ -103,6 +116,7 @@ actor:
   lr: ${x10_with_lora:1.0e-6}
   lr_schedule: constant         # after the warm-up: constant, linear, cosine
   warmup_steps: 0
+  warmup_share: 0.0             # of the run's steps, if warmup_steps is 0
   min_lr_ratio: 0.0             # the share of lr that linear and cosine head for
   betas: [0.9, 0.999]
   weight_decay: 0.01
@@ -118,6 +132,7 @@ critic:
   lr: ${x10_with_lora:1.0e-5}
   lr_schedule: constant
   warmup_steps: 0
+  warmup_share: 0.0
   min_lr_ratio: 0.0
   betas: [0.9, 0.999]
   weight_decay: 0.01
@@ -154,9 +169,10 @@ run:
   steps: null                   # with epochs too, whichever ends first; with neither, one epoch
   epochs: null
   seed: 0
-  val_every: 0                  # in steps; validation also runs before the first and after the last
+  val_every: 0                  # in steps; validation also runs after the last
+  val_before_train: true
   save_every: auto              # in steps, and after the last; auto: every 10 minutes; 0: only when stopped early
-  keep_checkpoints: 2           # the newest
+  keep_checkpoints: 2           # the newest; null: all
   keep_best: false              # also save and keep the step with the best validation
   resume_from: null             # a checkpoint, or a run directory, from which a new run starts
   time_limit_s: null            # save and exit with status 75 before a step that would overrun it

@@ -43,6 +43,7 @@ class Batch:
     old_log_probs_T: Tensor | None = None
     ref_log_probs_T: Tensor | None = None
     values_T: Tensor | None = None
+    greedy_scores_T: Tensor | None = None
     advantages_T: Tensor | None = None
     returns_T: Tensor | None = None
     loss_weights_T: Tensor | None = None

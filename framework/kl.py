@@ -2,12 +2,18 @@
 
 from torch import Tensor
 
-from framework.settings import AlgorithmSettings, KlEstimator
+from framework.settings import AlgorithmSettings
 
 
-def kl_estimate(log_probs_T: Tensor, ref_log_probs_T: Tensor, estimator: KlEstimator) -> Tensor:
-    """Per token; the names are those of Schulman's "Approximating KL Divergence" (2020)."""
+def kl_estimate(log_probs_T: Tensor, ref_log_probs_T: Tensor, estimator: str) -> Tensor:
+    """Per token; the names are those of Schulman's "Approximating KL Divergence" (2020).
+
+    With a + it keeps its value and takes k2's gradient, which is the unbiased one.
+    """
     log_ratio = log_probs_T - ref_log_probs_T
+    if estimator.endswith("+"):
+        k2 = log_ratio.square() / 2
+        return kl_estimate(log_probs_T, ref_log_probs_T, estimator[:-1]).detach() + (k2 - k2.detach())
     match estimator:
         case "k1":
             return log_ratio
@@ -15,7 +21,7 @@ def kl_estimate(log_probs_T: Tensor, ref_log_probs_T: Tensor, estimator: KlEstim
             return log_ratio.abs()
         case "k2":
             return log_ratio.square() / 2
-        case "k3":
+        case _:
             inverse = (-log_ratio).clamp(-20, 20)
             return (inverse.expm1() - inverse).clamp(-10, 10)
 

@@ -4,7 +4,6 @@ A loss is a sum over tokens with weights that were fixed for the whole update, s
 gradients is the same however the update was divided.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from framework.batch import Batch, given
 from framework.kl import kl_estimate
+from framework.policy_losses import POLICY_LOSSES, PolicyLoss
 from framework.settings import Aggregation, AlgorithmSettings
 
 
@@ -31,7 +31,7 @@ class Loss(NamedTuple):
     per_token: dict[str, Tensor]  # to be averaged over trained tokens
 
 
-def loss_weights(batch: Batch, aggregation: Aggregation) -> Tensor:
+def loss_weights(batch: Batch, aggregation: Aggregation, scale_tokens: int = 1) -> Tensor:
     """Each token's weight in an update that consists of `batch`."""
     trained_T = batch.trained_T.float()
     match aggregation:
@@ -41,30 +41,10 @@ def loss_weights(batch: Batch, aggregation: Aggregation) -> Tensor:
             return trained_T / batch.trained_T.sum().clamp(min=1)
         case "seq-mean-token-sum":
             return trained_T / len(batch)
+        case "seq-mean-token-sum-norm":
+            return trained_T / (len(batch) * scale_tokens)
         case "seq-mean-token-mean":
             return trained_T / (len(batch) * batch.spread(batch.totals(trained_T).clamp(min=1)))
-
-
-PolicyLoss = Callable[[Tensor, Tensor, Batch, AlgorithmSettings], tuple[Tensor, dict[str, Tensor]]]
-
-
-def ppo(
-    log_probs_T: Tensor, old_log_probs_T: Tensor, batch: Batch, settings: AlgorithmSettings
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """PPO's clipped objective (Schulman et al. 2017) with the dual clip (Ye et al. 2020), per token."""
-    advantages = given(batch.advantages_T)
-    log_ratio = (log_probs_T - old_log_probs_T).clamp(-20, 20)
-    ratio = log_ratio.exp()
-    unclipped = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
-    loss = torch.maximum(unclipped, clipped)
-    ceiling = -advantages * settings.dual_clip
-    over = (advantages < 0) & (loss > ceiling)
-    per_token = {"actor/pg_clipfrac": clipped > unclipped, "actor/pg_clipfrac_lower": over, "actor/ppo_kl": -log_ratio}
-    return torch.where(over, ceiling, loss), per_token
-
-
-POLICY_LOSSES: dict[str, PolicyLoss] = {"ppo": ppo}
 
 
 def importance_ratios(old_log_probs_T: Tensor, batch: Batch, level: str) -> Tensor:
@@ -73,11 +53,11 @@ def importance_ratios(old_log_probs_T: Tensor, batch: Batch, level: str) -> Tens
     return (batch.spread(batch.totals(log_ratios)) if level == "sequence" else log_ratios).clamp(-20, 20).exp()
 
 
-def actor_loss(settings: AlgorithmSettings, output: PolicyOutput, batch: Batch) -> Loss:
+def actor_loss(settings: AlgorithmSettings, policy: PolicyLoss, output: PolicyOutput, batch: Batch) -> Loss:
     log_probs, weights = output.log_probs_T, given(batch.loss_weights_T)
     # Without a pass of their own, the weights have not moved since sampling and this pass gives the old log-probs.
     old_log_probs = log_probs.detach() if batch.old_log_probs_T is None else batch.old_log_probs_T
-    policy_loss, per_token = POLICY_LOSSES[settings.loss](log_probs, old_log_probs, batch, settings)
+    policy_loss, per_token = policy(log_probs, old_log_probs, batch, settings)
     if settings.correction in ("token", "sequence"):
         ratios = importance_ratios(old_log_probs, batch, settings.correction)
         policy_loss = policy_loss * (capped := ratios.clamp(max=settings.correction_cap))
@@ -102,7 +82,7 @@ def actor_loss(settings: AlgorithmSettings, output: PolicyOutput, batch: Batch) 
 def moves_actor(settings: AlgorithmSettings, batch: Batch) -> Tensor:
     """For each sequence, whether `actor_loss` can have a gradient on it."""
     counts_T = batch.trained_T
-    if not (settings.entropy_coef or settings.kl_loss_coef):
+    if settings.loss in POLICY_LOSSES and not (settings.entropy_coef or settings.kl_loss_coef):
         counts_T = counts_T & (given(batch.advantages_T) != 0)
     return batch.totals(counts_T.long()) > 0
 

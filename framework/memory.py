@@ -19,7 +19,7 @@ Bytes = Counter[str]  # by kind
 def driver_bytes(settings: Settings) -> int:
     """With Ray's own processes and the reward function's, as measured with small data and a plain function."""
     with_ray = GIB * (settings.cluster.launcher == "ray")
-    return with_ray + (settings.reward.function is not None) * settings.reward.processes * GIB // 16
+    return with_ray + len(settings.reward.terms) * settings.algorithm.is_online * settings.reward.processes * GIB // 16
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ Metrics = dict[str, float]
 def timed(metrics: Metrics, phase: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    metrics[f"timing_s/{phase}"] = time.perf_counter() - start
+    metrics[f"timing_s/{phase}"] = metrics.get(f"timing_s/{phase}", 0.0) + time.perf_counter() - start
 
 
 def describe(name: str, values: Tensor) -> Metrics:

@@ -11,9 +11,10 @@ from framework.settings import RunSettings, TrainingSettings
 
 def learning_rate(settings: TrainingSettings, step: int, total_steps: int) -> float:
     """A linear warm-up, then a decay that would reach its floor one step after the last: no step is wasted at 0."""
-    if step <= settings.warmup_steps:
-        return settings.lr * step / settings.warmup_steps
-    progress = (step - 1 - settings.warmup_steps) / (total_steps - settings.warmup_steps)
+    warmup_steps = settings.warmup_steps or int(settings.warmup_share * total_steps)
+    if step <= warmup_steps:
+        return settings.lr * step / warmup_steps
+    progress = (step - 1 - warmup_steps) / (total_steps - warmup_steps)
     left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return settings.lr * (1 - (1 - settings.min_lr_ratio) * (1 - left[settings.lr_schedule]))
 

@@ -19,14 +19,19 @@ Seconds = Annotated[float, Field(strict=True, gt=0, le=10**6)]
 Gibibytes = Annotated[float, Field(strict=True, gt=0, le=10**9)]
 Share = Annotated[float, Field(strict=True, ge=0, le=1)]
 BelowOne = Annotated[float, Field(strict=True, ge=0, lt=1)]
+Weight = Annotated[float, Field(strict=True)]
+TopP = Annotated[float, Field(strict=True, gt=0, le=1)]
+TopK = Annotated[int, Field(strict=True, ge=-1)]  # -1 is how vLLM and verl say "off"
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
-KlEstimator = Literal["k1", "k2", "k3", "abs"]
-Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum"]
+KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k2+", "k3+", "abs+"]
+Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 
+GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline")
+ADVANTAGE_NAMES = (*GROUP_ADVANTAGES, "reinforce_pp", "remax", "gae")
 # For each objective, the losses that it can have.
 LOSSES = {
-    "rl": ("ppo",),
+    "rl": ("ppo", "gspo", "cispo"),
     "pretrain": ("cross_entropy",),
     "sft": ("cross_entropy",),
     "reward_model": ("bradley_terry",),
@@ -97,8 +102,8 @@ class RolloutSettings(_Group):
     samples_per_prompt: Count
     max_new_tokens: Count
     temperature: Positive
-    top_p: Annotated[float, Field(strict=True, gt=0, le=1)]
-    top_k: Annotated[int, Field(strict=True, ge=-1)]  # -1 is how vLLM and verl say "off"
+    top_p: TopP
+    top_k: TopK
     stop: Texts
     cache_gib: Gibibytes | Literal["auto"]
     tensor_parallel_size: Count
@@ -120,6 +125,8 @@ class RolloutSettings(_Group):
 class ValSettings(_Group):
     samples_per_prompt: Count
     temperature: NonNegative
+    top_p: TopP | None
+    top_k: TopK | None
     max_new_tokens: Count | None
 
 
@@ -127,23 +134,51 @@ class RewardModelSettings(_Group):
     path: Text | None
     label: Natural | Text | None
     output: Literal["logit", "probability", "standardised"]
+    weight: Weight
     tokens_per_micro_batch: Count | Literal["auto"]
+
+
+class RewardTerm(_Group):
+    function: Text
+    weight: Weight = 1.0
+    kwargs: dict[str, Any] = {}
 
 
 class RewardSettings(_Group):
     function: Text | None
+    weight: Weight
+    kwargs: dict[str, Any]
+    functions: dict[str, RewardTerm]
     timeout_s: Seconds
     on_error: Literal["stop", "skip"]
     processes: Count
+    concurrency: Annotated[int, Field(strict=True, ge=1, le=512)]
+    overlong_tokens: Natural
+    overlong_penalty: NonNegative
     model: RewardModelSettings
+
+    @property
+    def is_by_source(self) -> bool:
+        """No reward is given, so each row's data source has to pick one."""
+        return self.function is None and not self.functions and self.model.path is None
+
+    @property
+    def terms(self) -> dict[str, RewardTerm]:
+        function = "by_source" if self.is_by_source else self.function
+        first = {"function": RewardTerm(function=function, weight=self.weight, kwargs=self.kwargs)} if function else {}
+        return first | self.functions
+
+    def key_of(self, term: str) -> str:
+        return f"reward.functions.{term}.function" if term in self.functions else "reward.function"
 
 
 class AlgorithmSettings(_Group):
     objective: Literal["rl", "pretrain", "sft", "reward_model", "dpo"]
-    advantage: Literal["grpo", "gae"]
+    advantage: Text
     loss: Text
     loss_aggregation: Aggregation
-    clip_low: Share
+    loss_scale_tokens: Count | None
+    clip_low: NonNegative
     clip_high: NonNegative
     dual_clip: Annotated[float, Field(strict=True, gt=1)]
     value_clip: Positive
@@ -160,6 +195,9 @@ class AlgorithmSettings(_Group):
     correction_cap: Annotated[float, Field(strict=True, ge=1)]
     truncated: Literal["keep", "mask", "penalise"]
     truncated_penalty: NonNegative
+    critic_only_steps: Natural
+    refill_rounds: Natural
+    refill_by: Text
     beta: Positive
     label_smoothing: Annotated[float, Field(strict=True, ge=0, lt=0.5)]
 
@@ -182,6 +220,7 @@ class TrainingSettings(_Group):
     lr: NonNegative
     lr_schedule: Literal["constant", "linear", "cosine"]
     warmup_steps: Natural
+    warmup_share: Share
     min_lr_ratio: Share
     betas: tuple[BelowOne, BelowOne]
     weight_decay: NonNegative
@@ -243,8 +282,9 @@ class RunSettings(_Group):
     epochs: Count | None
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**63)]
     val_every: Natural
+    val_before_train: bool
     save_every: Natural | Literal["auto"]
-    keep_checkpoints: Count
+    keep_checkpoints: Count | None
     keep_best: bool
     resume_from: Text | None
     time_limit_s: Positive | None
@@ -297,3 +337,12 @@ def setting_keys(group: type[BaseModel] = Settings, prefix: str = "") -> Iterato
         yield prefix + name
         if isinstance(field.annotation, type) and issubclass(field.annotation, _Group):
             yield from setting_keys(field.annotation, f"{prefix}{name}.")
+
+
+# Groups whose keys users name.
+FREE_FORM = ("model.chat_template_kwargs.", "cluster.pools.", "rollout.vllm.", "reward.kwargs.", "reward.functions.")
+_KEYS = frozenset(setting_keys())
+
+
+def is_setting(key: str) -> bool:
+    return key in _KEYS or key == "recipe" or key.startswith(("hydra", *FREE_FORM))

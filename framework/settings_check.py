@@ -6,18 +6,27 @@ from typing import Any
 from pydantic import ValidationError
 
 from framework.errors import InputError, suggest
-from framework.settings import LOSSES, ClusterSettings, PoolSettings, Settings, setting_keys
+from framework.settings import (
+    ADVANTAGE_NAMES,
+    GROUP_ADVANTAGES,
+    LOSSES,
+    ClusterSettings,
+    PoolSettings,
+    RewardTerm,
+    Settings,
+    setting_keys,
+)
 
 
-def _pool_keys(key: str) -> list[str]:
-    """If `key` lies in a named pool, that pool's settings."""
+def _named_keys(key: str) -> list[str]:
+    """If `key` lies in a pool or a reward function that the user named, that one's settings."""
     parts = key.split(".")
-    is_in_pool = parts[:2] == ["cluster", "pools"] and len(parts) > 2
-    return list(setting_keys(PoolSettings, f"cluster.pools.{parts[2]}.")) if is_in_pool else []
+    group: Any = {"cluster.pools": PoolSettings, "reward.functions": RewardTerm}.get(".".join(parts[:2]))
+    return list(setting_keys(group, ".".join(parts[:3]) + ".")) if group and len(parts) > 2 else []
 
 
 def unknown_key(key: str) -> str:
-    keys = _pool_keys(key) or [*setting_keys(), "recipe"]
+    keys = _named_keys(key) or [*setting_keys(), "recipe"]
     same_name = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, keys)
     return f"{key} is not a setting.{hint}"
@@ -47,7 +56,7 @@ def _explain(error: ValidationError) -> Iterator[str]:
             yield unknown_key(key)
             continue
         # pydantic appends list indices and the names of a union's members.
-        while key and key not in keys and key not in _pool_keys(key):
+        while key and key not in keys and key not in _named_keys(key):
             key = key.rpartition(".")[0]
         subject = key if problem["type"] == "missing" else f"{key}={problem['input']!r}"
         message = problem["msg"][0].lower() + problem["msg"][1:]
@@ -83,8 +92,11 @@ def _input_conflicts(settings: Settings, command: str | None) -> Iterator[str]:
 
 def _algorithm_conflicts(settings: Settings, command: str | None) -> Iterator[str]:
     algorithm = settings.algorithm
-    if algorithm.loss not in LOSSES[algorithm.objective]:
-        choices = " or ".join(LOSSES[algorithm.objective])
+    if algorithm.advantage not in ADVANTAGE_NAMES and ":" not in algorithm.advantage:
+        choices = f"{', '.join(ADVANTAGE_NAMES)} or file.py:name.{suggest(algorithm.advantage, ADVANTAGE_NAMES)}"
+        yield f"algorithm.advantage={algorithm.advantage!r}: it takes {choices}"
+    if algorithm.loss not in LOSSES[algorithm.objective] and not (algorithm.is_online and ":" in algorithm.loss):
+        choices = " or ".join([*LOSSES[algorithm.objective], *["file.py:name"] * algorithm.is_online])
         yield f"algorithm.loss={algorithm.loss!r}: this recipe takes {choices}."
     if algorithm.label_smoothing and algorithm.loss not in ("sigmoid", "bradley_terry"):
         yield f"algorithm.label_smoothing does not apply to algorithm.loss={algorithm.loss}."
@@ -95,6 +107,8 @@ def _algorithm_conflicts(settings: Settings, command: str | None) -> Iterator[st
     if not algorithm.is_online:
         online_only = {
             "reward.function": settings.reward.function,
+            "reward.functions": settings.reward.functions,
+            "algorithm.refill_rounds": algorithm.refill_rounds,
             "reward.model.path": settings.reward.model.path,
             "algorithm.kl_loss_coef": algorithm.kl_loss_coef,
             "algorithm.kl_reward_coef": algorithm.kl_reward_coef,
@@ -105,12 +119,26 @@ def _algorithm_conflicts(settings: Settings, command: str | None) -> Iterator[st
         for key in (key for key, is_set in online_only.items() if is_set):
             yield f"{key} is for the online recipes. A step of {algorithm.objective} is one update on its rows."
     elif command not in ("inspect", "eval"):
-        if settings.reward.function is None and settings.reward.model.path is None and command != "plan":
-            yield "There is no reward. Set reward.function (gsm8k, or file.py:name) or reward.model.path."
-        if algorithm.advantage == "grpo" and settings.rollout.samples_per_prompt == 1:
-            yield "rollout.samples_per_prompt=1: grpo compares the samples of a prompt, so it needs at least 2."
+        yield from _online_conflicts(settings)
+    if algorithm.critic_only_steps and not algorithm.needs_critic:
+        yield "algorithm.critic_only_steps is set, but this recipe has no critic. Use recipe=ppo."
     if algorithm.kl_target is not None and algorithm.kl_reward_coef == 0:
         yield "algorithm.kl_target adapts algorithm.kl_reward_coef, which is 0. Raise it, or set the target to null."
+
+
+def _online_conflicts(settings: Settings) -> Iterator[str]:
+    algorithm, reward, rollout = settings.algorithm, settings.reward, settings.rollout
+    if rollout.samples_per_prompt == 1 and (algorithm.advantage in GROUP_ADVANTAGES or algorithm.refill_rounds):
+        what = algorithm.advantage if algorithm.advantage in GROUP_ADVANTAGES else "algorithm.refill_rounds"
+        yield f"rollout.samples_per_prompt=1: {what} compares the samples of a prompt, so it needs at least 2."
+    if algorithm.loss == "gspo" and algorithm.loss_aggregation != "seq-mean-token-mean":
+        yield "algorithm.loss=gspo is defined with algorithm.loss_aggregation=seq-mean-token-mean. See recipe=gspo."
+    if reward.overlong_tokens > rollout.max_new_tokens:
+        yield f"reward.overlong_tokens={reward.overlong_tokens} is over rollout.max_new_tokens."
+    if reward.kwargs and reward.function is None:
+        yield "reward.kwargs is for reward.function, which is not set."
+    for name in {"function", "model", "overlong", "reward"} & reward.functions.keys():
+        yield f"reward.functions.{name}: that name is taken in the logs. Choose another."
 
 
 def _rollout_conflicts(settings: Settings) -> Iterator[str]:

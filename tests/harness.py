@@ -5,14 +5,14 @@ import random
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from framework.batch import Batch
 from framework.memory import Choice
-from framework.rewards.processes import RewardFunction
+from framework.rewards.scoring import RewardFunctions
 from framework.sampling import Backend, CacheSize
 from framework.sources import find_model
 from trainer.compose import compose
@@ -63,13 +63,11 @@ def offline_run(recipe, folder, file, *overrides):
 def recipe_on(pool, overrides, total_steps=10):
     """The real step on real workers, without the loop around it. Yields the recipe, its roles and its settings."""
     settings = compose(overrides)
-    with ExitStack() as stack:
-        function = settings.reward.function and RewardFunction(settings.reward.function, settings.reward)
-        if function:
-            stack.enter_context(closing(function))
+    with RewardFunctions(settings.reward) as rewards:
+        rewards.start(settings.reward.terms if settings.algorithm.is_online else {})
         inputs = read_inputs(settings)
         roles = Roles(dict.fromkeys(settings.roles, pool), settings, inputs)
-        yield Session(settings, inputs, None, roles, function).recipe(total_steps), roles, settings
+        yield Session(settings, inputs, None, roles, rewards).recipe(total_steps), roles, settings
 
 
 def spec_of(folder, head="policy", budget_tokens=2048, **changes):

@@ -12,7 +12,8 @@ from harness import assert_near, random_batch, settings_of
 from framework.advantages import gae, grpo
 from framework.batch import Batch
 from framework.kl import kl_estimate, next_kl_coef
-from framework.losses import loss_weights, moves_actor, ppo
+from framework.losses import loss_weights, moves_actor
+from framework.policy_losses import ppo
 from framework.schedules import RowOrder, learning_rate
 
 

@@ -16,6 +16,7 @@ from engine.sampler.choice import choose_backend
 from framework.buckets import bucketed, layer_of
 from framework.errors import InputError, RunError
 from framework.losses import PolicyOutput, actor_loss, loss_weights
+from framework.policy_losses import ppo
 
 AHEAD = ["rollout.max_staleness=1", "cluster.pools.sampling.roles=rollout"]
 
@@ -84,7 +85,7 @@ def test_importance_weights_are_truncated_and_carry_no_gradient(level):
     batch = replace(batch, advantages_T=torch.randn(tokens), sampler_log_probs_T=log_probs - shift)
     batch = replace(batch, loss_weights_T=loss_weights(batch, "token-sum"))
     settings = settings_of(f"algorithm.correction={level}", "algorithm.correction_cap=1.5").algorithm
-    actor_loss(settings, PolicyOutput(log_probs.requires_grad_(), shift), batch).total.backward()
+    actor_loss(settings, ppo, PolicyOutput(log_probs.requires_grad_(), shift), batch).total.backward()
     parts = shift.split(batch.response_lengths_S.tolist())
     ratios = (shift if level == "token" else torch.cat([part.sum().expand(len(part)) for part in parts])).exp()
     assert (ratios > 1.5).any() and (ratios < 1).any()
@@ -107,12 +108,17 @@ def test_each_step_trains_on_its_own_rows_as_the_weights_before_the_last_step_wr
 
 def test_the_next_step_is_sampled_and_scored_while_this_one_trains(pool, overrides):
     with recipe_on(pool, [*overrides, *AHEAD]) as (recipe, roles, _), closing(recipe):
-        function, update, scored = recipe._experience.reward_function, roles.actor.update, threading.Semaphore(0)
+        function, update, scored = (
+            recipe._experience.rewards.running["function"],
+            roles.actor.update,
+            threading.Semaphore(0),
+        )
         submit = function.submit
 
-        def watched(call):
-            (future := submit(call)).add_done_callback(lambda _: scored.release())
-            return future
+        def watched(calls):
+            for future in (futures := submit(calls)):
+                future.add_done_callback(lambda _: scored.release())
+            return futures
 
         def update_once_both_steps_are_scored(*arguments):
             assert all(scored.acquire(timeout=60) for _ in range(8))
@@ -124,7 +130,7 @@ def test_the_next_step_is_sampled_and_scored_while_this_one_trains(pool, overrid
 
 def test_a_group_is_scored_while_others_are_still_sampled(pool, overrides):
     with recipe_on(pool, [*overrides, "rollout.stop=[a,b,c,d,e,f]", "rollout.max_new_tokens=60"]) as (recipe, _, _):
-        function, events = recipe._experience.reward_function, []
+        function, events = recipe._experience.rewards.running["function"], []
         submit, pool.worker.world.device = function.submit, replace(pool.device, tokens_between_syncs=1)
         function.submit = lambda call: events.append("reward") or submit(call)
         pool.worker.sampler.model.register_forward_hook(lambda *_: events.append("token"))
@@ -151,7 +157,7 @@ def test_a_difference_that_staleness_explains_is_a_warning(pool, overrides, capl
 def test_a_vllm_that_computes_something_else_is_found_before_training(pool, model, overrides):
     if pool.device.name != "cpu":
         pytest.skip("it is on the CPU that vLLM does not repack new experts")
-    folder = model("qwen2_moe", **tiny.WIDE, moe_intermediate_size=64)
+    folder = model("qwen2_moe", **tiny.WIDE | {"hidden_size": 128}, moe_intermediate_size=64)
     more = [f"model.path={folder}", "rollout.backend=vllm", "data.max_prompt_tokens=40"]
     with recipe_on(pool, [*overrides, *more]) as (recipe, _, _), pytest.raises(RunError, match="Before training, the"):
         recipe.begin()

@@ -13,7 +13,7 @@ from harness import REWARDS, assert_near, paths_of, recipe_on, role_on, settings
 from framework.data.prompts import Prompt
 from framework.data.rows import Row
 from framework.errors import InputError, RunError
-from framework.rewards.builtin import final_number, gsm8k
+from framework.rewards.builtin import final_number, gsm8k, gsm8k_strict
 from framework.rewards.classifier import ClassifierCodec
 from framework.rewards.processes import RewardCall, RewardFunction
 from framework.sources import find_model
@@ -41,7 +41,7 @@ SIGNATURE = "def score(data_source, solution_str, ground_truth, extra_info):"
     ],
 )
 def test_gsm8k_compares_numbers(response, answer, score):
-    assert gsm8k("", response, answer, {}) == score
+    assert gsm8k("", response, answer, {})["score"] == score
 
 
 def test_every_gsm8k_gold_solution_scores_one_and_no_wrong_one_does(public_data):
@@ -51,8 +51,8 @@ def test_every_gsm8k_gold_solution_scores_one_and_no_wrong_one_does(public_data)
     assert len(solutions) == 8792
     for solution in solutions:
         number = int(solution.split("####")[1].replace(",", ""))
-        assert gsm8k("", solution, solution, {}) == gsm8k("", solution, number, {}) == 1
-        assert gsm8k("", solution, number + 1, {}) == 0
+        assert gsm8k("", solution, solution, {})["score"] == gsm8k_strict("", solution, number, {})["score"] == 1
+        assert gsm8k("", solution, number + 1, {})["score"] == 0
 
 
 @pytest.mark.parametrize("answer", [None, "n/a", float("nan"), True, [3], "1/3", "\\sqrt{3}", "1e-3", "#### 3 or 4"])
@@ -62,7 +62,9 @@ def test_an_answer_that_is_no_number_is_an_error_not_a_zero(answer):
 
 
 def test_final_number_wants_a_reply_that_ended():
-    assert [final_number("", "3 + 4 = 7", "7", {"finish_reason": why}) for why in ("eos", "stop", "length")] == [
+    assert [
+        final_number("", "3 + 4 = 7", "7", {"finish_reason": why})["score"] for why in ("eos", "stop", "length")
+    ] == [
         1,
         1,
         0,
@@ -76,8 +78,9 @@ def outcomes(tmp_path):
     def run(code, *overrides):
         (tmp_path / "mine.py").write_text(textwrap.dedent(code))
         calls = [RewardCall(f"rows.jsonl, row {n + 1}", "quiz", str(n), 10, {"level": 100}) for n in range(3)]
-        with closing(RewardFunction(f"{tmp_path}/mine.py:score", settings_of(*overrides).reward)) as function:
-            return [future.result() for future in [function.submit(call) for call in calls]]
+        reward = settings_of(f"reward.function={tmp_path}/mine.py:score", *overrides).reward
+        with closing(RewardFunction("reward.function", reward.terms["function"], reward)) as function:
+            return [outcome for future in function.submit(calls) for outcome in future.result()]
 
     return run
 

@@ -12,6 +12,7 @@ from harness import REWARDS, pairs_of, recipe_on, record_updates, settings_of, t
 from framework.data.prompts import Prompt
 from framework.errors import RunError
 from framework.losses import Loss
+from framework.rewards.totals import Score
 from framework.sampling import Completion
 from trainer.experience import Sample, to_batch
 from workers.pool import broadcast
@@ -187,7 +188,7 @@ def test_skipped_samples_are_counted_and_left_out_of_their_group(started):
     ],
 )
 def test_truncated_responses(choice, rewards, trained):
-    ended = Sample(0, 0, Prompt(None, None, "", [5]), Completion([6, 1], [0.0, 0.0], "eos"), "", 3.0)
+    ended = Sample(0, 0, Prompt(None, None, "", [5]), Completion([6, 1], [0.0, 0.0], "eos"), "", Score(3.0, 3.0))
     cut = replace(ended, completion=Completion([6, 7], [0.0, 0.0], "length"))
     batch, rewards_T = to_batch([ended, cut], settings_of(f"algorithm.truncated={choice}").algorithm)
     assert (rewards_T.tolist(), batch.trained_T.tolist()) == (rewards, trained)

@@ -10,7 +10,7 @@ from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig
 
 from framework.errors import InputError, OutOfTime, RunError, suggest
-from trainer.compose import CONFIG_DIR, checked_override, config_errors, settings_from
+from trainer.compose import CONFIG_DIR, config_errors, in_our_words, settings_from
 from trainer.display import printable
 from trainer.plugins import load_plugins
 
@@ -98,11 +98,11 @@ def main() -> None:
             from trainer.export import export_checkpoint
 
             return export_checkpoint(sys.argv[1:])
-        checked = {text: checked_override(text) for text in get_args_parser().parse_intermixed_args().overrides}
+        parsed = get_args_parser().parse_intermixed_args()
+        checked, only_validates = in_our_words(parsed.overrides, shows_them=bool(parsed.cfg))
+        command = command or ("eval" if only_validates else None)
         # Flags first, because Hydra's parser stops reading overrides at a flag that stands between them.
-        sys.argv[1:] = [text for text in sys.argv[1:] if text not in checked] + [
-            checked[text] for text in sys.argv[1:] if text in checked
-        ]
+        sys.argv[1:] = [text for text in sys.argv[1:] if text not in parsed.overrides] + checked
         with config_errors():
             job()
     except (InputError, RunError) as error:

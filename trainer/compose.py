@@ -1,5 +1,7 @@
 """From Hydra overrides to checked settings."""
 
+import shlex
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,12 +15,13 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from framework.errors import InputError, suggest
-from framework.settings import Settings, setting_keys
+from framework.settings import FREE_FORM, Settings, is_setting
 from framework.settings_check import parse_settings, unknown_key
+from trainer.display import printable
+from trainer.verl import translate
 
 _HERE = Path(__file__).resolve().parent
 CONFIG_DIR = _HERE / "config" if (_HERE / "config").is_dir() else _HERE.parent / "config"  # in a wheel, in a clone
-_FREE_FORM = ("model.chat_template_kwargs.", "cluster.pools.", "rollout.vllm.")
 
 
 def _x10_with_lora(lr: float, *, _root_: DictConfig) -> float:
@@ -28,6 +31,7 @@ def _x10_with_lora(lr: float, *, _root_: DictConfig) -> float:
 
 
 OmegaConf.register_new_resolver("x10_with_lora", _x10_with_lora, replace=True)
+OmegaConf.register_new_resolver("fifth_of", lambda count: count // 5 if isinstance(count, int) else 0, replace=True)
 
 
 def checked_override(text: str) -> str:
@@ -42,12 +46,23 @@ def checked_override(text: str) -> str:
             f"Hydra cannot parse {text!r}. Text with punctuation needs two pairs of quotes: \"{key}='some, text'\"."
         ) from None
     key = override.key_or_group
-    if f"{key}.".startswith(_FREE_FORM):
+    if f"{key}.".startswith(FREE_FORM):
         return text if text.startswith(("+", "~")) else f"++{text}"
     is_group = "." not in key and override.is_add()  # may be a group in a --config-dir
-    if not (key in ("recipe", *setting_keys()) or key.startswith("hydra") or is_group):
+    if not (is_setting(key) or is_group):
         raise InputError(unknown_key(key))
     return text
+
+
+def in_our_words(overrides: Sequence[str], *, shows_them: bool = False) -> tuple[list[str], bool]:
+    """The checked overrides for Hydra, and whether they ask for validation alone. Says what became of verl's."""
+    translation = translate(overrides)
+    checked = [checked_override(text) for text in translation.overrides]
+    if shows_them and translation.overrides != list(overrides):
+        translation.notes.append(f"In Windlass's words: {shlex.join(translation.overrides)}")
+    for note in translation.notes:
+        print(printable(note), file=sys.stderr)
+    return checked, translation.only_validates
 
 
 @contextmanager
@@ -69,8 +84,11 @@ def settings_from(config: DictConfig, command: str | None = None) -> Settings:
 
 
 def compose(overrides: Sequence[str], command: str | None = None) -> Settings:
+    checked, only_validates = in_our_words(overrides)
+    if only_validates and command != "eval":
+        raise InputError("trainer.val_only=True is the `eval` command.")
     with config_errors(), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-        return settings_from(hydra.compose("config", [checked_override(text) for text in overrides]), command)
+        return settings_from(hydra.compose("config", checked), command)
 
 
 def restored(stored: dict[str, Any], overrides: Sequence[str]) -> Settings:

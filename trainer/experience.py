@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -14,9 +13,11 @@ from framework.batch import Batch
 from framework.data.prompts import Prompt, response_text
 from framework.errors import RunError
 from framework.metrics import Metrics, describe
-from framework.rewards.processes import Outcome, RewardCall, RewardFunction
+from framework.rewards.processes import Outcome, RewardCall, failed
+from framework.rewards.scoring import RewardFunctions, Scoring
+from framework.rewards.totals import Score, overlong_penalty, score_metrics
 from framework.sampling import Completion, Request, SamplingParams, sample_seed
-from framework.settings import AlgorithmSettings
+from framework.settings import AlgorithmSettings, Settings
 from trainer.inputs import Inputs
 from trainer.roles import Roles
 from trainer.stopping import Stop
@@ -31,7 +32,12 @@ class Sample:
     prompt: Prompt
     completion: Completion
     text: str
-    score: float | None = None  # None: not scored yet, or skipped because the reward function failed
+    scored: Score | None = None  # None: not yet, or skipped because a reward function failed
+    greedy_score: float | None = None  # of its prompt's greedy response, for ReMax
+
+    @property
+    def score(self) -> float | None:
+        return self.scored.total if self.scored else None
 
     @property
     def is_truncated(self) -> bool:
@@ -43,7 +49,7 @@ class Draw:
     """Samples whose scores may still be on their way."""
 
     samples: list[Sample]
-    outcomes: list[Future[Outcome]]
+    scoring: Scoring
     seconds: float  # that sampling took
 
 
@@ -51,9 +57,15 @@ class Draw:
 class Experience:
     roles: Roles
     inputs: Inputs
-    reward_function: RewardFunction | None
-    seed: int
+    rewards: RewardFunctions
+    settings: Settings
     stop: Stop
+
+    def sampling_params(self) -> SamplingParams:
+        rollout = self.settings.rollout
+        return SamplingParams(
+            rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, self.inputs.end_ids, rollout.stop
+        )
 
     def draw(self, prompts: Mapping[int, Prompt], count: int, params: SamplingParams, step: int) -> Draw:
         """`count` samples for each prompt, given by its row number. This is the one place where a row is played out.
@@ -62,54 +74,89 @@ class Experience:
         """
         began, listed = time.perf_counter(), list(prompts.values())
         requests = [
-            Request(prompt.ids, [sample_seed(self.seed, step, row, index) for index in range(count)])
+            Request(prompt.ids, [sample_seed(self.settings.run.seed, step, row, index) for index in range(count)])
             for row, prompt in prompts.items()
         ]
-        drawn = []
+        groups, scoring = {}, Scoring(self.rewards)
         for group, completions in self.roles.rollout.stream(requests, params):
-            for index, completion in enumerate(completions):
-                # An end token need not be a special token, and is never part of the text.
-                ids = completion.ids[:-1] if completion.finish_reason == "eos" else completion.ids
-                text = response_text(self.inputs.tokenizer, listed[group], ids)
-                sample = Sample(group, index, listed[group], completion, text)
-                drawn.append((sample, self.reward_function and self.reward_function.submit(_reward_call(sample))))
-        if len(drawn) < len(requests) * count:
+            groups[group] = [self._sample(group, index, listed[group], one) for index, one in enumerate(completions)]
+            scoring.add(group, [_reward_call(sample) for sample in groups[group]])
+        if len(groups) < len(requests):
             raise RunError("Sampling was given up, since the run directory holds a file that asks for a stop.")
-        drawn.sort(key=lambda pair: pair[0].group)
-        outcomes = [outcome for _, outcome in drawn if outcome]
-        return Draw([sample for sample, _ in drawn], outcomes, time.perf_counter() - began)
+        scoring.finish()
+        return Draw(
+            [sample for group in sorted(groups) for sample in groups[group]], scoring, time.perf_counter() - began
+        )
+
+    def _sample(self, group: int, index: int, prompt: Prompt, completion: Completion) -> Sample:
+        # An end token need not be a special token, and is never part of the text.
+        ids = completion.ids[:-1] if completion.finish_reason == "eos" else completion.ids
+        return Sample(group, index, prompt, completion, response_text(self.inputs.tokenizer, prompt, ids))
 
     def score(self, draw: Draw) -> tuple[list[Sample], Metrics]:
-        """The function's score plus the model's, whichever are set."""
-        samples = draw.samples
-        has_reward = self.reward_function is not None or self.roles.reward is not None  # `eval` can do without
-        scores: list[float | None] = [0.0 if has_reward else None] * len(samples)
-        metrics: Metrics = {}
-        if self.reward_function is not None:
-            with self.stop.abandonable():
-                outcomes = [outcome.result() for outcome in draw.outcomes]
-            scores = [outcome.score for outcome in outcomes]
-            failures = [outcome.failure for outcome in outcomes if outcome.failure]
-            metrics["reward/skipped_samples"] = len(failures)
-            if failures:
-                log.warning("Skipped %d of %d samples. The first: %s", len(failures), len(samples), failures[0])
+        """The weighted sum of the functions' scores, the model's and the overlong penalty."""
+        samples, reward, metrics = draw.samples, self.settings.reward, Metrics()
+        with self.stop.abandonable():
+            outcomes = draw.scoring.outcomes()
+        weights = {name: term.weight for name, term in self.rewards.terms.items()}
         if self.roles.reward is not None and (codec := self.inputs.reward_model) is not None:
             texts, truncated = codec.encode([sample.prompt for sample in samples], [sample.text for sample in samples])
-            pairs = zip(scores, codec.scores(self.roles.reward.infer(texts)), strict=True)
-            scores = [None if score is None else score + more for score, more in pairs]
-            metrics["reward/truncated_texts"] = truncated
-        return [replace(sample, score=score) for sample, score in zip(samples, scores, strict=True)], metrics
+            outcomes["model"] = [Outcome(score, {}, None) for score in codec.scores(self.roles.reward.infer(texts))]
+            weights["model"], metrics["reward/truncated_texts"] = reward.model.weight, truncated
+        if not outcomes:  # `eval` can do without
+            return samples, metrics
+        scores = [
+            self._total(sample, dict(zip(outcomes, own, strict=True)), weights)
+            for sample, *own in zip(samples, *outcomes.values(), strict=True)
+        ]
+        failures = [score for score in scores if isinstance(score, str)]
+        if self.rewards.terms:
+            metrics["reward/skipped_samples"] = len(failures)
+        if failures:
+            log.warning("Skipped %d of %d samples. The first: %s", len(failures), len(samples), failures[0])
+        pairs = zip(samples, scores, strict=True)
+        return [
+            replace(sample, scored=score) if isinstance(score, Score) else sample for sample, score in pairs
+        ], metrics
+
+    def _total(self, sample: Sample, outcomes: Mapping[str, Outcome], weights: Mapping[str, float]) -> Score | str:
+        """Or why there is none."""
+        reward = self.settings.reward
+        parts = {name: outcome.score for name, outcome in outcomes.items() if outcome.score is not None}
+        if failure := next((outcome.failure for outcome in outcomes.values() if outcome.failure), None):
+            return failure
+        if not parts:
+            failure = f"Every reward function returned None for {sample.prompt.row.place}."
+            return str(failed(failure, _reward_call(sample), reward).failure)
+        total = sum(weights[name] * part for name, part in parts.items())
+        if reward.overlong_tokens:
+            limit = self.settings.rollout.max_new_tokens
+            parts["overlong"] = overlong_penalty(len(sample.completion.ids), limit, reward.overlong_tokens)
+        fields = {
+            key if name == "function" else f"{name}/{key}": value
+            for name, outcome in outcomes.items()
+            for key, value in outcome.fields.items()
+        }
+        return Score(total + reward.overlong_penalty * parts.get("overlong", 0.0), total, parts, fields)
 
 
 def _reward_call(sample: Sample) -> RewardCall:
-    row = sample.prompt.row
-    extra_info = row.extra_info | {"prompt": row.prompt, "finish_reason": sample.completion.finish_reason}
-    return RewardCall(row.place, row.data_source, sample.text, row.answer, extra_info)
+    row, completion = sample.prompt.row, sample.completion
+    ours = {"prompt": row.prompt, "finish_reason": completion.finish_reason, "response_tokens": len(completion.ids)}
+    info = row.extra_info | ours
+    return RewardCall(row.place, row.data_source, sample.text, row.answer, info, row.columns, completion.ids)
+
+
+def grouped(samples: Sequence[Sample]) -> list[list[Sample]]:
+    """Those that have a score."""
+    scored = (sample for sample in samples if sample.scored)
+    return [list(group) for _, group in groupby(scored, key=lambda sample: sample.group)]
 
 
 def sample_metrics(samples: Sequence[Sample]) -> Metrics:
     scores = [sample.score for sample in samples if sample.score is not None]
     metrics = describe("critic/score", torch.tensor(scores, dtype=torch.float64))
+    metrics |= score_metrics([sample.scored for sample in samples if sample.scored])
     metrics |= describe("prompt_length", torch.tensor([len(sample.prompt.ids) for sample in samples]))
     metrics |= describe("response_length", torch.tensor([len(sample.completion.ids) for sample in samples]))
     metrics["response_length/clip_ratio"] = sum(sample.is_truncated for sample in samples) / len(samples)
@@ -119,11 +166,15 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
 
 def to_batch(samples: Sequence[Sample], settings: AlgorithmSettings) -> tuple[Batch, Tensor]:
     """The scored samples as a batch, and per-token rewards with each score on its response's last token."""
-    samples = [sample for sample in samples if sample.score is not None]
-    groups = [list(group) for _, group in groupby(samples, key=lambda sample: sample.group)]
+    groups = grouped(samples)
+    samples = [sample for group in groups for sample in group]
     batch = Batch.of([group[0].prompt.ids for group in groups], [[s.completion.ids for s in group] for group in groups])
     log_probs = torch.tensor([log_prob for sample in samples for log_prob in sample.completion.log_probs])
     batch = replace(batch, sampler_log_probs_T=log_probs)
+    if settings.advantage == "remax":
+        batch = replace(
+            batch, greedy_scores_T=batch.spread(torch.tensor([s.greedy_score for s in samples], dtype=torch.float64))
+        )
     scores_S = torch.tensor([sample.score for sample in samples], dtype=torch.float64)
     truncated_S = torch.tensor([sample.is_truncated for sample in samples], dtype=torch.bool)
     if settings.truncated == "penalise":

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from framework.adapters import AdapterSpec, adapters_template, find_adapter
+from framework.advantages import Advantage
 from framework.data.chat import Chat, set_chat_template
 from framework.errors import InputError
+from framework.policy_losses import PolicyLoss
 from framework.rewards.classifier import ClassifierCodec, template_kwargs
 from framework.settings import Settings
 from framework.sources import ModelSource, find_model
-from trainer.splits import DataReader, Readers
+from framework.user_algorithms import find_algorithm
+from trainer.splits import DataReader, Readers, require_answers
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Inputs:
     train: Sequence[Any]  # Prompts, or lists of Examples
     val: Sequence[Any]
     data_digests: list[str]
+    algorithm: tuple[Advantage, PolicyLoss] | None  # of an online recipe that trains
 
     def source_of(self, role: str) -> ModelSource:
         reward = self.reward_model.source if self.reward_model else None
@@ -32,7 +36,11 @@ class Inputs:
 
 
 def read_inputs(settings: Settings, *, trains: bool = True) -> Inputs:
+    is_rl = trains and settings.algorithm.is_online
+    algorithm = find_algorithm(settings.algorithm) if is_rl else None
     data = DataReader(settings, trains=trains)
+    if is_rl and settings.reward.is_by_source:
+        require_answers(data.rows, settings.reward)
     policy, chat, end_ids = read_policy(settings)
     adapter = find_adapter(settings.model.lora, settings.run.seed)
     _require_fitting_head(settings, policy, adapter, trains)
@@ -44,7 +52,8 @@ def read_inputs(settings: Settings, *, trains: bool = True) -> Inputs:
         reward_model = ClassifierCodec(source, settings.reward.model)
     train, val = data.encode(Readers(chat, end_ids, policy, [critic or policy, reference]))
     digests = [files.digest for files in data.files.values()]
-    return Inputs(policy, adapter, critic, reference, reward_model, chat.tokenizer, end_ids, train, val, digests)
+    models = (policy, adapter, critic, reference, reward_model)
+    return Inputs(*models, chat.tokenizer, end_ids, train, val, digests, algorithm)
 
 
 def read_policy(settings: Settings, *, weights: bool = True) -> tuple[ModelSource, Chat, frozenset[int]]:

@@ -31,6 +31,7 @@ class Learner:
     aggregation: Aggregation
     total_steps: int
     max_skipped_updates: int
+    scale_tokens: int = 1
     skipped_in_a_row: int = 0
 
     def updates_once(self, batch: Batch) -> bool:
@@ -43,7 +44,7 @@ class Learner:
         skipped, peak = 0, {}
         for rows in self._updates(batch):
             # The weights come first, so that sequences which are left out still count in the divisor.
-            rows = replace(rows, loss_weights_T=loss_weights(rows, self.aggregation))
+            rows = replace(rows, loss_weights_T=loss_weights(rows, self.aggregation, self.scale_tokens))
             update = self.role.update(rows.select(self._worth_computing(rows)), self.loss, lr)
             peak = {"perf/max_memory_allocated_gb": update.peak_bytes / GIB} if self.role.name == "actor" else {}
             if not math.isfinite(update.grad_norm):

@@ -101,7 +101,7 @@ class _Loop:
         if self._stop.signal is not None:
             self._save_now()
             raise KeyboardInterrupt if self._stop.signal == signal.SIGINT else SystemExit(128 + self._stop.signal)
-        if self._session.settings.algorithm.is_online:
+        if self._session.settings.algorithm.is_online and self._before is not self._after:
             self._display.before_and_after(self._before, self._after)
 
     def _steps(self) -> None:
@@ -131,7 +131,7 @@ class _Loop:
 
     def _validates(self, step: int) -> bool:
         is_due = step in (0, self._last_step) or (self._run.val_every > 0 and step % self._run.val_every == 0)
-        return is_due and bool(self._session.inputs.val)
+        return is_due and (step > 0 or self._run.val_before_train) and bool(self._session.inputs.val)
 
     def _finish_step(self, metrics: Metrics, *, is_recorded: bool = False) -> None:
         """The step is recorded even if its validation is cut short."""

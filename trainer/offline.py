@@ -43,6 +43,7 @@ class OfflineRecipe:
             "seq-mean-token-mean" if self._has_pairs else settings.algorithm.loss_aggregation,
             total_steps,
             settings.run.max_skipped_updates,
+            settings.algorithm.loss_scale_tokens or settings.data.max_tokens,
         )
 
     def begin(self) -> None:

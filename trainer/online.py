@@ -2,34 +2,25 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
-from framework.advantages import ADVANTAGES
 from framework.batch import Batch, given
 from framework.errors import RunError
 from framework.kl import kl_estimate, next_kl_coef
 from framework.losses import actor_loss, critic_loss, moves_actor, moves_critic
 from framework.metrics import Metrics, experience_metrics, timed
-from framework.sampling import SamplingParams
 from framework.settings import Settings
 from trainer.agreement import PROMPTS, Agreement
-from trainer.experience import Experience, Sample, sample_metrics, to_batch
+from trainer.experience import Experience, Sample, to_batch
 from trainer.learner import Learner
 from trainer.supply import Supply
+from trainer.validation import OnlineValidation
 
 log = logging.getLogger("windlass")
-
-
-def _sampling_params(settings: Settings, end_ids: frozenset[int]) -> SamplingParams:
-    rollout = settings.rollout
-    return SamplingParams(
-        rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, end_ids, rollout.stop
-    )
 
 
 class OnlineRecipe:
@@ -37,18 +28,20 @@ class OnlineRecipe:
 
     def __init__(self, settings: Settings, experience: Experience, total_steps: int) -> None:
         self._settings, self._experience, self._roles = settings, experience, experience.roles
-        self._params, algorithm = _sampling_params(settings, experience.inputs.end_ids), settings.algorithm
-        self._supply = Supply(experience, self._params, settings.rollout.samples_per_prompt)
+        self._params, algorithm = experience.sampling_params(), settings.algorithm
+        self._supply = Supply(experience, self._params)
         self._agreement = Agreement(self._roles, self._params, settings.rollout.max_log_prob_difference)
         if algorithm.correction == "auto":
             is_apart = self._roles.rollout.backend.name == "vllm" or settings.rollout.max_staleness
             algorithm = algorithm.model_copy(update={"correction": "token" if is_apart else "none"})
         self._kl_coef = algorithm.kl_reward_coef
         self._unscored_in_a_row = 0
-        common = (algorithm.loss_aggregation, total_steps, settings.run.max_skipped_updates)
-        self._actor = Learner(
-            self._roles.actor, settings.actor, partial(actor_loss, algorithm), partial(moves_actor, algorithm), *common
-        )
+        assert experience.inputs.algorithm is not None
+        self._advantage, policy_loss = experience.inputs.algorithm
+        scale_tokens = algorithm.loss_scale_tokens or settings.rollout.max_new_tokens
+        common = (algorithm.loss_aggregation, total_steps, settings.run.max_skipped_updates, scale_tokens)
+        loss = partial(actor_loss, algorithm, policy_loss)
+        self._actor = Learner(self._roles.actor, settings.actor, loss, partial(moves_actor, algorithm), *common)
         self._critic = None
         if self._roles.critic is not None:
             loss = partial(critic_loss, algorithm)
@@ -66,15 +59,9 @@ class OnlineRecipe:
     def step(self, step: int, rows: list[int], next_rows: list[int] | None = None) -> tuple[list[Sample], Metrics]:
         roles, algorithm = self._roles, self._settings.algorithm
         metrics: Metrics = {}
-        draw = self._supply.take(step, rows, metrics)
-        metrics["perf/sampling_s"] = draw.seconds
-        if next_rows and self._settings.rollout.max_staleness:
-            self._supply.draw_ahead(step + 1, next_rows)
-        with timed(metrics, "reward"):
-            samples, reward_metrics = self._experience.score(draw)
-        metrics |= reward_metrics | sample_metrics(samples)
-        batch, rewards_T = to_batch(samples, algorithm)
-        self._note_if_empty(batch, step)
+        samples, kept = self._supply.take(step, rows, next_rows, metrics)
+        batch, rewards_T = to_batch(kept, algorithm)
+        self._note_if_empty(samples, batch, step)
         if not len(batch):
             return samples, metrics
 
@@ -91,13 +78,15 @@ class OnlineRecipe:
         with timed(metrics, "adv"):
             if algorithm.kl_reward_coef:
                 rewards_T = rewards_T - self._kl_penalty(batch, metrics)
-            advantages_T, returns_T = ADVANTAGES[algorithm.advantage](batch, rewards_T, algorithm)
+            advantages_T, returns_T = self._advantage(batch, rewards_T, algorithm)
             batch = replace(batch, advantages_T=advantages_T, returns_T=returns_T)
             metrics |= experience_metrics(batch, rewards_T)
 
         if self._critic is not None:
             with timed(metrics, "update_critic"):
                 metrics |= self._critic.learn(batch, step)
+        if step <= algorithm.critic_only_steps:
+            return samples, metrics
         with timed(metrics, "update_actor"):
             metrics |= self._actor.learn(batch, step)
         if self._agreement.is_doubtful(difference := metrics.get("training/rollout_log_probs_diff_mean", 0)):
@@ -107,7 +96,7 @@ class OnlineRecipe:
 
     def validate(self) -> tuple[list[Sample], Metrics]:
         self._supply.update_sampler({})
-        return OnlineValidation(self._settings, self._experience).validate()
+        return OnlineValidation(self._experience).validate()
 
     def state(self) -> dict[str, Any]:
         """Sampling needs none: its seeds follow from the step."""
@@ -120,9 +109,9 @@ class OnlineRecipe:
         if self._settings.algorithm.kl_target is not None:  # a fixed one is a setting, which may have changed
             self._kl_coef = state["kl_coef"] or self._kl_coef
 
-    def _note_if_empty(self, batch: Batch, step: int) -> None:
+    def _note_if_empty(self, samples: list[Sample], batch: Batch, step: int) -> None:
         """With `reward.on_error=skip`, a grader that is down would otherwise use up the whole run."""
-        self._unscored_in_a_row = 0 if len(batch) else self._unscored_in_a_row + 1
+        self._unscored_in_a_row = 0 if any(sample.scored for sample in samples) else self._unscored_in_a_row + 1
         if self._unscored_in_a_row >= self._settings.run.max_skipped_updates:
             raise RunError(
                 f"The reward function failed on every sample of {self._unscored_in_a_row} steps in a row, up to step "
@@ -143,26 +132,3 @@ class OnlineRecipe:
             self._kl_coef = next_kl_coef(coef, observed, len(batch), algorithm)
         metrics["actor/reward_kl_penalty_coeff"] = coef
         return coef * kl_T
-
-
-@dataclass(frozen=True)
-class OnlineValidation:
-    settings: Settings
-    experience: Experience
-
-    def validate(self) -> tuple[list[Sample], Metrics]:
-        """With the same seeds every time, so that a change in the score is a change in the model."""
-        val, metrics = self.settings.val, Metrics()
-        params = _sampling_params(self.settings, self.experience.inputs.end_ids)
-        params = replace(
-            params, temperature=val.temperature, max_new_tokens=val.max_new_tokens or params.max_new_tokens
-        )
-        with timed(metrics, "testing"):
-            prompts = dict(enumerate(self.experience.inputs.val))
-            with self.experience.stop.abandonable():
-                draw = self.experience.draw(prompts, val.samples_per_prompt, params, step=0)
-            samples, reward_metrics = self.experience.score(draw)
-        if scores := [sample.score for sample in samples if sample.score is not None]:
-            metrics["val/score"] = fmean(scores)
-        metrics["val/response_length"] = fmean(len(sample.completion.ids) for sample in samples)
-        return samples, metrics | {name.replace("reward/", "val/"): value for name, value in reward_metrics.items()}

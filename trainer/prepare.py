@@ -1,6 +1,6 @@
 """`prepare`: fetches what a run needs, on a machine that has a network and may have no accelerator."""
 
-from framework.rewards.processes import RewardFunction
+from framework.rewards.scoring import RewardFunctions
 from framework.settings import Settings
 from framework.sources import quiet_transformers
 from trainer.display import Display
@@ -13,7 +13,7 @@ def prepare(settings: Settings) -> None:
         inputs = read_inputs(settings)
         for source in dict.fromkeys(map(inputs.source_of, settings.roles)):
             display.line(f"{source} is in {source.folder}")
-        if settings.reward.function is not None:  # last, since it may need what only the compute nodes have
-            RewardFunction(settings.reward.function, settings.reward).close()
+        with RewardFunctions(settings.reward) as rewards:  # last, since they may need what only the compute nodes have
+            rewards.start({} if settings.reward.is_by_source else settings.reward.terms)
         display.line(f"{len(inputs.train)} training and {len(inputs.val)} validation rows are in order.")
         display.line("The run now needs no network. Set HF_HUB_OFFLINE=1 for it, so that it doesn't wait for one.")

@@ -42,7 +42,9 @@ def identity_of(settings: Settings, inputs: Inputs) -> dict[str, Any]:
     """What a run directory can't change. The keys are for messages too."""
     algorithm, adapter = settings.algorithm, inputs.adapter
     identity = {
-        "recipe": f"{algorithm.objective} with {algorithm.advantage}" if algorithm.is_online else algorithm.objective,
+        "recipe": f"{algorithm.objective} with {algorithm.advantage.rpartition(':')[2]}"
+        if algorithm.is_online
+        else algorithm.objective,
         "model": inputs.policy.fingerprint,
         "vocabulary": hashlib.sha256(json.dumps(sorted(inputs.tokenizer.get_vocab().items())).encode()).hexdigest(),
         "head": "score" if algorithm.objective == "reward_model" else "language model",
@@ -126,7 +128,7 @@ def _differing(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> list[s
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
-        if isinstance(value, dict) and key not in ("chat_template_kwargs", "pools", "vllm"):
+        if isinstance(value, dict) and key not in ("chat_template_kwargs", "pools", "vllm", "kwargs", "functions"):
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

@@ -198,5 +198,6 @@ def _record(sample: Sample) -> dict[str, Any]:
         "prompt_ids": sample.prompt.ids,
         "response_ids": sample.completion.ids,
         "score": sample.score,
+        "reward": finite(sample.scored.fields | sample.scored.parts) if sample.scored else {},
         "finish_reason": sample.completion.finish_reason,
     }

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import sys
 import time
 import uuid
 from collections.abc import Sequence
@@ -98,7 +99,7 @@ class Saver:
     def _prune(self) -> None:
         merits = self._merits()
         best = max(merits, key=merits.__getitem__, default=None)
-        for path in checkpoint_paths(self._directory.path)[self._settings.keep_checkpoints :]:
+        for path in checkpoint_paths(self._directory.path)[self._settings.keep_checkpoints or sys.maxsize :]:
             if path != best:  # renamed first, so that a kill can't leave half of it under its name
                 shutil.rmtree(path.rename(path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")), ignore_errors=True)
 

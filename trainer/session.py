@@ -7,16 +7,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from framework.memory import Choice
-from framework.rewards.processes import RewardFunction
+from framework.rewards.builtin import function_for
+from framework.rewards.scoring import RewardFunctions
 from framework.settings import Settings
 from framework.sources import quiet_transformers
 from trainer.experience import Experience
 from trainer.inputs import Inputs, read_inputs
 from trainer.offline import OfflineRecipe
-from trainer.online import OnlineRecipe, OnlineValidation
+from trainer.online import OnlineRecipe
 from trainer.roles import Roles
 from trainer.rundir import RunDirectory
 from trainer.stopping import Stop
+from trainer.validation import OnlineValidation
 from workers.launch import check_request, open_site
 from workers.pool import broadcast
 from workers.visibility import require_shared
@@ -31,7 +33,7 @@ class Session:
     inputs: Inputs
     directory: RunDirectory
     roles: Roles
-    reward_function: RewardFunction | None
+    rewards: RewardFunctions
     stop: Stop = field(default_factory=Stop)
 
     def recipe(self, total_steps: int) -> OnlineRecipe | OfflineRecipe:
@@ -41,11 +43,11 @@ class Session:
 
     def validation(self) -> OnlineValidation | OfflineRecipe:
         if self.settings.algorithm.is_online:
-            return OnlineValidation(self.settings, self._experience())
+            return OnlineValidation(self._experience())
         return OfflineRecipe(self.settings, self.inputs, self.roles, 0)
 
     def _experience(self) -> Experience:
-        return Experience(self.roles, self.inputs, self.reward_function, self.settings.run.seed, self.stop)
+        return Experience(self.roles, self.inputs, self.rewards, self.settings, self.stop)
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Prepared:
     settings: Settings
     inputs: Inputs
     directory: RunDirectory
-    reward_function: RewardFunction | None
+    rewards: RewardFunctions
     trains: bool
     leaner: dict[str, Choice] = field(default_factory=dict)  # for roles that ran out of memory
 
@@ -78,7 +80,7 @@ class Prepared:
             directory.write_settings(settings, plan, sorted({entry.device_model for entry in seated}), identity)
             by_role = {role: pools[shape.name] for shape in plan.pools for role in shape.roles}
             roles = Roles(by_role, settings, self.inputs, trains=self.trains, leaner=self.leaner)
-            yield Session(settings, self.inputs, directory, roles, self.reward_function, stop)
+            yield Session(settings, self.inputs, directory, roles, self.rewards, stop)
 
 
 def _role_names(settings: Settings, trains: bool) -> list[str]:
@@ -92,10 +94,14 @@ def prepared_session(settings: Settings, *, trains: bool) -> Iterator[Prepared]:
         log.warning("%s is deprecated. Use cluster.optimize_device_cache.", key)
     check_request(settings, _role_names(settings, trains))
     with ExitStack() as stack:
-        reward_function = None
-        if settings.reward.function is not None:
-            reward_function = stack.enter_context(closing(RewardFunction(settings.reward.function, settings.reward)))
+        rewards, is_by_source = stack.enter_context(RewardFunctions(settings.reward)), settings.reward.is_by_source
+        if not is_by_source:
+            rewards.start(settings.reward.terms)
         inputs = read_inputs(settings, trains=trains)
+        is_online = settings.algorithm.is_online
+        if is_online and is_by_source and all(function_for(prompt.row.data_source) for prompt in inputs.val):
+            log.info("No reward is given, so each row's data_source picks a built-in one.")
+            rewards.start(settings.reward.terms)
         directory = stack.enter_context(closing(RunDirectory(settings.run.dir)))
         log.info("Run directory: %s", directory.path)
-        yield Prepared(settings, inputs, directory, reward_function, trains)
+        yield Prepared(settings, inputs, directory, rewards, trains)

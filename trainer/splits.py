@@ -1,6 +1,7 @@
 """The training and validation data of a recipe: read, held out, tokenised and checked."""
 
 import logging
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from framework.data.rows import Row, files_of, is_held_out, read_rows
 from framework.errors import InputError
 from framework.rewards.builtin import BUILT_IN
 from framework.rewards.classifier import pad_id_for
-from framework.settings import Settings
+from framework.settings import RewardSettings, Settings
 from framework.sources import ModelSource
 
 log = logging.getLogger("windlass")
@@ -54,8 +55,13 @@ class DataReader:
         self._rows: dict[str, list[Row]] = {}
         for key, files in self.files.items() if objective != "pretrain" else ():
             self._rows[key] = list(read_rows(files, objective))
-            if (function := settings.reward.function) in BUILT_IN:
-                _require_answers(self._rows[key], function)
+            if settings.algorithm.is_online and not settings.reward.is_by_source:
+                require_answers(self._rows[key], settings.reward)
+
+    @property
+    def rows(self) -> list[Row]:
+        """Until they are encoded."""
+        return [row for rows in self._rows.values() for row in rows]
 
     def encode(self, readers: Readers) -> Splits:
         data, found = self._settings.data, {}
@@ -136,13 +142,18 @@ class DataReader:
         return min([Limit(self._settings.data.max_tokens, "data.max_tokens"), *limits])
 
 
-def _require_answers(rows: list[Row], function: str) -> None:
-    """Try a built-in on each row now, so that a row it can't score doesn't end the run hours in."""
-    for row in rows:
-        try:
-            BUILT_IN[function](row.data_source, "", row.answer, {"finish_reason": "eos"})
-        except ValueError as error:
-            raise InputError(f"{row.place}: reward.function={function} cannot score it: {error}") from None
+def require_answers(rows: Sequence[Row], reward: RewardSettings) -> None:
+    """Try each built-in on each row now, so that a row it can't score doesn't end the run hours in."""
+    for name, term in reward.terms.items():
+        for row in rows if term.function in BUILT_IN else ():
+            info = {"finish_reason": "eos", "response_tokens": 1}
+            try:
+                BUILT_IN[term.function](row.data_source, "", row.answer, info, **term.kwargs)
+            except (ValueError, TypeError, ArithmeticError, re.error) as error:
+                what = f"{reward.key_of(name)}={term.function} cannot score it"
+                raise InputError(
+                    f"{row.place}: {'There is no reward' if reward.is_by_source else what}: {error}"
+                ) from None
 
 
 def _largest_id(example: Example) -> int:

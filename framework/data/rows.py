@@ -1,7 +1,7 @@
 """Recognising a record's layout by its columns, for what a recipe needs of it."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +28,7 @@ class Row:
     answer: Any = None
     data_source: str = ""
     extra_info: dict[str, Any] = field(default_factory=dict)
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False)  # all, as the file has them
 
     @property
     def opening(self) -> str:
@@ -89,7 +90,8 @@ def _prompt_row(columns: Columns) -> Row:
     source = columns.take("data_source") or columns.record.source
     own_info = columns.rest.pop("extra_info") if isinstance(columns.rest.get("extra_info"), dict) else {}
     answer = last if answer is None else answer
-    return replace(row, answer=answer, data_source=str(source), extra_info=columns.rest | own_info)
+    info = columns.rest | own_info
+    return replace(row, answer=answer, data_source=str(source), extra_info=info, columns=columns.record.values)
 
 
 def _demonstration(columns: Columns) -> Row:

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Pipe
@@ -14,9 +15,10 @@ from typing import Any, NamedTuple
 
 from framework.errors import InputError, RunError, suggest
 from framework.rewards import builtin
-from framework.settings import RewardSettings
+from framework.settings import RewardSettings, RewardTerm
 
 _MIN_IMPORT_TIMEOUT_S = 300.0  # importing the user's file may load a model
+_GRACE_S = 2.0  # for an async function to be cancelled, which spares the other calls in its process
 
 
 class RewardCall(NamedTuple):
@@ -25,54 +27,58 @@ class RewardCall(NamedTuple):
     solution_str: str
     ground_truth: Any
     extra_info: dict[str, Any]
+    columns: Mapping[str, Any] = {}  # for TRL's form, as is the next
+    response_ids: Sequence[int] = ()
 
 
 class Outcome(NamedTuple):
-    score: float | None
+    score: float | None  # None without a failure: the function does not apply
+    fields: dict[str, float | str]
     failure: str | None
 
 
-def _locate(function: str) -> tuple[Path, str]:
+def _locate(key: str, function: str) -> tuple[Path, str]:
     if function in builtin.BUILT_IN:
-        return Path(builtin.__file__), function
+        return Path(builtin.__file__), builtin.BUILT_IN[function].__name__
     file, colon, name = function.rpartition(":")
     if not colon:
+        names = builtin.BUILT_IN
         raise InputError(
-            f"reward.function={function} is neither file.py:name nor a built-in "
-            f"({', '.join(builtin.BUILT_IN)}).{suggest(function, builtin.BUILT_IN)}"
+            f"{key} is neither file.py:name nor a built-in ({', '.join(names)}).{suggest(function, names)}"
         )
     path = Path(file).expanduser().absolute()
     if not path.is_file():
-        raise InputError(f"reward.function={function}: there is no file {path}.")
+        raise InputError(f"{key}: there is no file {path}.")
     return path, name
 
 
 class _Process:
-    def __init__(self, file: Path, name: str) -> None:
-        self.connection, theirs = Pipe()
+    """Each of its lanes carries one call at a time."""
+
+    def __init__(self, file: Path, name: str, lanes: int) -> None:
+        self._lanes, theirs = zip(*(Pipe() for _ in range(lanes)), strict=True)
+        numbers = [end.fileno() for end in theirs]
         # -P keeps our folder off its import path. In a session of its own, it can be ended with its children.
         self._popen = subprocess.Popen(
-            [sys.executable, "-P", "-u", Path(__file__).with_name("child.py"), str(theirs.fileno()), file, name],
-            pass_fds=[theirs.fileno()],
+            [sys.executable, "-P", "-u", Path(__file__).with_name("child.py"), file, name, *map(str, numbers)],
+            pass_fds=numbers,
             stdin=subprocess.DEVNULL,
             start_new_session=True,
         )
-        theirs.close()
+        for end in theirs:
+            end.close()
 
-    def call(self, call: RewardCall, timeout_s: float) -> Outcome:
-        with suppress(ConnectionError):  # it has died, which `receive` reports
-            self.connection.send(tuple(call)[1:])
-        return self.receive(timeout_s, f"it did not return within reward.timeout_s={timeout_s:g}.")
-
-    def receive(self, wait_s: float, timeout_message: str) -> Outcome:
-        if not self.connection.poll(wait_s):
-            self.end()
-            return Outcome(None, timeout_message)
+    def ask(self, lane: int, request: Any, wait_s: float) -> Any:
+        """Its reply, or a text that says why there is none. That is empty if the time ran out."""
         try:
-            return Outcome(*self.connection.recv())
+            self._lanes[lane].send(request)
+            if self._lanes[lane].poll(min(wait_s, 10**6)):
+                return self._lanes[lane].recv()
         except (EOFError, ConnectionError):
             self.end()
-            return Outcome(None, f"its process died, with status {self._popen.returncode}.")
+            return f"its process died, with status {self._popen.returncode}."
+        self.end()
+        return ""
 
     @property
     def ended(self) -> bool:
@@ -88,18 +94,22 @@ class _Process:
 class RewardFunction:
     """Loads the function at once, so that a broken one is found before any model is."""
 
-    def __init__(self, function: str, settings: RewardSettings) -> None:
-        self._name, self._settings = function, settings
-        self._target = _locate(function)
-        self._processes: set[_Process] = set()
-        self._idle: SimpleQueue[_Process] = SimpleQueue()
-        self._threads, self._lock, self._is_closed = ThreadPoolExecutor(settings.processes), threading.Lock(), False
+    def __init__(self, key: str, term: RewardTerm, settings: RewardSettings) -> None:
+        self._key, self._kwargs, self._settings = f"{key}={term.function}", term.kwargs, settings
+        self._target = (*_locate(self._key, term.function), -(-settings.concurrency // settings.processes))
+        self._idle: SimpleQueue[tuple[int, int]] = SimpleQueue()  # lanes, each with its process's number
+        self._threads = ThreadPoolExecutor(max(settings.processes, settings.concurrency))
+        self._lock, self._restarting, self._is_closed = threading.Lock(), threading.Lock(), False
+        self._processes: list[_Process] = []
         try:
-            for process in [self._start() for _ in range(settings.processes)]:
-                self._idle.put(self._loaded(process))
+            for _ in range(settings.processes):
+                self._processes.append(_Process(*self._target))
+            self.form, self._is_async = [self._load(process) for process in self._processes].pop()
         except BaseException:
             self.close()
             raise
+        for number in range(settings.concurrency if self._is_async else settings.processes):
+            self._idle.put(divmod(number, settings.processes))
 
     def close(self) -> None:
         with self._lock:
@@ -109,40 +119,50 @@ class RewardFunction:
                 process.end()
         self._threads.shutdown()
 
-    def submit(self, call: RewardCall) -> Future[Outcome]:
+    def submit(self, calls: Sequence[RewardCall]) -> list[Future[list[Outcome]]]:
         """Unless `reward.on_error` is `skip`, the result of a call that failed is an error that ends the run."""
-        return self._threads.submit(self._call, call)
+        parts = [[call] for call in calls] if self.form == "single" else [calls]
+        return [self._threads.submit(self._call, part) for part in parts]
 
-    def _call(self, call: RewardCall) -> Outcome:
-        process = self._idle.get()
+    def _call(self, calls: Sequence[RewardCall]) -> list[Outcome]:
+        unused = () if self.form == "trl" else ("columns", "response_ids")
+        samples = [{name: value for name, value in call._asdict().items() if name not in unused} for call in calls]
+        timeout_s = self._settings.timeout_s * len(calls)
+        lane, number = self._idle.get()
         try:
-            if process.ended:
-                process = self._loaded(self._start())
-            return self._judged(process.call(call, self._settings.timeout_s), call)
+            reply = self._running(number).ask(lane, (samples, timeout_s), timeout_s + _GRACE_S * self._is_async)
         finally:
-            self._idle.put(process)
+            self._idle.put((lane, number))
+        replies = [(None, {}, reply)] * len(calls) if isinstance(reply, str) else reply
+        return [self._judged(Outcome(*values), call) for values, call in zip(replies, calls, strict=True)]
 
     def _judged(self, outcome: Outcome, call: RewardCall) -> Outcome:
         if outcome.failure is None:
             return outcome
-        failure = f"reward.function={self._name} failed on {call.place}: {outcome.failure}"
-        if self._settings.on_error == "stop":
-            raise RunError(
-                f"{failure}\nThe response was {call.solution_str[:300]!r}.\n"
-                "To leave such samples out instead, set reward.on_error=skip."
-            )
-        return Outcome(None, failure)
+        cause = outcome.failure or f"it did not return within reward.timeout_s={self._settings.timeout_s:g}."
+        return failed(f"{self._key} failed on {call.place}: {cause}", call, self._settings)
 
-    def _start(self) -> _Process:
-        with self._lock:
-            if self._is_closed:
-                raise RunError("The run is ending.")
-            process = _Process(*self._target)
-            self._processes = {other for other in self._processes if not other.ended} | {process}
-        return process
+    def _running(self, number: int) -> _Process:
+        with self._restarting:
+            if self._processes[number].ended:
+                with self._lock:
+                    if self._is_closed:
+                        raise RunError("The run is ending.")
+                    self._processes[number] = _Process(*self._target)
+                self._load(self._processes[number])
+            return self._processes[number]
 
-    def _loaded(self, process: _Process) -> _Process:
+    def _load(self, process: _Process) -> tuple[str, bool]:
         timeout_s = max(self._settings.timeout_s, _MIN_IMPORT_TIMEOUT_S)
-        if failure := process.receive(timeout_s, f"importing it took over {timeout_s:g} s.").failure:
-            raise InputError(f"reward.function={self._name} cannot be loaded: {failure}")
-        return process
+        if isinstance(reply := process.ask(0, self._kwargs, timeout_s), str):
+            raise InputError(f"{self._key} cannot be loaded: {reply or f'importing it took over {timeout_s:g} s.'}")
+        return reply
+
+
+def failed(failure: str, call: RewardCall, settings: RewardSettings) -> Outcome:
+    if settings.on_error == "stop":
+        raise RunError(
+            f"{failure}\nThe response was {call.solution_str[:300]!r}.\n"
+            "To leave such samples out instead, set reward.on_error=skip."
+        )
+    return Outcome(None, {}, failure)

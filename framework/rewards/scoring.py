@@ -1,0 +1,49 @@
+"""All of a run's reward functions, and one step's calls to them."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+
+from framework.rewards.processes import Outcome, RewardCall, RewardFunction
+from framework.settings import RewardSettings, RewardTerm
+
+
+class RewardFunctions(ExitStack):
+    def __init__(self, settings: RewardSettings) -> None:
+        super().__init__()
+        self._settings = settings
+        self.terms: dict[str, RewardTerm] = {}
+        self.running: dict[str, RewardFunction] = {}
+
+    def start(self, terms: Mapping[str, RewardTerm]) -> None:
+        for name, term in terms.items():
+            function = RewardFunction(self._settings.key_of(name), term, self._settings)
+            self.terms[name], self.running[name] = term, self.enter_context(closing(function))
+
+
+class Scoring:
+    """A function gets each group as it comes, unless it has verl's batch form. That gets all at the end."""
+
+    def __init__(self, functions: RewardFunctions) -> None:
+        self._functions = functions.running
+        self._groups: dict[int, Sequence[RewardCall]] = {}
+        self._futures: dict[str, dict[int, list[Future[list[Outcome]]]]] = {name: {} for name in self._functions}
+
+    def add(self, group: int, calls: Sequence[RewardCall]) -> None:
+        self._groups[group] = calls
+        for name, function in self._functions.items():
+            if function.form != "batch":
+                self._futures[name][group] = function.submit(calls)
+
+    def finish(self) -> None:
+        all_calls = [call for _, calls in sorted(self._groups.items()) for call in calls]
+        for name, function in self._functions.items():
+            if function.form == "batch":
+                self._futures[name][0] = function.submit(all_calls)
+
+    def outcomes(self) -> dict[str, list[Outcome]]:
+        """Waits for them. For each function, in the order of the groups' numbers."""
+        return {
+            name: [outcome for group in sorted(futures) for future in futures[group] for outcome in future.result()]
+            for name, futures in self._futures.items()
+        }

@@ -1,0 +1,32 @@
+"""Validation in the online recipes."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from framework.metrics import Metrics, timed
+from framework.rewards.totals import validation_metrics
+from trainer.experience import Experience, Sample, grouped
+
+
+@dataclass(frozen=True)
+class OnlineValidation:
+    experience: Experience
+
+    def validate(self) -> tuple[list[Sample], Metrics]:
+        """With the same seeds every time, so that a change in the score is a change in the model."""
+        val, metrics = self.experience.settings.val, Metrics()
+        own = val.model_dump(exclude={"samples_per_prompt"}, exclude_none=True)
+        params, prompts = replace(self.experience.sampling_params(), **own), dict(enumerate(self.experience.inputs.val))
+        with timed(metrics, "testing"):
+            with self.experience.stop.abandonable():
+                draw = self.experience.draw(prompts, val.samples_per_prompt, params, step=0)
+            samples, counts = self.experience.score(draw)
+        if scores := [sample.score for sample in samples if sample.score is not None]:
+            metrics["val/score"] = fmean(scores)
+        metrics["val/response_length"] = fmean(len(sample.completion.ids) for sample in samples)
+        by_source = defaultdict(list)
+        for group in grouped(samples):
+            by_source[group[0].prompt.row.data_source].append([sample.scored for sample in group if sample.scored])
+        metrics |= validation_metrics(by_source, val.samples_per_prompt)
+        return samples, metrics | {name.replace("reward/", "val/"): value for name, value in counts.items()}
