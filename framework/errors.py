@@ -28,7 +28,8 @@ class OutOfTime(RunError):
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `name`, or nothing if none is near."""
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name, list(known), n=5, cutoff=0.5)
+    nearest.sort(key=lambda other: sorted(other) != sorted(name))  # swapped letters first
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

@@ -1,12 +1,16 @@
 #!/usr/bin/env bash
 # Installs Windlass into .venv, downloads three small models, and runs the tests with no network but loopback.
-# Usage: test.sh [--quick] [PYTEST ARGUMENT ...]     --quick leaves out the slow tests, and needs no models.
+# Usage: test.sh [--quick | --all] [PYTEST ARGUMENT ...]
+# --quick leaves out the slow tests, and needs no models. --all adds the thorough ones.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/setup.sh dev
-if [[ ${1:-} == --quick ]]; then
-  set -- -m "not slow" "${@:2}"
-else
+case ${1:-} in
+  --quick) chosen="not slow" && shift ;;
+  --all) chosen="not vllm" && shift ;;
+  *) chosen="not vllm and not thorough" ;;
+esac
+if [[ $chosen != "not slow" ]]; then
   .venv/bin/windlass prepare recipe=quickstart
   .venv/bin/windlass prepare recipe=sentiment
 fi
@@ -14,8 +18,7 @@ fi
 # take the other file's core.
 export OMP_WAIT_POLICY=passive PATH=$PWD/.venv/bin:$PATH
 parallel=(--numprocesses=2 --dist=loadgroup --no-loadscope-reorder)
-if (($#)); then
-  exec scripts/loopback.sh python -m pytest "${parallel[@]}" "$@"
+scripts/loopback.sh python -m pytest "${parallel[@]}" -m "$chosen" "$@"
+if [[ $chosen != "not slow" && $# == 0 ]]; then
+  scripts/test_vllm.sh "${parallel[@]}"
 fi
-scripts/loopback.sh python -m pytest "${parallel[@]}" -m "not vllm" --durations=40
-scripts/test_vllm.sh "${parallel[@]}"

@@ -20,7 +20,7 @@ def call(*command, **options):
     return subprocess.run([*map(str, command)], check=True, capture_output=True, text=True, **options).stdout
 
 
-@pytest.mark.parametrize("form", ["wheel", "git"])
+@pytest.mark.parametrize("form", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_an_install_trains_among_the_users_own_modules(model, tmp_path, form):
     source, home, work = tmp_path / "source", tmp_path / "venv", tmp_path / "work"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "outputs", "__pycache__"))

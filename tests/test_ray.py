@@ -72,7 +72,9 @@ def training(overrides, folder):
             process.kill()
 
 
-@pytest.mark.parametrize(("ending", "status"), [("ctrl-c", 130), ("terminate", 143)])
+@pytest.mark.parametrize(
+    ("ending", "status"), [("ctrl-c", 130), pytest.param("terminate", 143, marks=pytest.mark.thorough)]
+)
 def test_it_listens_on_loopback_and_is_gone_however_the_run_ends(overrides, tmp_path, ending, status):
     with training(overrides, tmp_path) as (driver, family):
         listening = [c.laddr.ip for p in alive(family) for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
@@ -139,6 +141,7 @@ def test_a_dead_replica_that_samples_ahead_is_replaced_and_no_row_is_lost_or_rep
         assert len(samples) == 4 and all(f"row {line['step'] - 1}<" in sample["prompt"] for sample in samples)
 
 
+@pytest.mark.thorough
 def test_a_slow_call_is_no_hang():
     with pool_of("cluster.device=cpu", "cluster.heartbeat_timeout_s=4") as pool:
         assert broadcast(pool, lambda worker: time.sleep(8) or threading.current_thread().name) == ["MainThread"]
@@ -157,6 +160,7 @@ def test_an_error_leaves_a_message_and_no_process(overrides, tmp_path):
     assert alive(marked_processes(mark)) == []
 
 
+@pytest.mark.thorough
 def test_a_workers_complaint_about_the_input_exits_with_2(overrides, model, tmp_path):
     result = run_trainer(*overrides, f"model.path={model('bert')}", cwd=tmp_path)
     assert result.returncode == 2

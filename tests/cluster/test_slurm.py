@@ -7,6 +7,7 @@ import windlass
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_slurm_script_starts_ray_trains_on_all_nodes_and_requeues_at_the_time_limit(model, tmp_path):
     """Slurm is played by two scripts. The nodes have only CPUs."""
     with network(tmp_path, ["node1", "node2"]) as hosts:

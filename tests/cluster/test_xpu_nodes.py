@@ -13,7 +13,11 @@ KIND = "xpu"
 SEPARATE = ["cluster.devices_per_node=1", "cluster.pools.a.roles=[rollout,reward]", "cluster.pools.b.roles=critic"]
 
 
-@pytest.mark.parametrize("layout", [[], ["cluster.sharding=hybrid"], SEPARATE], ids=["full", "hybrid", "three pools"])
+@pytest.mark.parametrize(
+    "layout",
+    [[], *(pytest.param(layout, marks=pytest.mark.thorough) for layout in (["cluster.sharding=hybrid"], SEPARATE))],
+    ids=["full", "hybrid", "three pools"],
+)
 def test_ppo_on_two_nodes_equals_one_process(cluster, layout, ppo, tmp_path):
     jobs.check_ppo_on_two_nodes_equals_one_process(cluster, layout, ppo, tmp_path)
 
@@ -31,6 +35,7 @@ def doctor(cluster, tmp_path, *overrides, **variables):
     return report["checks"], {check["name"]: check for check in report["checks"] if not check["ok"]}
 
 
+@pytest.mark.thorough
 def test_doctor_passes_a_sound_cluster(cluster, tmp_path):
     checks, failed = doctor(cluster, tmp_path, "cluster.sharding=hybrid")
     assert failed == {}
@@ -61,12 +66,14 @@ def test_a_request_that_cannot_be_met(cluster, ppo, tmp_path, overrides, phrases
     Job(cluster, tmp_path, [*ppo, "cluster.start_timeout_s=2", *overrides]).assert_refused(*phrases)
 
 
+@pytest.mark.thorough
 def test_a_rank_that_never_joins_is_named(cluster, ppo, tmp_path):
     overrides = ["cluster.nodes=2", "cluster.devices_per_node=1", "cluster.start_timeout_s=15"]
     job = Job(cluster, tmp_path, [*ppo, *overrides], STAND_IN_FAULT="hang:node2")
     job.assert_refused("Asked 2 worker(s)", "on node2 (10.77.0.3)")
 
 
+@pytest.mark.thorough
 def test_what_only_the_driver_has(cluster, ppo, model, tmp_path):
     """Rows and reward code stay with the driver. A model gets there in the working directory, or is named."""
     cluster.head.shell(f"cp -r {tmp_path}/work/* {cluster.local}; cp -r {model()} {cluster.local}/model")
