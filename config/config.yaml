@@ -163,6 +163,7 @@ cluster:
   optimize_cuda_cache: null     # deprecated spellings of optimize_device_cache
   optimize_xpu_cache: null
   force_compile: false          # leave torch.compile on where the device's record turns it off
+  peak_tflops: null             # of one device; null: from its record, or on the CPU measured
 
 run:
   dir: null                     # null: a new directory under outputs/; one that holds this run resumes it
@@ -179,6 +180,8 @@ run:
   max_restarts: 3               # after lost workers, without a newer checkpoint in between
   dump_rollouts: false
   plugins: []                   # modules to import first, such as one that registers a device
+  callbacks: []                 # file.py:Name, each a subclass of windlass.Callback
+  profile_steps: []             # for which to write a trace of torch's profiler
   max_skipped_updates: 3        # this many gradients that are not finite, or steps without a score, in a row end the run
 
 hydra:

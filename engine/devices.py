@@ -22,6 +22,7 @@ HOST_BACKEND = "gloo"
 HOST = torch.device("cpu")
 # Not every back end raises torch.OutOfMemoryError: the CPU's allocator, Level Zero and the BLAS libraries don't.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "OUT_OF_DEVICE_MEMORY", "_ALLOC_FAILED", "bad_alloc")
+_EARLIER_PEAKS: dict[torch.device, int] = {}
 
 
 def loopback_environment() -> dict[str, str]:
@@ -51,11 +52,28 @@ def host_memory_bytes() -> int:
     return min(limits)
 
 
+def _recent_peak_bytes(device: torch.device) -> int:
+    if device.type != HOST.type:
+        return getattr(torch.get_device_module(device), "max_memory_allocated", lambda: 0)()
+    with suppress(OSError, IndexError):
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
 def peak_bytes(device: torch.device) -> int:
     """The most that this process has held: of tensors on an accelerator, and of all kinds on the host."""
-    if device.type == HOST.type:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
-    return getattr(torch.get_device_module(device), "max_memory_allocated", lambda: 0)()
+    return max(_EARLIER_PEAKS.get(device, 0), _recent_peak_bytes(device))
+
+
+def restart_peak(device: torch.device) -> int:
+    """Returns the peak since the last call. Where the system can't forget one, that is the peak of all time."""
+    _EARLIER_PEAKS[device], recent = peak_bytes(device), _recent_peak_bytes(device)
+    if device.type != HOST.type:
+        getattr(torch.get_device_module(device), "reset_peak_memory_stats", lambda: None)()
+    else:
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+    return recent
 
 
 def cap_memory(device: torch.device, limit_bytes: int) -> None:
@@ -92,6 +110,9 @@ class Device:
     micro_batch_tokens: int = 16384  # beyond which a larger micro-batch is no faster
     vllm_sleeps: bool = False  # whether vLLM can hand this device's memory back
     vllm_compiles: bool = False  # whether it compiles the model and captures graphs
+    peak_tflops: Mapping[str, float] = field(
+        default_factory=dict
+    )  # dense bf16, by the first text that a model's name has
 
     def visible_ids(self) -> list[str]:
         """By index, what the node calls each device that this process sees."""
@@ -201,6 +222,7 @@ CUDA = _accelerator(
     visibility_variable="CUDA_VISIBLE_DEVICES",
     vllm_sleeps=True,
     vllm_compiles=True,
+    peak_tflops={"H100 PCIe": 756, "H100 80GB HBM3": 989, "H200": 989, "A100": 312},
 )
 XPU = _accelerator(
     "xpu",
@@ -213,6 +235,7 @@ XPU = _accelerator(
     environment={"RAY_EXPERIMENTAL_NOSET_ZE_AFFINITY_MASK": "1", "CCL_ATL_TRANSPORT": "ofi"},
     visibility_variable="ZE_AFFINITY_MASK",
     vllm_sleeps=True,
+    peak_tflops={"Max 1550": 419, "Max 1100": 355, "B60": 98, "B580": 110},  # a Max 1550 shows as two tiles
 )
 NPU = _accelerator(
     "npu",

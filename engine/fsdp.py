@@ -13,15 +13,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from engine.devices import peak_bytes
+from engine.layout import Layout
 from engine.lora import is_adapter_weight, plain_name
 from engine.networks import Network
 from engine.pretrained import Pretrained
 from engine.probe import probed_network
+from engine.shape import shape_of
 from engine.sharding import adopt, fill, shard, sharded_modules, stays_whole
 from engine.world import World
 from framework.adapters import AdapterSpec
 from framework.batch import Batch
 from framework.buckets import layer_of
+from framework.flops import Extent, Flops
 from framework.losses import Loss
 from framework.memory import Choice
 from framework.settings import TrainingSettings
@@ -86,6 +89,7 @@ class FsdpEngine:
             network.adapt(self._adapter)
         dtypes, checkpointing = (self.dtype, self._frozen_dtype), self._choice.checkpointing
         shard(network, self._world, *dtypes, trainable=self.trains, checkpointing=checkpointing)
+        self._shape = shape_of(network.model)
         return network
 
     def renew(self, choice: Choice) -> None:
@@ -222,12 +226,22 @@ class FsdpEngine:
     def _forward(self, network: Network, batch: Batch) -> Any:
         """The network's output with a row for every response token."""
         device = self._world.torch_device
-        output = network(network.layout(batch, device))
+        output = network(layout := network.layout(batch, device))
+        if batch is not _FILLER:
+            self._count(layout, network.path.chunked_head)
         if batch.trained_T.all():
             return output
         rows = batch.trained_T.nonzero()[:, 0].to(device)
         tokens = len(batch.trained_T)
         return type(output)(*(part.new_zeros(tokens, *part.shape[1:]).index_copy(0, rows, part) for part in output))
+
+    def _count(self, layout: Layout, has_chunked_head: bool) -> None:
+        tokens = layout.inputs["input_ids"].numel()
+        extent = Extent(tokens, layout.pairs, len(layout.targets_N) if has_chunked_head else tokens)
+        flops = Flops(self._shape.forward(extent))
+        if torch.is_grad_enabled():
+            flops = self._shape.training(extent, redoes_layers=self._choice.checkpointing, redoes_head=has_chunked_head)
+        self._world.flops = self._world.flops.plus(flops)
 
 
 def _floats(sums: dict[str, Any]) -> dict[str, float]:

@@ -22,6 +22,7 @@ class Layout:
     inputs: dict[str, Any]
     positions_N: Tensor  # the input position that scores each, with the input's rows laid end to end
     targets_N: Tensor
+    pairs: int  # of a query and a key, in one layer
 
     def scored(self, per_position: Tensor) -> Tensor:
         return per_position.flatten(0, 1).index_select(0, self.positions_N)
@@ -57,7 +58,7 @@ def packed_layout(batch: Batch, device: torch.device) -> Layout:
     responses = batch.responses()
     ids, positions, segments = [], [], []
     scoring = [torch.empty(0)] * len(batch)
-    used = 0
+    used = pairs = 0
     for prompt, group in zip(batch.prompts(), batch.groups(), strict=True):
         ids.append(prompt)
         positions.append(torch.arange(len(prompt)))
@@ -69,6 +70,7 @@ def packed_layout(batch: Batch, device: torch.device) -> Layout:
             positions.append(torch.arange(tokens) + len(prompt))
             scoring[sequence] = torch.cat([prompt_end, torch.arange(tokens) + used])
             used += tokens
+            pairs += (tokens + len(prompt) * (sequence == group[0])) * (len(prompt) + tokens)
             if sequence == group[0]:
                 segments.append(Segment(len(prompt) + tokens, len(prompt)))
             elif tokens:
@@ -76,7 +78,7 @@ def packed_layout(batch: Batch, device: torch.device) -> Layout:
     inputs = fast_inputs(
         torch.cat(ids)[None].to(device), torch.cat(positions)[None].to(device), PackedAttention(segments)
     )
-    return _layout(batch, inputs, torch.cat(scoring), device)
+    return _layout(batch, inputs, torch.cat(scoring), pairs, device)
 
 
 def padded_layout(batch: Batch, device: torch.device, pad_id: int = 0) -> Layout:
@@ -90,8 +92,10 @@ def padded_layout(batch: Batch, device: torch.device, pad_id: int = 0) -> Layout
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
     prompt_ends = torch.arange(len(rows)) * ids.shape[1] + batch.prompt_lengths_P[batch.prompt_of_S] - 1
     inputs = {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
-    return _layout(batch, inputs, ranges(prompt_ends, batch.response_lengths_S), device)
+    return _layout(batch, inputs, ranges(prompt_ends, batch.response_lengths_S), ids.numel() * ids.shape[1], device)
 
 
-def _layout(batch: Batch, inputs: dict[str, Any], positions_T: Tensor, device: torch.device) -> Layout:
-    return Layout(inputs, positions_T[batch.trained_T].to(device), batch.response_ids_T[batch.trained_T].to(device))
+def _layout(batch: Batch, inputs: dict[str, Any], positions_T: Tensor, pairs: int, device: torch.device) -> Layout:
+    return Layout(
+        inputs, positions_T[batch.trained_T].to(device), batch.response_ids_T[batch.trained_T].to(device), pairs
+    )

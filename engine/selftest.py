@@ -4,8 +4,7 @@ A check returns how far off the device was, and the doctor judges that.
 """
 
 import tempfile
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from torch import Tensor
 from engine.attention import LayerAttention, causal_attention
 from engine.devices import HOST
 from engine.fsdp import FsdpEngine
+from engine.meter import mean_seconds
 from engine.networks import Policy
 from engine.pretrained import Pretrained
 from engine.sampler.native import NativeSampler
@@ -159,27 +159,7 @@ def _flat(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().cpu().flatten() for tensor in tensors])
 
 
-def _seconds(world: World, work: Callable[[], object], repeats: int = 5) -> float:
-    work()
-    world.device.synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    world.device.synchronize()
-    return (time.perf_counter() - start) / repeats
-
-
-def matmul_tflops(world: World, dtype_setting: str) -> float:
-    """At the first size that takes long enough to time."""
-    dtype = world.compute_dtype(dtype_setting)
-    for size in (512, 1024, 2048, 4096, 8192):
-        matrix = torch.randn(size, size, device=world.torch_device, dtype=dtype)
-        if (seconds := _seconds(world, partial(torch.mm, matrix, matrix))) > 0.01:
-            break
-    return 2 * size**3 / seconds / 1e12
-
-
 def all_reduce_gb_per_s(world: World) -> float:
     """Bytes reduced per second over all ranks, in a message of 64 MiB."""
     message = torch.zeros(2**24, device=world.torch_device)
-    return message.nbytes / _seconds(world, partial(dist.all_reduce, message), repeats=3) / 1e9
+    return message.nbytes / mean_seconds(world, partial(dist.all_reduce, message), repeats=3) / 1e9

@@ -1,5 +1,6 @@
 """This process's place among the ranks of its pool."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from engine.devices import CPU, HOST_BACKEND, Device, host_memory_bytes
+from framework.flops import Flops
 from framework.memory import GIB, Hardware, driver_bytes
 from framework.settings import Settings
 
@@ -55,6 +57,7 @@ class World:
     def __init__(self, seat: Seat, torch_device: torch.device, store: dist.Store) -> None:
         self.device, self.rank, self.size, self.torch_device = seat.device, seat.rank, seat.size, torch_device
         self.seat, self.shards = seat, seat.shards
+        self.flops, self.waited_s = Flops(), 0.0  # so far, on this rank
         dist.init_process_group(seat.device.process_group, store=store, rank=seat.rank, world_size=seat.size)
         sizes = {"replicate": self.size // self.shards} if self.shards < self.size else {}
         sizes["shard"] = self.shards
@@ -80,8 +83,10 @@ class World:
         """Every rank's small value, on every rank. It travels between hosts, so devices only ever have to sum."""
         values = [value] * self.size
         if self.size > 1:
+            began = time.perf_counter()
             with torch.inference_mode(False):
                 dist.all_gather_object(values, value, group=self._host_group)
+            self.waited_s += time.perf_counter() - began
         return values
 
     def free_bytes(self) -> int:

@@ -268,6 +268,7 @@ class ClusterSettings(_Group):
     optimize_cuda_cache: bool | None
     optimize_xpu_cache: bool | None
     force_compile: bool
+    peak_tflops: Positive | None
 
     @property
     def cache_choices(self) -> dict[str, bool]:
@@ -291,6 +292,8 @@ class RunSettings(_Group):
     max_restarts: Natural
     dump_rollouts: bool
     plugins: Texts
+    callbacks: Texts
+    profile_steps: Annotated[tuple[Count, ...], BeforeValidator(_as_list)]
     max_skipped_updates: Count
 
 

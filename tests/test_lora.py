@@ -116,6 +116,7 @@ def test_frozen_weights_are_kept_in_bf16(ranks, model, tmp_path, stored, compute
     assert kinds[0] == {(True, torch.float32), (False, torch.bfloat16)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "family"),
     [

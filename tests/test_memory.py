@@ -30,6 +30,7 @@ def rows(tmp_path):
     return offline_rows.write(tmp_path, "sft")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("role", "where", "more"),
     [
@@ -56,6 +57,7 @@ def test_an_update_is_redone_and_no_gradient_counts_twice(pool, model, rows, rol
     assert_near(redone, weights)
 
 
+@pytest.mark.slow
 def test_checkpointing_is_the_last_resort(pool, model, rows):
     overrides = offline_run("sft", model(), rows)
     trouble = running_out("actor", "backward", lambda number, tokens, engine: not engine._choice.checkpointing)

@@ -47,6 +47,7 @@ def evaluated(tmp_path, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_each_stage_starts_from_the_one_before_and_eval_repeats_its_validation(
     model, train, evaluated, tmp_path, monkeypatch
 ):
@@ -109,6 +110,7 @@ def test_a_reward_model_scores_in_ppo_as_it_did_in_training(device, model, train
         assert math.isfinite(ppo.step(1, [0, 2])[1]["critic/vf_loss"])
 
 
+@pytest.mark.slow
 def test_eval_takes_the_template_and_limit_that_a_model_was_trained_with(model, train, evaluated, tmp_path):
     template = "model.chat_template='{% for m in messages %}{{ mark }}{{ m.content }}</s>{% endfor %}'"
     folder, steps = train("reward_model", model(), template, "model.chat_template_kwargs.mark=x", "data.max_tokens=12")

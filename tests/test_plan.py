@@ -118,6 +118,7 @@ def test_the_1b_preset_fits(report, gib):
     assert pool["host_gib_per_node"]["checkpoint_staging"] == pytest.approx(2 * 12 * 1.2358e9 / GIB, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_every_remedy_makes_it_fit():
     overrides = [*PRESET, "cluster.device_memory_gib=24", "cluster.offload=false"]
     forecaster = Forecaster(settings := compose(overrides, "plan"))

@@ -31,6 +31,8 @@ PPO = ["recipe=ppo", "algorithm.kl_reward_coef=0.1", "algorithm.kl_target=0.01",
 PPO += ["critic.lr=1e-2", "rollout.max_new_tokens=5", "rollout.samples_per_prompt=2"]
 COMMON = ["data.rows_per_step=2", "actor.lr=1e-2", "actor.lr_schedule=linear", "run.steps=4", "cluster.launcher=inline"]
 
+MEASURED = ("timing", "perf/max", "perf/peak", "perf/sampling_s", "perf/experience", "perf/learning")
+
 
 @pytest.fixture
 def command(model, tmp_path):
@@ -75,8 +77,7 @@ def exported(folder):
 
 def results(run):
     return [
-        {k: v for k, v in line.items() if not k.startswith(("timing", "perf/max"))}
-        for line in tiny.read_rows(run / "metrics.jsonl")
+        {k: v for k, v in line.items() if not k.startswith(MEASURED)} for line in tiny.read_rows(run / "metrics.jsonl")
     ]
 
 
@@ -112,6 +113,7 @@ def test_a_second_ctrl_c_exits_without_saving(command, tmp_path, signal_at):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "error"), [("os.kill(os.getppid(), 15); time.sleep(600)", SystemExit), ("1 / 0", RunError)]
 )
@@ -133,7 +135,7 @@ def test_the_stop_file_ends_sampling(pool, model, tmp_path, monkeypatch):
     sampler_on(pool, model())
     broadcast(pool, Worker.watch, tmp_path / "stop")
     call = (Worker.generate, [([Request([3], [0])], SamplingParams(9), True)])
-    assert len(list(pool.stream(*call))) == 1
+    assert len(list(pool.stream(*call))) == 2  # the group, and what it cost
     (tmp_path / "stop").touch()
     assert list(pool.stream(*call)) == []
 
@@ -213,6 +215,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(command, tmp_path, monkeypatc
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_1"]
 
 
+@pytest.mark.slow
 def test_a_save_holds_its_own_step_while_training_goes_on(command, tmp_path, monkeypatch):
     save = torch.distributed.checkpoint.save
     monkeypatch.setattr("torch.distributed.checkpoint.save", lambda *a, **k: (time.sleep(0.5), save(*a, **k)))
@@ -293,6 +296,7 @@ def test_a_new_run_from_anothers_checkpoint(command, model, tmp_path):
             windlass.train(command(kind, f"run.resume_from={name}", f"run.dir={tmp_path}/refused"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora-sft", "reward_model"])
 def test_export_gives_what_the_run_wrote(command, model, tmp_path, kind):
     source = shutil.copytree(model("qwen3", dtype=torch.bfloat16), tmp_path / "source")

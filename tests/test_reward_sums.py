@@ -131,6 +131,7 @@ def test_a_row_that_no_function_applies_to_is_a_failure(run_with):
         run_with("reward.function=:trl")
 
 
+@pytest.mark.slow
 def test_async_calls_run_at_once_up_to_their_limit_and_time_out_alone(run_with):
     assert [sample.score for sample in run_with("reward.function=:meets", "reward.concurrency=8")[0]] == [1] * 8
     with pytest.raises(RunError, match=r"reward\.timeout_s"):

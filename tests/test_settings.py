@@ -59,7 +59,15 @@ def test_the_presets_need_no_further_settings():
 
 
 def test_the_public_surface():
-    assert windlass.__all__ == ["Device", "InputError", "RunError", "find_device", "register_device", "train"]
+    assert windlass.__all__ == [
+        "Callback",
+        "Device",
+        "InputError",
+        "RunError",
+        "find_device",
+        "register_device",
+        "train",
+    ]
 
 
 def test_text_cannot_steer_the_terminal(capsys):

@@ -14,6 +14,7 @@ from framework.errors import InputError
 from trainer.compose import compose
 from trainer.verl import translate
 
+AHEAD = "rollout.max_staleness=1 cluster.pools.sampling.roles=rollout"
 PATHS = ["actor_rollout_ref.model.path=model", "data.train_files=train.parquet", "data.val_files=test.parquet"]
 GRPO = shlex.split("""
     algorithm.adv_estimator=grpo data.train_batch_size=4 data.max_prompt_length=300 data.max_response_length=8
@@ -34,6 +35,7 @@ PPO += ["actor_rollout_ref.rollout.n=1", "trainer.critic_warmup=2", "algorithm.u
 REFUSED = r"""(?x)
     algorithm.adv_estimator=(?!grpo$|gae$|remax$).* | .*loss_mode=sapo | distillation.enabled=True
   | .*correction.(bypass_mode=true | rollout_is_batch_normalize=true | rollout_rs='.* | use_policy_gradient=true)
+  | .*max_position_embeddings=.*
   | algorithm.use_pf_ppo=True | data.(custom_cls|sampler)\..* | .*over_sample_rate=0.1 | .*sandbox_fusion.url=.*
   | reward.reward_manager.name=gdpo | .*multi_turn.enable=True | .*reward_model.enable=True
 """
@@ -115,6 +117,9 @@ def test_every_key_of_the_tables_has_its_fate(table, recipe):
             "data.truncation=left algorithm.rollout_correction.rollout_is=token",
             "data.long_prompts=truncate algorithm.correction=token",
         ),
+        ("R.response_length=64", "rollout.max_new_tokens=64"),
+        ("trainer.default_local_dir=/x/${trainer.project_name}", "run.dir=/x/verl_examples"),
+        (AHEAD, f"{AHEAD} algorithm.correction=auto"),
         ("actor.lr=0.5 A.optim.lr=0.1", "actor.lr=0.5"),
     ],
 )
@@ -143,11 +148,36 @@ def test_what_is_left_out_has_verls_defaults_unless_a_recipe_is_named(capsys):
     assert "defaults" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("recipe", "theirs", "ours"),
+    [
+        ("dapo", "reward_model.reward_manager=dapo", []),
+        ("dapo", "actor_rollout_ref.actor.clip_ratio_high=0.2", ["algorithm.clip_high=0.2"]),
+        ("dr_grpo", "actor_rollout_ref.actor.policy_loss.loss_mode=cispo", ["algorithm.loss=cispo"]),
+        ("grpo", "algorithm.norm_adv_by_std_in_grpo=False", ["algorithm.advantage=dr_grpo"]),
+        ("grpo", "actor_rollout_ref.model.lora_rank=8", ["model.lora.rank=8", "model.lora.alpha=16"]),
+        ("ppo", "trainer.critic_warmup=3", ["algorithm.critic_only_steps=2"]),
+    ],
+)
+def test_under_a_recipe_a_key_changes_only_what_it_means(recipe, theirs, ours):
+    common = [f"recipe={recipe}", "model.path=model", *PATHS[1:]]
+    assert compose([*common, theirs]) == compose([*common, *ours])
+
+
+def test_a_run_of_verls_is_not_started_again_unnoticed(tmp_path):
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("10")
+    command = [*PATHS, f"trainer.default_local_dir={tmp_path}"]
+    with pytest.raises(InputError, match="holds a run of verl's"):
+        compose(command)
+    assert re.fullmatch(rf"{tmp_path}/[\d_-]+", compose([*command, "trainer.resume_mode=disable"]).run.dir)
+
+
 def test_the_sft_trainers_keys():
     older = ["model.partial_pretrain=model", "data.prompt_key=extra_info", "data.prompt_dict_keys=[question]"]
     settings = compose(["recipe=sft", PATHS[1], *older, "model.lora_rank=4", "engine=fsdp", "trainer.test_freq=9"])
     assert (settings.model.path, settings.data.columns.prompt) == ("model", "extra_info.question")
-    assert (settings.actor.lr, settings.run.epochs, settings.model.lora.alpha) == (1e-3, 4, 16)
+    assert (settings.actor.lr, settings.run.epochs, settings.model.lora.alpha) == (1e-5, 4, 16)
+    assert compose(["recipe=sft", "model.path=model", PATHS[1], "engine=fsdp"]).actor.lr == 1e-3
 
 
 @pytest.mark.parametrize(
@@ -161,6 +191,7 @@ def test_the_sft_trainers_keys():
         ("optim.lr=1e-4", "Add recipe=sft"),
         ("trainer.save_freq=often", "wrong type in trainer.save_freq"),
         ("actor_rollout_ref.rollout.n=2,4", "To sweep"),
+        ("actor_rollout_ref.actor.use_kl_loss=flase", "it takes True or False"),
         ("trainer.val_only=True", "`eval`"),
     ],
 )
@@ -170,7 +201,9 @@ def test_what_is_refused(text, complaint):
 
 
 def test_cfg_job_prints_our_settings_and_touches_nothing(tmp_path):
-    result = run_trainer(*PATHS, *GRPO, "--cfg", "job", cwd=tmp_path)
+    result = run_trainer(
+        *PATHS, "--config-path=config", *GRPO, "--config-name", "ppo_trainer.yaml", "--cfg", "job", cwd=tmp_path
+    )
     assert yaml.safe_load(result.stdout)["rollout"]["samples_per_prompt"] == 3, result.stderr
     assert compose(shlex.split(result.stderr.partition("In Windlass's words: ")[2])) == compose([*PATHS, *GRPO])
     assert list(tmp_path.iterdir()) == []

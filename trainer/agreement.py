@@ -51,6 +51,7 @@ class Agreement:
         batch = Batch.of([request.prompt_ids for request in requests], [[c.ids for c in group] for group in groups])
         sampled_T = torch.tensor([value for group in groups for completion in group for value in completion.log_probs])
         difference = (self._roles.actor.infer(batch) - sampled_T).abs().mean().item()
+        self._roles.costs.pop()  # it belongs to no phase
         if not difference <= self._limit:
             raise RunError(
                 f"{when}, the sampler's log-probs differ from the actor's by {difference:.2f} per token, which is over "

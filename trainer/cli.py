@@ -1,5 +1,6 @@
 """The command line: Hydra's flags, plain messages and exit statuses."""
 
+import argparse
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ from framework.errors import InputError, OutOfTime, RunError, suggest
 from trainer.compose import CONFIG_DIR, config_errors, in_our_words, settings_from
 from trainer.display import printable
 from trainer.plugins import load_plugins
+from trainer.verl import STOCK_CONFIGS
 
 _COMMANDS = ("plan", "inspect", "eval", "prepare", "doctor", "export")
 _WITH_JSON = ("plan", "inspect", "eval", "doctor")
@@ -66,6 +68,18 @@ def _take_command() -> tuple[str | None, bool]:
     return command, as_json
 
 
+def _drop_verls_config() -> None:
+    """Many of its scripts name the config that it would have taken anyway."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-name", "-cn", default="")
+    parser.add_argument("--config-path", "-cp")
+    named, rest = parser.parse_known_args()
+    if named.config_name.removesuffix(".yaml") in STOCK_CONFIGS:
+        sys.argv[1:] = rest
+    elif named.config_name and any(text.lstrip("+").startswith("actor_rollout_ref.") for text in rest):
+        raise InputError(f"--config-name={named.config_name}: verl's config files are not read. Give its keys here.")
+
+
 def _reported(error: InputError | RunError) -> int:
     if isinstance(error, OutOfTime):
         print(f"Stopped: {error}", file=sys.stderr)
@@ -98,6 +112,7 @@ def main() -> None:
             from trainer.export import export_checkpoint
 
             return export_checkpoint(sys.argv[1:])
+        _drop_verls_config()
         parsed = get_args_parser().parse_intermixed_args()
         checked, only_validates = in_our_words(parsed.overrides, shows_them=bool(parsed.cfg))
         command = command or ("eval" if only_validates else None)

@@ -60,6 +60,8 @@ def in_our_words(overrides: Sequence[str], *, shows_them: bool = False) -> tuple
     checked = [checked_override(text) for text in translation.overrides]
     if shows_them and translation.overrides != list(overrides):
         translation.notes.append(f"In Windlass's words: {shlex.join(translation.overrides)}")
+    if not shows_them:
+        translation.require_no_run_of_verls()
     for note in translation.notes:
         print(printable(note), file=sys.stderr)
     return checked, translation.only_validates

@@ -2,13 +2,17 @@
 
 import logging
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
+
+from trainer.callbacks import Callback, Event
 
 if TYPE_CHECKING:
     from trainer.experience import Sample
@@ -23,6 +27,7 @@ _STEP_COLUMNS = {
     "actor/reward_kl_penalty": "KL {:.4f}",
     "actor/entropy": "entropy {:.2f}",
     "actor/grad_norm": "grad norm {:.2f}",
+    "perf/learning/tokens_per_s": "{:,.0f} tokens/s learned",
     "timing_s/step": "{:.1f} s",
 }
 _VALIDATION_COLUMNS = {
@@ -33,6 +38,7 @@ _VALIDATION_COLUMNS = {
     "val/longer_accuracy": "(picking the longer answer: {:.3f})",
 }
 _EXAMPLES = 4
+_SECONDS_BETWEEN_SAMPLES = 60.0
 
 
 def printable(text: str) -> str:
@@ -45,18 +51,25 @@ def _excerpt(text: str) -> str:
     return text if len(text) <= 200 else f"{text[:120]} [...] {text[-70:]}"
 
 
+def _formatted(columns: Mapping[str, str], metrics: Mapping[str, float]) -> list[str]:
+    return [pattern.format(metrics[name]) for name, pattern in columns.items() if name in metrics]
+
+
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         """rich would exit. But the Ctrl-C that ended `tee` is also the run's cue to save."""
         self.quiet = True
 
 
-class Display(logging.Handler):
+class Display(logging.Handler, Callback):
     """While open, it also prints what the rest of Windlass logs."""
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)
         self._console = _Console(soft_wrap=True)
+        self._file: Path | None = None
+        self._unwritten: list[str] = []
+        self._sampled_at = time.monotonic()
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "elapsed,", TimeRemainingColumn(), "left")
         self._progress = Progress(
             *columns,
@@ -92,23 +105,36 @@ class Display(logging.Handler):
         safe = [(printable(text).encode(encoding, "backslashreplace").decode(encoding), style) for text, style in parts]
         with suppress(OSError):  # a closed terminal or a full disk must not keep the run from saving
             self._console.print(Text.assemble(*safe))
+        self._unwritten.append(f"{time.strftime('%F %T')} {printable(''.join(text for text, _ in parts)).strip()}\n")
+        if self._file is not None:
+            with suppress(OSError), self._file.open("a", encoding="utf-8") as file:
+                file.writelines(self._unwritten)
+            self._unwritten.clear()
 
-    def begin(self, total_steps: int) -> None:
-        self._total_steps = total_steps
+    def also_write(self, file: Path) -> None:
+        """The lines so far, and all later ones."""
+        self._file = file
+
+    def on_run_start(self, event: Event) -> None:
         for task in self._progress.task_ids:  # of workers that were lost
             self._progress.remove_task(task)
-        self._task = self._progress.add_task("", total=total_steps)
+        self._task = self._progress.add_task("", total=event.total_steps, completed=event.step)
         self._progress.start()
 
-    def step(self, step: int, metrics: Mapping[str, float]) -> None:
-        def formatted(columns: Mapping[str, str]) -> list[str]:
-            return [pattern.format(metrics[name]) for name, pattern in columns.items() if name in metrics]
+    def on_step_end(self, event: Event) -> None:
+        place = f"step {event.step:>{len(str(event.total_steps))}}/{event.total_steps}"
+        self.line("  ".join([place, *_formatted(_STEP_COLUMNS, event.metrics)]))
+        self._progress.update(self._task, completed=event.step)
+        is_due = time.monotonic() - self._sampled_at > _SECONDS_BETWEEN_SAMPLES
+        if self._console.is_terminal and is_due and event.samples and (sample := event.samples[0])["score"] is not None:
+            self._sampled_at = time.monotonic()
+            self.line(
+                f"  {_excerpt(sample['prompt'])}\n  ({sample['score']:.2f}) {_excerpt(sample['response'])}", "dim"
+            )
 
-        if parts := formatted(_STEP_COLUMNS):
-            self.line("  ".join([f"step {step:>{len(str(self._total_steps))}}/{self._total_steps}", *parts]))
-        if parts := formatted(_VALIDATION_COLUMNS):
-            self.line(f"validation at step {step}: {'  '.join(parts)}", "bold")
-        self._progress.update(self._task, completed=step)
+    def on_validation_end(self, event: Event) -> None:
+        if parts := _formatted(_VALIDATION_COLUMNS, event.metrics):
+            self.line(f"validation at step {event.step}: {'  '.join(parts)}", "bold")
 
     def before_and_after(self, before: Sequence["Sample"], after: Sequence["Sample"]) -> None:
         """Examples, mostly of improvement, after the counts that say how typical they are."""

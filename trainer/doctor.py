@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from engine import selftest
+from engine.meter import matmul_tflops
 from framework.errors import InputError, RunError, brief
 from framework.settings import Settings
 from framework.versions import versions
@@ -170,7 +171,7 @@ class _PoolChecks:
         return worst <= limit and not declined, "; ".join([detail, *declined]), finite
 
     def _matmul(self) -> tuple[bool, str, list[Any]]:
-        rates = self._on_ranks(selftest.matmul_tflops, self.settings.model.dtype)
+        rates = self._on_ranks(matmul_tflops, self.settings.model.dtype)
         return True, f"{min(rates):.3g} TFLOP/s on the slowest device, {max(rates):.3g} on the fastest", rates
 
     def _bandwidth(self) -> tuple[bool, str, list[Any]]:

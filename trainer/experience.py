@@ -9,6 +9,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from engine.meter import Usage
 from framework.batch import Batch
 from framework.data.prompts import Prompt, response_text
 from framework.errors import RunError
@@ -21,6 +22,7 @@ from framework.settings import AlgorithmSettings, Settings
 from trainer.inputs import Inputs
 from trainer.roles import Roles
 from trainer.stopping import Stop
+from workers.roles import Cost
 
 log = logging.getLogger("windlass")
 
@@ -51,6 +53,7 @@ class Draw:
     samples: list[Sample]
     scoring: Scoring
     seconds: float  # that sampling took
+    usages: list[Usage]
 
 
 @dataclass(frozen=True)
@@ -77,15 +80,18 @@ class Experience:
             Request(prompt.ids, [sample_seed(self.settings.run.seed, step, row, index) for index in range(count)])
             for row, prompt in prompts.items()
         ]
-        groups, scoring = {}, Scoring(self.rewards)
-        for group, completions in self.roles.rollout.stream(requests, params):
+        groups, scoring, usages = {}, Scoring(self.rewards), list[Usage]()
+        for group, completions in self.roles.rollout.stream(requests, params, usages):
             groups[group] = [self._sample(group, index, listed[group], one) for index, one in enumerate(completions)]
             scoring.add(group, [_reward_call(sample) for sample in groups[group]])
         if len(groups) < len(requests):
             raise RunError("Sampling was given up, since the run directory holds a file that asks for a stop.")
         scoring.finish()
         return Draw(
-            [sample for group in sorted(groups) for sample in groups[group]], scoring, time.perf_counter() - began
+            [sample for group in sorted(groups) for sample in groups[group]],
+            scoring,
+            time.perf_counter() - began,
+            usages,
         )
 
     def _sample(self, group: int, index: int, prompt: Prompt, completion: Completion) -> Sample:
@@ -96,6 +102,7 @@ class Experience:
     def score(self, draw: Draw) -> tuple[list[Sample], Metrics]:
         """The weighted sum of the functions' scores, the model's and the overlong penalty."""
         samples, reward, metrics = draw.samples, self.settings.reward, Metrics()
+        self.roles.costs.append(Cost("gen", self.roles.rollout.pool, draw.usages))
         with self.stop.abandonable():
             outcomes = draw.scoring.outcomes()
         weights = {name: term.weight for name, term in self.rewards.terms.items()}
@@ -142,9 +149,11 @@ class Experience:
 
 def _reward_call(sample: Sample) -> RewardCall:
     row, completion = sample.prompt.row, sample.completion
-    ours = {"prompt": row.prompt, "finish_reason": completion.finish_reason, "response_tokens": len(completion.ids)}
-    info = row.extra_info | ours
-    return RewardCall(row.place, row.data_source, sample.text, row.answer, info, row.columns, completion.ids)
+    ours = {"finish_reason": completion.finish_reason, "response_tokens": len(completion.ids)}
+    info = {"prompt": row.prompt} | row.extra_info | ours
+    return RewardCall(
+        row.place, row.data_source, sample.text, row.answer, info, row.columns, completion.ids, row.prompt
+    )
 
 
 def grouped(samples: Sequence[Sample]) -> list[list[Sample]]:
@@ -160,7 +169,8 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
     metrics |= describe("prompt_length", torch.tensor([len(sample.prompt.ids) for sample in samples]))
     metrics |= describe("response_length", torch.tensor([len(sample.completion.ids) for sample in samples]))
     metrics["response_length/clip_ratio"] = sum(sample.is_truncated for sample in samples) / len(samples)
-    metrics["perf/total_num_tokens"] = sum(len(sample.prompt.ids) + len(sample.completion.ids) for sample in samples)
+    if groups := [group for group in grouped(samples) if len(group) > 1]:
+        metrics["reward/alike_groups"] = sum(len({s.score for s in group}) == 1 for group in groups) / len(groups)
     return metrics
 
 

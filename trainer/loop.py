@@ -11,23 +11,32 @@ from typing import Any
 from framework.errors import OutOfTime, RunError, WorkerLost, brief
 from framework.metrics import Metrics, timed
 from framework.settings import Settings
+from trainer.advice import Advice
+from trainer.callbacks import Callback, Event, users_callbacks
 from trainer.checkpoints import State
 from trainer.display import Display
 from trainer.export import export_run
 from trainer.resume import Start, find_start, rewind
+from trainer.rundir import records
 from trainer.saver import Saver
 from trainer.session import Session, prepared_session
 from trainer.stopping import Stop
+from trainer.throughput import Throughput
+from trainer.tracing import Tracing
+from workers.pool import broadcast
 from workers.roles import NeedsLeanerWorkers
+from workers.worker import Worker
 
 log = logging.getLogger("windlass")
 
 
 def run(settings: Settings) -> Path:
     stop = Stop(settings.run.time_limit_s)
+    callbacks = users_callbacks(settings.run.callbacks)
     with Display().open() as display, prepared_session(settings, trains=True) as prepared:
         inputs, directory = prepared.inputs, prepared.directory
         start = find_start(settings, inputs, directory)
+        display.also_write(directory.path / "log.txt")
         last_step = start.order.total_steps(settings.run)
         log.info("%d training and %d validation rows, %d steps.", len(inputs.train), len(inputs.val), last_step)
         if last_step == directory.exported_step() and (directory.path / "model").exists():
@@ -39,7 +48,7 @@ def run(settings: Settings) -> Path:
         while True:
             try:
                 with prepared.with_workers(stop, start.identity, is_restart=is_restart) as session:
-                    _train(session, start, display)
+                    _train(session, start, display, callbacks)
                 return directory.path
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -57,11 +66,23 @@ def run(settings: Settings) -> Path:
                 log.info("Starting new workers, to go on after step %d.", start.step)
 
 
-def _train(session: Session, start: Start, display: Display) -> None:
+def _train(session: Session, start: Start, display: Display, users: list[Callback]) -> None:
     rewind(session.directory, start)
+    settings, roles, hooks = session.settings, session.roles, session.hooks
+    peak_tflops = (
+        settings.cluster.peak_tflops or broadcast(roles.actor.pool, Worker.peak_tflops, settings.model.dtype)[0]
+    )
+    hooks.callbacks += [Tracing(roles.pools), Throughput(roles, peak_tflops), *users, display, Advice()]
+    hooks.event = Event(
+        0, start.order.total_steps(settings.run), session.directory.path, settings.model_dump(mode="json")
+    )
     loop = _Loop(session, start, display)
     with closing(loop.recipe), session.stop.handling_signals():
-        loop.run()
+        hooks.fire("run_start", step=start.step)
+        try:
+            loop.run()
+        finally:
+            hooks.fire("run_end", step=loop.step)
     export_run(session, loop.recipe, start.order.total_steps(session.settings.run))
 
 
@@ -69,6 +90,7 @@ class _Loop:
     def __init__(self, session: Session, start: Start, display: Display) -> None:
         self._session, self._start, self._display = session, start, display
         self._run, self._stop, self._directory = session.settings.run, session.stop, session.directory
+        self._hooks = session.hooks
         self._last_step = start.order.total_steps(self._run)
         self.recipe = session.recipe(self._last_step)
         if start.checkpoint is not None:
@@ -76,14 +98,15 @@ class _Loop:
             if start.continues:
                 self.recipe.restore(start.checkpoint.state.recipe)
         self.recipe.begin()
-        self._saver = Saver(self._directory, session.roles.trained, self._run, start.step if start.is_own else 0)
-        self._step = start.step  # the last that finished
+        self._saver = Saver(
+            self._directory, session.roles.trained, self._run, start.step if start.is_own else 0, self._hooks
+        )
+        self.step = start.step  # the last that finished
         self._merit: float | None = None  # of its validation
         self._before: list[Any] = []
         self._after: list[Any] = []
 
     def run(self) -> None:
-        self._display.begin(self._last_step)
         try:
             self._steps()
         except KeyboardInterrupt:
@@ -106,24 +129,25 @@ class _Loop:
 
     def _steps(self) -> None:
         """The start's step is only validated, if it is due and was not. For a new run, that is step 0."""
-        metrics = self._directory.metrics_of(self._step)
-        if self._validates(self._step) and "timing_s/testing" not in metrics:
-            self._finish_step(metrics, is_recorded=True)
+        metrics = self._directory.metrics_of(self.step)
+        if self._validates(self.step) and "timing_s/testing" not in metrics:
+            self._finish_step(metrics, None)
             if self._start.is_own and self._start.checkpoint is not None:
                 self._saver.set_merit(self._start.checkpoint, self._merit)
-        while self._step < self._last_step and self._stop.signal is None:
+        while self.step < self._last_step and self._stop.signal is None:
             if self._stop.would_overrun(self._saver.longest_s):
                 self._save_now()
-                raise OutOfTime(f"Step {self._step + 1} would overrun run.time_limit_s.")
-            began, step, metrics = time.monotonic(), self._step + 1, {}
+                raise OutOfTime(f"Step {self.step + 1} would overrun run.time_limit_s.")
+            began, step, metrics = time.monotonic(), self.step + 1, Metrics()
             rows_of = self._start.order.rows_of
+            self._hooks.fire("step_start", step=step, metrics=metrics)
             with timed(metrics, "step"):
                 rows, next_rows = rows_of(step), rows_of(step + 1) if step < self._last_step else None
                 samples, step_metrics = self.recipe.step(step, rows, next_rows)
-            self._step, self._merit = step, None
+            self.step, self._merit = step, None
             if self._run.dump_rollouts and samples:
                 self._directory.dump("rollouts", step, samples)
-            self._finish_step(metrics | step_metrics | {"training/epoch": self._start.order.epoch(step)})
+            self._finish_step(metrics | step_metrics | {"training/epoch": self._start.order.epoch(step)}, samples)
             self._stop.longest_step_s = max(self._stop.longest_step_s, time.monotonic() - began)
             self._saver.finish(wait=False)
             if self._saver.is_due(step, self._merit, step == self._last_step):
@@ -133,27 +157,29 @@ class _Loop:
         is_due = step in (0, self._last_step) or (self._run.val_every > 0 and step % self._run.val_every == 0)
         return is_due and (step > 0 or self._run.val_before_train) and bool(self._session.inputs.val)
 
-    def _finish_step(self, metrics: Metrics, *, is_recorded: bool = False) -> None:
-        """The step is recorded even if its validation is cut short."""
+    def _finish_step(self, metrics: Metrics, samples: list[Any] | None) -> None:
+        """Without samples, the step is recorded already. A new one is, even if its validation is cut short."""
         try:
-            if self._validates(self._step) and self._stop.signal is None:
+            if samples is not None:
+                self._hooks.fire("step_end", step=self.step, metrics=metrics, samples=records(samples))
+            if self._validates(self.step) and self._stop.signal is None:
+                self._hooks.fire("validation_start", step=self.step)
                 self._after, found = self.recipe.validate()
+                self._hooks.fire("validation_end", step=self.step, metrics=found, samples=records(self._after))
                 self._before, metrics = self._before or self._after, metrics | found
                 self._merit = -found["val/loss"] if "val/loss" in found else found.get("val/score")
                 if self._run.dump_rollouts:
-                    self._directory.dump("validation", self._step, self._after)
+                    self._directory.dump("validation", self.step, self._after)
         finally:
             if metrics:
-                (self._directory.replace_metrics if is_recorded else self._directory.append_metrics)(
-                    self._step, metrics
-                )
-                self._display.step(self._step, metrics)
+                record = self._directory.replace_metrics if samples is None else self._directory.append_metrics
+                record(self.step, metrics)
 
     def _state(self) -> State:
         session = self._session
         return State(
-            step=self._step,
-            rows_done=self._start.order.rows_done(self._step),
+            step=self.step,
+            rows_done=self._start.order.rows_done(self.step),
             recipe=self.recipe.state(),
             merit=self._merit,
             identity=self._start.identity,
@@ -165,13 +191,13 @@ class _Loop:
 
     def _save_now(self) -> None:
         self._stop.is_abandonable = False
-        if self._step == 0:
+        if self.step == 0:
             return
-        log.info("Saving step %d.", self._step)
+        log.info("Saving step %d.", self.step)
         with suppress(OSError):
             self._directory.stop_file.touch()  # the workers may still be sampling
         self._saver.begin(self._state())
         self._saver.finish()
-        if self._saver.saved_step < self._step:
-            raise RunError(f"The run stopped at step {self._step}, which could not be saved.")
+        if self._saver.saved_step < self.step:
+            raise RunError(f"The run stopped at step {self.step}, which could not be saved.")
         log.info("To resume, run the same command with run.dir=%s", self._directory.path)

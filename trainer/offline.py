@@ -17,6 +17,7 @@ from framework.metrics import Metrics, timed
 from framework.offline_losses import PAIR_LOSSES, cross_entropy_loss, pair_loss
 from framework.rewards.classifier import ScoreScale
 from framework.settings import Settings
+from trainer.callbacks import Hooks
 from trainer.inputs import Inputs
 from trainer.learner import Learner
 from trainer.roles import Roles
@@ -30,7 +31,8 @@ Result = dict[str, Any]  # of one example in validation
 class OfflineRecipe:
     """Pre-training, SFT, the reward model and DPO, which differ only in their examples and their loss."""
 
-    def __init__(self, settings: Settings, inputs: Inputs, roles: Roles, total_steps: int) -> None:
+    def __init__(self, settings: Settings, inputs: Inputs, roles: Roles, total_steps: int, hooks: Hooks) -> None:
+        self._hooks = hooks
         self._algorithm, self._inputs, self._roles = settings.algorithm, inputs, roles
         self._has_pairs = settings.algorithm.loss in PAIR_LOSSES
         self._val_reference: dict[int, Tensor] = {}  # it never changes
@@ -53,13 +55,15 @@ class OfflineRecipe:
         """It leaves nothing running."""
 
     def step(self, step: int, rows: list[int], next_rows: list[int] | None = None) -> tuple[list[Result], Metrics]:
-        batch, self._results = batch_of(_examples(self._inputs.train, rows)), []
-        metrics: Metrics = {"train/tokens": int(batch.trained_T.sum())}
-        metrics["perf/total_num_tokens"] = len(batch.prompt_ids) + len(batch.response_ids_T)
-        if self._roles.reference is not None:
-            with timed(metrics, "ref"):
-                batch = replace(batch, ref_log_probs_T=self._roles.reference.infer(batch))
-        with timed(metrics, "update_actor"):
+        metrics, self._results = Metrics(), []
+        with self._hooks.around("experience", step, metrics):
+            batch = batch_of(_examples(self._inputs.train, rows))
+            metrics |= {"train/tokens": int(batch.trained_T.sum()), "perf/samples": len(batch)}
+            metrics["perf/total_num_tokens"] = len(batch.prompt_ids) + len(batch.response_ids_T)
+            if self._roles.reference is not None:
+                with timed(metrics, "ref"):
+                    batch = replace(batch, ref_log_probs_T=self._roles.reference.infer(batch))
+        with self._hooks.around("learning", step, metrics), timed(metrics, "update_actor"):
             metrics |= self._actor.learn(batch, step)
         return [], metrics
 

@@ -15,6 +15,7 @@ from framework.losses import actor_loss, critic_loss, moves_actor, moves_critic
 from framework.metrics import Metrics, experience_metrics, timed
 from framework.settings import Settings
 from trainer.agreement import PROMPTS, Agreement
+from trainer.callbacks import Hooks
 from trainer.experience import Experience, Sample, to_batch
 from trainer.learner import Learner
 from trainer.supply import Supply
@@ -26,7 +27,8 @@ log = logging.getLogger("windlass")
 class OnlineRecipe:
     """PPO, GRPO and their relatives, which differ only in the advantage and the loss that the settings name."""
 
-    def __init__(self, settings: Settings, experience: Experience, total_steps: int) -> None:
+    def __init__(self, settings: Settings, experience: Experience, total_steps: int, hooks: Hooks) -> None:
+        self._hooks = hooks
         self._settings, self._experience, self._roles = settings, experience, experience.roles
         self._params, algorithm = experience.sampling_params(), settings.algorithm
         self._supply = Supply(experience, self._params)
@@ -57,14 +59,28 @@ class OnlineRecipe:
         self._supply.close()
 
     def step(self, step: int, rows: list[int], next_rows: list[int] | None = None) -> tuple[list[Sample], Metrics]:
-        roles, algorithm = self._roles, self._settings.algorithm
         metrics: Metrics = {}
-        samples, kept = self._supply.take(step, rows, next_rows, metrics)
-        batch, rewards_T = to_batch(kept, algorithm)
-        self._note_if_empty(samples, batch, step)
-        if not len(batch):
-            return samples, metrics
+        with self._hooks.around("experience", step, metrics):
+            samples, kept = self._supply.take(step, rows, next_rows, metrics)
+            batch, rewards_T = to_batch(kept, self._settings.algorithm)
+            self._note_if_empty(samples, batch, step)
+            if not len(batch):
+                return samples, metrics
+            batch = self._with_advantages(batch, rewards_T, metrics)
+        with self._hooks.around("learning", step, metrics):
+            if self._critic is not None:
+                with timed(metrics, "update_critic"):
+                    metrics |= self._critic.learn(batch, step)
+            if step > self._settings.algorithm.critic_only_steps:
+                with timed(metrics, "update_actor"):
+                    metrics |= self._actor.learn(batch, step)
+        if self._agreement.is_doubtful(difference := metrics.get("training/rollout_log_probs_diff_mean", 0)):
+            self._supply.update_sampler({})
+            self._agreement.explain(difference, [sample.prompt for sample in samples if sample.index == 0], step)
+        return samples, metrics
 
+    def _with_advantages(self, batch: Batch, rewards_T: Tensor, metrics: Metrics) -> Batch:
+        roles, algorithm = self._roles, self._settings.algorithm
         if algorithm.kl_reward_coef or not self._actor.updates_once(batch):
             with timed(metrics, "old_log_prob"):
                 batch = replace(batch, old_log_probs_T=roles.actor.infer(batch))
@@ -81,18 +97,7 @@ class OnlineRecipe:
             advantages_T, returns_T = self._advantage(batch, rewards_T, algorithm)
             batch = replace(batch, advantages_T=advantages_T, returns_T=returns_T)
             metrics |= experience_metrics(batch, rewards_T)
-
-        if self._critic is not None:
-            with timed(metrics, "update_critic"):
-                metrics |= self._critic.learn(batch, step)
-        if step <= algorithm.critic_only_steps:
-            return samples, metrics
-        with timed(metrics, "update_actor"):
-            metrics |= self._actor.learn(batch, step)
-        if self._agreement.is_doubtful(difference := metrics.get("training/rollout_log_probs_diff_mean", 0)):
-            self._supply.update_sampler({})
-            self._agreement.explain(difference, [sample.prompt for sample in samples if sample.index == 0], step)
-        return samples, metrics
+        return batch
 
     def validate(self) -> tuple[list[Sample], Metrics]:
         self._supply.update_sampler({})

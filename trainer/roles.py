@@ -15,7 +15,7 @@ from framework.sources import ModelSource
 from trainer.checkpoints import Checkpoint
 from trainer.inputs import Inputs
 from workers.pool import Pool, broadcast
-from workers.roles import ModelRole, StartingAdapter
+from workers.roles import Cost, ModelRole, StartingAdapter
 from workers.rollout import RolloutRole
 from workers.worker import ModelSpec, Worker
 
@@ -38,7 +38,8 @@ class Roles:
         leaner: dict[str, Choice] | None = None,
     ) -> None:
         """`leaner` outlives the workers, with the choices of roles that have run out of memory."""
-        self._samples = "rollout" in pools
+        self.pools, self._samples = pools, "rollout" in pools
+        self.costs: list[Cost] = []  # of the calls since it was last cleared
         backend, why = _backend(pools, settings) if self._samples else (Backend("native"), "")
         for role, pool in pools.items():  # before any model loads, which may take minutes
             broadcast(pool, Worker.require_model, inputs.source_of(role))
@@ -52,7 +53,9 @@ class Roles:
         def build(role: str) -> ModelRole | None:
             if role not in pools:
                 return None
-            return ModelRole(role, pools[role], replace(specs[role], choice=fits[role].choices[role]), leaner)
+            return ModelRole(
+                role, pools[role], replace(specs[role], choice=fits[role].choices[role]), leaner, self.costs
+            )
 
         if actor := build("actor"):
             self.actor = actor

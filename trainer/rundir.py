@@ -145,8 +145,7 @@ class RunDirectory:
         (self.path / folder).mkdir(exist_ok=True)
         path = self.path / folder / f"step_{step}.jsonl"
         with path.open("w", encoding="utf-8") as file:
-            for result in results:
-                file.write(json.dumps(finite(_record(result) if isinstance(result, Sample) else result)) + "\n")
+            file.write(_as_lines(records(results)))
         return path
 
     def exported_step(self) -> int | None:
@@ -166,7 +165,7 @@ class RunDirectory:
 
 
 def _metric_line(step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
-    return {"step": step} | finite(dict(sorted(metrics.items())))
+    return {"step": step} | finite({name: v if isinstance(v, int) else float(v) for name, v in sorted(metrics.items())})
 
 
 def _as_lines(records: Sequence[Mapping[str, Any]]) -> str:
@@ -187,6 +186,10 @@ def finite(record: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()
     }
+
+
+def records(results: Sequence[Sample | Mapping[str, Any]]) -> list[dict[str, Any]]:
+    return [finite(_record(result) if isinstance(result, Sample) else result) for result in results]
 
 
 def _record(sample: Sample) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from framework.errors import InputError, RunError, brief
 from framework.settings import RunSettings
+from trainer.callbacks import Hooks
 from trainer.checkpoints import STATE_FILE, Checkpoint, State, checkpoint_paths
 from trainer.rundir import RunDirectory, write_atomically
 from workers.roles import ModelRole
@@ -23,9 +24,12 @@ _PATIENCE_S = 300.0
 
 
 class Saver:
-    def __init__(self, directory: RunDirectory, roles: Sequence[ModelRole], settings: RunSettings, step: int) -> None:
+    def __init__(
+        self, directory: RunDirectory, roles: Sequence[ModelRole], settings: RunSettings, step: int, hooks: Hooks
+    ) -> None:
         """`step` needs no saving."""
         self._directory, self._roles, self._settings = directory, roles, settings
+        self._hooks = hooks
         self._folder = directory.path / "checkpoints"
         self._pending: tuple[Path, State] | None = None
         self.saved_step, self._begun_at = step, time.monotonic()
@@ -48,6 +52,7 @@ class Saver:
             # A name of its own, since the workers of a driver that died may still be writing.
             partial = self._folder / f"step_{state.step}.{uuid.uuid4().hex[:8]}.partial"
             self._begun_at = time.monotonic()
+            self._hooks.fire("save_start", step=state.step)
             for role in self._roles:
                 role.begin_save(partial / role.name)
             self._pending = partial, state
@@ -87,6 +92,7 @@ class Saver:
             return
         self.saved_step, self.longest_s = state.step, max(self.longest_s, time.monotonic() - self._begun_at)
         self._prune()
+        self._hooks.fire("save_end", step=state.step)
 
     def _merits(self) -> dict[Path, float]:
         merits = {}

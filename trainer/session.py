@@ -11,6 +11,7 @@ from framework.rewards.builtin import function_for
 from framework.rewards.scoring import RewardFunctions
 from framework.settings import Settings
 from framework.sources import quiet_transformers
+from trainer.callbacks import Hooks
 from trainer.experience import Experience
 from trainer.inputs import Inputs, read_inputs
 from trainer.offline import OfflineRecipe
@@ -35,16 +36,17 @@ class Session:
     roles: Roles
     rewards: RewardFunctions
     stop: Stop = field(default_factory=Stop)
+    hooks: Hooks = field(default_factory=Hooks)
 
     def recipe(self, total_steps: int) -> OnlineRecipe | OfflineRecipe:
         if self.settings.algorithm.is_online:
-            return OnlineRecipe(self.settings, self._experience(), total_steps)
-        return OfflineRecipe(self.settings, self.inputs, self.roles, total_steps)
+            return OnlineRecipe(self.settings, self._experience(), total_steps, self.hooks)
+        return OfflineRecipe(self.settings, self.inputs, self.roles, total_steps, self.hooks)
 
     def validation(self) -> OnlineValidation | OfflineRecipe:
         if self.settings.algorithm.is_online:
             return OnlineValidation(self._experience())
-        return OfflineRecipe(self.settings, self.inputs, self.roles, 0)
+        return OfflineRecipe(self.settings, self.inputs, self.roles, 0, self.hooks)
 
     def _experience(self) -> Experience:
         return Experience(self.roles, self.inputs, self.rewards, self.settings, self.stop)

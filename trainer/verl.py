@@ -1,7 +1,7 @@
 """Overrides in verl's words become ours, by the table in verl_keys.yaml. Nothing further in knows verl's names."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
@@ -17,9 +17,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from framework.errors import InputError, suggest
 from framework.settings import LOSSES, is_setting
-from trainer.verl_rules import ONLINE_RULES, SFT_RULES
+from trainer.verl_rules import ONLINE_RULES, SFT_RULES, Get, Ours, implied_by
 
 _GROUPS = {name.upper(): f"actor_rollout_ref.{name}" for name in ("actor", "ref", "rollout", "model")}
+STOCK_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer")
 _ONLINE_ONLY = ("actor_rollout_ref.", "critic.", "algorithm.", "reward")
 
 
@@ -29,6 +30,14 @@ class Translation:
     notes: list[str] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
     only_validates: bool = False
+    directory: str | None = None  # the one that verl would resume from
+
+    def require_no_run_of_verls(self) -> None:
+        if self.directory and Path(self.directory, "latest_checkpointed_iteration.txt").expanduser().exists():
+            raise InputError(
+                f"{self.directory} holds a run of verl's, whose checkpoints Windlass cannot resume. Name another "
+                "trainer.default_local_dir, and to go on from its weights, merge them and give them as the model."
+            )
 
 
 def _spelled(text: str) -> str:
@@ -63,6 +72,8 @@ class _Table:
             for key in _expanded(pattern)
         }
         self.without_effect = [key for pattern in raw["without_effect"] for key in _expanded(pattern)]
+        self.former_keys = [key for pattern in raw["former_sft"]["keys"] for key in _expanded(pattern)]
+        self.former_defaults = raw["former_sft"]["defaults"] if trainer == "sft" else {}
         self.keys = [*self.renamed, *self.combined, *self.refused, *self.without_effect]
 
     def current(self, key: str) -> str:
@@ -87,6 +98,8 @@ class _Table:
             raise InputError(
                 f"{key}={value} would change what is learned, and Windlass lacks {self.refused[pattern][0]}."
             )
+        if isinstance(self.combined.get(key), bool) and not isinstance(value, bool):
+            raise InputError(f"{key}={value}: it takes True or False.")
         return "none" if fate == "refused" else fate
 
 
@@ -120,13 +133,13 @@ def _values(texts: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def _resolved(values: dict[str, Any]) -> dict[str, Any]:
+def _resolved(values: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
     """With ${...} in verl's own names."""
     if "${" not in repr(values):
         return values
     tree = OmegaConf.create()
     try:
-        for key, value in values.items():
+        for key, value in (others | values).items():
             OmegaConf.update(tree, key, value)
         return {key: OmegaConf.select(tree, key) if isinstance(value, str) else value for key, value in values.items()}
     except OmegaConfBaseException as error:
@@ -173,57 +186,79 @@ def translate(overrides: Sequence[str]) -> Translation:
         return Translation(list(overrides))
     ours = [text.lstrip("+") if is_setting(_key(text)) else text for text in overrides if text not in theirs]
     try:
-        return _translated(table, theirs, ours, is_offline, with_defaults=recipe is None or is_offline)
+        return _translated(table, theirs, ours, recipe)
     except InputError as error:
         raise InputError(_spelled(str(error))) from None
 
 
-def _translated(
-    table: _Table, theirs: list[str], ours: list[str], is_offline: bool, with_defaults: bool
-) -> Translation:
+def _translated(table: _Table, theirs: list[str], ours: list[str], recipe: str | None) -> Translation:
+    own = {_key(text): text.partition("=")[2] for text in ours}
     spellings, given, result = {}, {}, Translation([])
-    for key, value in _resolved(_values(theirs)).items():
+    for key, value in _resolved(_values(theirs), table.combined | own).items():
         if not _match(current := table.current(key), table.keys):
             raise InputError(f"{key} is not a setting, ours or verl's.{suggest(current, table.keys)}")
         spellings[current], given[current] = key, value
-    fates = {key: table.fate(key, value) for key, value in given.items()}
-    settings = {entry[0]: entry[1] for entry in table.renamed.values() if with_defaults and len(entry) > 1}
-    used = set()
-    for key, value in given.items():
-        if (pattern := _match(key, table.renamed)) and (fates[key] == "renamed" or pattern == key):
-            used.add(key)
-            if value is not None:
-                settings[table.renamed[pattern][0].replace("*", key[len(pattern) - 1 :])] = value
 
-    own = {_key(text): text.partition("=")[2] for text in ours}
-    known = table.combined | {"data.val_files": own.get("data.val_files", "null") != "null"} | given
-    read: set[str] = set()
-
-    def get(key: str) -> Any:
-        read.add(key := _spelled(key))
-        return known[key]
-
-    for rule in SFT_RULES if is_offline else ONLINE_RULES:
-        read.clear()
-        try:
-            found = rule(get)
-        except TypeError:
-            raise InputError(f"A value has the wrong type in {', '.join(sorted(read & given.keys()))}.") from None
-        if with_defaults or read & given.keys():
-            settings |= found
-            used |= read if found else set()
-    if "critic.model.path" in settings and own.get("recipe") is None and "algorithm.advantage" not in own:
-        ours = [text for text in ours if _key(text) != "critic.model.path"]  # verl lets one stand without a critic
-    settings.pop("critic.model.path", None)
-    if given.get("trainer.val_only"):
-        result.only_validates = True
-        used.add("trainer.val_only")
-        settings = {key: value for key, value in settings.items() if key not in ("run.dir", "run.resume_from")}
-        result.notes.append("trainer.val_only runs `eval`: it validates model.path, and looks for no checkpoint.")
-    result.overrides = [f"{key}={_written(value)}" for key, value in settings.items() if key not in own] + ours
-    result.without_effect = [spellings[key] for key in given if key not in used]
-    if with_defaults:
+    settings, used = {}, {"trainer.val_only"}
+    if with_defaults := recipe is None or recipe in LOSSES:
+        settings = {entry[0]: entry[1] for entry in table.renamed.values() if len(entry) > 1}
+        if table.former_defaults and (former := [key for key in given if _match(spellings[key], table.former_keys)]):
+            settings |= table.former_defaults
+            used.update(former)
         result.notes.append("This command has verl's keys, so what it leaves out has verl's defaults.")
+    for key, value in given.items():
+        fate, pattern = table.fate(key, value), _match(key, table.renamed)
+        if pattern and (fate == "renamed" or pattern == key):
+            used.add(key)
+            settings |= (
+                {} if value is None else {table.renamed[pattern][0].replace("*", key[len(pattern) - 1 :]): value}
+            )
+
+    defaults = table.combined | _seen_of(own) | ({} if with_defaults else implied_by(str(recipe)))
+    for rule in SFT_RULES if recipe in LOSSES else ONLINE_RULES:
+        found, read = _applied(rule, defaults | given)
+        if (
+            with_defaults
+            or (read and read[0] in given)
+            or (given.keys() & read and found != _applied(rule, defaults)[0])
+        ):
+            settings |= found
+            used.update(read if found else ())
+
+    if "critic.model.path" in settings and recipe is None and "algorithm.advantage" not in own:
+        ours = [text for text in ours if _key(text) != "critic.model.path"]  # verl lets one stand without a critic
+    dropped = {"critic.model.path", *own}
+    if given.get("trainer.val_only"):
+        result.only_validates, dropped = True, dropped | {"run.dir", "run.resume_from"}
+        result.notes.append("trainer.val_only runs `eval`: it validates model.path, and looks for no checkpoint.")
+    result.overrides = [f"{key}={_written(value)}" for key, value in settings.items() if key not in dropped] + ours
+    result.directory = None if "run.dir" in dropped else settings.get("run.dir")
+    result.without_effect = [spellings[key] for key in given if key not in used]
     if result.without_effect:
         result.notes.append(f"These have no effect here: {', '.join(result.without_effect)}.")
     return result
+
+
+def _seen_of(own: dict[str, str]) -> dict[str, Any]:
+    """What the rules need to know of our own keys."""
+    rank = own.get("model.lora.rank", "")
+    return {
+        "data.val_files": own.get("data.val_files", "null") != "null",
+        "rollout.backend": own.get("rollout.backend"),
+        "rollout.max_staleness": own.get("rollout.max_staleness", "0") != "0",
+        _spelled("MODEL.lora_rank"): int(rank) if rank.isdecimal() else 0,
+    }
+
+
+def _applied(rule: Callable[[Get], Ours], known: dict[str, Any]) -> tuple[Ours, list[str]]:
+    """Also returns the keys that it read, in order."""
+    read: list[str] = []
+
+    def get(key: str) -> Any:
+        read.append(key := _spelled(key))
+        return known[key]
+
+    try:
+        return rule(get), read
+    except TypeError:
+        raise InputError(f"A value has the wrong type in {', '.join(dict.fromkeys(read))}.") from None

@@ -96,6 +96,14 @@ sft_renamed:
   data.seed: [run.seed, 1]
   trainer.total_epochs: [run.epochs, 4]
 
+# verl's former SFT trainer had defaults of its own. They apply to a command with one of the keys that only it had.
+former_sft:
+  keys:
+    - model.{partial_pretrain,strategy,fsdp_config.*}
+    - data.{prompt_key,response_key,multiturn.*}
+    - optim.{lr_scheduler,warmup_steps_ratio}
+  defaults: {actor.lr: 1.0e-5, actor.lr_schedule: cosine, actor.warmup_share: 0.1, actor.betas: [0.9, 0.95]}
+
 # Translated together with others, by the functions of trainer/verl_rules.py. These are verl's defaults.
 combined:
   MODEL.lora_rank: 0
@@ -118,6 +126,7 @@ online_combined:
   ACTOR.kl_loss_coef: 0.001
   ACTOR.kl_loss_type: low_var_kl
   ROLLOUT.tensor_model_parallel_size: 1
+  ROLLOUT.response_length: null
   ROLLOUT.val_kwargs.do_sample: false
   ROLLOUT.val_kwargs.temperature: 0
   algorithm.adv_estimator: gae
@@ -182,7 +191,7 @@ refused:
   a tokenizer or config apart from the model's folder:
     "{MODEL,critic.model}.{hf_config_path,tokenizer_path}": [null]
     data.tokenizer: [null]
-  changes to the model's config:
+  changes to the model's config (make them in a copy of its folder):
     "{MODEL,critic.model}.override_config.*": [0, null]
   such LoRA settings (see model.lora):
     "{MODEL,critic.model}.exclude_modules": [null]
@@ -192,6 +201,7 @@ refused:
     "{ACTOR,critic}.optim.optimizer": [AdamW]
     "{ACTOR,critic}.optim.override_optimizer_config{,.*}": [null]
     "{ACTOR,critic}.optim.num_cycles": [0.5]
+    "{ACTOR,critic}.optim.min_lr": [0]
     "{ACTOR,critic}.optim.{lr_decay_style,weight_decay_incr_style}": [constant]
   quantised training or sampling:
     "{ACTOR,ROLLOUT,ACTOR.fsdp_config,REF.fsdp_config,critic.fsdp}.qat.enable": [false]
@@ -209,6 +219,7 @@ refused:
     trainer.v1.trainer_mode: [sync]
   such a correction (it has truncated importance weights):
     algorithm.rollout_correction.{bypass_mode,rollout_is_batch_normalize,use_policy_gradient}: [false]
+    algorithm.rollout_correction: [null]
     algorithm.rollout_correction.{rollout_rs,rollout_token_veto_threshold}: [null]
   PF-PPO:
     algorithm.use_pf_ppo: [false]
@@ -224,8 +235,10 @@ without_effect:
   - "{ACTOR,critic}.{ppo_micro_batch_size,ppo_micro_batch_size_per_gpu,ppo_max_token_len_per_gpu,shuffle,data_loader_seed}"
   - "{REF,ROLLOUT}.log_prob_{micro_batch_size,micro_batch_size_per_gpu,use_dynamic_bsz,max_token_len_per_gpu}"
   - "{critic,reward.reward_model}.forward_{micro_batch_size,micro_batch_size_per_gpu,max_token_len_per_gpu}"
-  - "{ACTOR,REF,critic}.{rollout_n,megatron.*,veomni.*,torchtitan.*}"
+  - "{ACTOR,REF,critic}.{rollout_n,model_engine,megatron.*,veomni.*,torchtitan.*}"
   - "{ACTOR,critic}.checkpoint.{save_contents,load_contents,async_save,strict}"
+  - "{ACTOR,critic}.optim.override_optimizer_config.{optimizer_offload_fraction,optimizer_cpu_offload,\
+    overlap_cpu_optimizer_d2h_h2d,use_precision_aware_optimizer}"
   - "{ACTOR,critic}.optim.{optimizer_impl,total_training_steps,zero_indexed_step}"
   - "{ACTOR.fsdp_config,REF.fsdp_config,critic.fsdp,reward.reward_model.model.fsdp_config}.{param_offload,\
     optimizer_offload,grad_offload,offload_policy,reshard_after_forward,fsdp_size,forward_prefetch,forward_only,\
@@ -234,15 +247,14 @@ without_effect:
     entropy_from_logits_chunk_size,pad_to_length,pad_to_length_bucket,wrap_policy.*,turbo_config.*,qat.*}"
   - "{MODEL,critic.model,reward.reward_model.model}.{use_shm,use_remove_padding,use_liger,use_fused_kernels,\
     fused_kernel_options.impl_backend,enable_gradient_checkpointing,enable_activation_offload,\
-    enable_activation_offloading,tiled_mlp.*,mtp.*,lora.*,override_config.attn_implementation,\
-    override_config.max_position_embeddings}"
+    enable_activation_offloading,tiled_mlp.*,mtp.*,lora.*,override_config.attn_implementation}"
   - "{critic.model,reward.reward_model.model,data}.trust_remote_code"
   - critic.model.{lora_alpha,target_modules,custom_chat_template}
   - ACTOR.{calculate_entropy,calculate_sum_pi_squared,use_prefix_grouper,use_fused_kernels,use_remove_padding}
   - ACTOR.{freeze_vision_tower,tau_pos,tau_neg,qat.*}
   - ACTOR.policy_loss.{tau_pos,tau_neg,clip_cov_ratio,clip_cov_lb,clip_cov_ub,kl_cov_ratio,ppo_kl_coef,dro_beta}
   - "{ACTOR,REF}.router_replay.{record_file,replay_file}"
-  - ROLLOUT.{name,mode,nnodes,n_gpus_per_node,dtype,seed,full_determinism,prompt_length,response_length,logprobs_mode}
+  - ROLLOUT.{name,mode,nnodes,n_gpus_per_node,dtype,seed,full_determinism,prompt_length,logprobs_mode}
   - ROLLOUT.{gpu_memory_utilization,enforce_eager,cudagraph_capture_sizes,free_cache_engine,multi_stage_wake_up}
   - ROLLOUT.{data_parallel_size,expert_parallel_size,pipeline_model_parallel_size,scheduling_policy,load_format}
   - ROLLOUT.{max_num_batched_tokens,max_model_len,max_num_seqs,enable_chunked_prefill,enable_prefix_caching}

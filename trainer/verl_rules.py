@@ -1,9 +1,12 @@
-"""The translations that take several of verl's keys, or change a value. Each function gives some of our settings."""
+"""The translations that take several of verl's keys, or change a value. Each function gives some of our settings.
+
+Under a named recipe, a function counts only if the first key that it reads was given, or the others change its result.
+"""
 
 from collections.abc import Callable, Mapping
-from importlib.util import find_spec
 from typing import Any
 
+from engine.sampler.choice import has_vllm
 from framework.errors import InputError
 
 Get = Callable[[str], Any]  # a key's value, or verl's default
@@ -55,8 +58,9 @@ def directory(get: Get) -> Ours:
         get("trainer.default_local_dir")
         or f"checkpoints/{get('trainer.project_name')}/{get('trainer.experiment_name')}"
     )
+    fresh = {"run.dir": f"{named}/${{now:%Y-%m-%d_%H-%M-%S}}"}
     from_path = {"run.dir": named, "run.resume_from": get("trainer.resume_from_path")}
-    return _one_of(get, "trainer.resume_mode", {"auto": {"run.dir": named}, "disable": {}, "resume_path": from_path})
+    return _one_of(get, "trainer.resume_mode", {"auto": {"run.dir": named}, "disable": fresh, "resume_path": from_path})
 
 
 def advantage(get: Get) -> Ours:
@@ -123,7 +127,12 @@ def kl_reward(get: Get) -> Ours:
 
 
 def correction(get: Get) -> Ours:
-    return {"algorithm.correction": get("algorithm.rollout_correction.rollout_is") or "none"}
+    level = get("algorithm.rollout_correction.rollout_is")
+    return {"algorithm.correction": level or ("auto" if get("rollout.max_staleness") else "none")}
+
+
+def response_length(get: Get) -> Ours:
+    return {"rollout.max_new_tokens": tokens} if (tokens := get("ROLLOUT.response_length")) else {}
 
 
 def refilling(get: Get) -> Ours:
@@ -152,7 +161,11 @@ def validation_sampling(get: Get) -> Ours:
 
 def replicas(get: Get) -> Ours:
     """Without vLLM the native sampler takes its place, and has a whole model on each device."""
-    return {"rollout.tensor_parallel_size": get("ROLLOUT.tensor_model_parallel_size")} if find_spec("vllm") else {}
+    return (
+        {"rollout.tensor_parallel_size": get("ROLLOUT.tensor_model_parallel_size")}
+        if has_vllm() and get("rollout.backend") != "native"
+        else {}
+    )
 
 
 def reward(get: Get) -> Ours:
@@ -172,7 +185,7 @@ def overlong(get: Get) -> Ours:
         "reward.reward_kwargs.overlong_buffer_cfg",
         {"naive": False, "batch": False, "prime": False, "dapo": True},
     )
-    if not _one_of(get, "reward.reward_manager.name", managers) & bool(get(f"{group}.enable")):
+    if not get(f"{group}.enable") & _one_of(get, "reward.reward_manager.name", managers):
         return {"reward.overlong_tokens": 0}
     _one_of(get, "reward.reward_kwargs.max_resp_len", dict.fromkeys([None, get("data.max_response_length")]))
     return {"reward.overlong_tokens": get(f"{group}.len"), "reward.overlong_penalty": get(f"{group}.penalty_factor")}
@@ -191,10 +204,18 @@ def sft_columns(get: Get) -> Ours:
     return {f"data.columns.{role}": ".".join(path) for role, path in paths.items() if path[0]}
 
 
+def implied_by(recipe: str) -> dict[str, Any]:
+    """What stands in for verl's defaults under one of our recipes."""
+    estimators = {ours: theirs for theirs, ours in _ADVANTAGES.items()} | dict.fromkeys(
+        ["ppo", "ppo_1b", "sentiment"], "gae"
+    )
+    return {"algorithm.adv_estimator": estimators.get(recipe, "grpo"), "reward.reward_manager.name": "dapo"}
+
+
 _SHARED = (lora, warm_up, saving, validating, directory)
 SFT_RULES = (*_SHARED, long_rows, sft_columns)
 ONLINE_RULES = (
     *_SHARED,
     *(advantage, critic, loss, aggregation, clip_low, clip_high, kl_loss, kl_reward, correction, refilling),
-    *(prompts, prompt_column, validation_sampling, replicas, reward, overlong, dumps),
+    *(prompts, response_length, prompt_column, validation_sampling, replicas, reward, overlong, dumps),
 )

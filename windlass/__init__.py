@@ -9,8 +9,9 @@ from pathlib import Path
 from engine.devices import Device
 from engine.registry import find_device, register_device
 from framework.errors import InputError, RunError
+from trainer.callbacks import Callback
 
-__all__ = ["Device", "InputError", "RunError", "find_device", "register_device", "train"]
+__all__ = ["Callback", "Device", "InputError", "RunError", "find_device", "register_device", "train"]
 
 
 def train(overrides: Sequence[str]) -> Path:

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from engine.export import Destination
 from engine.fsdp import LossFunction
+from engine.meter import Usage
 from engine.registry import find_engine
 from framework.batch import Batch
 from framework.checksums import Checksum
@@ -33,6 +34,14 @@ class Update:
     peak_bytes: int  # on any of the role's devices so far
 
 
+class Cost(NamedTuple):
+    """Of one call."""
+
+    phase: str  # as in timing_s/
+    pool: Pool
+    usages: list[Usage]  # by rank
+
+
 class NeedsLeanerWorkers(WorkerLost):
     """One of several ranks ran out of memory, and the others are left in a collective."""
 
@@ -40,7 +49,15 @@ class NeedsLeanerWorkers(WorkerLost):
 class ModelRole:
     """The actor, the critic, the reference or the reward model."""
 
-    def __init__(self, name: str, pool: Pool, spec: ModelSpec, leaner: dict[str, Choice] | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        pool: Pool,
+        spec: ModelSpec,
+        leaner: dict[str, Choice] | None = None,
+        costs: list[Cost] | None = None,
+    ) -> None:
+        self._costs = [] if costs is None else costs
         self._learned = {} if leaner is None else leaner
         spec = replace(spec, choice=self._learned.get(name, spec.choice))
         self.name, self.spec, self.pool = name, spec, pool
@@ -71,7 +88,10 @@ class ModelRole:
         """Out of memory, the whole call is made again with a leaner choice, which stays."""
         while True:
             try:
-                return self.pool.map(method, [(self.name, share, *arguments) for share in shares])
+                calls = [(method, self.name, share, *arguments) for share in shares]
+                results, usages = zip(*self.pool.map(Worker.measured, calls), strict=True)
+                self._costs.append(Cost(self._phase_of(method), self.pool, list(usages)))
+                return list(results)
             except OutOfMemory as error:
                 cause = str(error)
             choice = self._leaner(shares)
@@ -87,6 +107,12 @@ class ModelRole:
             log.warning("%s", message)
             self.spec = replace(self.spec, choice=choice)
             broadcast(self.pool, Worker.renew_model, self.name, choice)
+
+    def _phase_of(self, method: Callable[..., Any]) -> str:
+        if method is Worker.update:
+            return f"update_{self.name}"
+        role = "reference" if method is Worker.infer_at_start else self.name
+        return {"actor": "old_log_prob", "reference": "ref", "critic": "values"}.get(role, role)
 
     def _leaner(self, shares: list[Batch]) -> Choice | None:
         choice, training = self.spec.choice, self.spec.training

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from engine.meter import Usage
 from framework.buckets import bucketed
 from framework.packing import balance
 from framework.sampling import Backend, CacheSize, Completion, Finished, Request, SamplingParams
@@ -18,8 +19,10 @@ class RolloutRole:
         self._updates = 0  # of the actor whose weights it has
         self.summary = broadcast(pool, Worker.build_sampler, spec, cache, backend)[0]
 
-    def stream(self, requests: Sequence[Request], params: SamplingParams) -> Iterator[Finished]:
-        """Each request's completions as they come, while the others are still being sampled."""
+    def stream(
+        self, requests: Sequence[Request], params: SamplingParams, usages: list[Usage] | None = None
+    ) -> Iterator[Finished]:
+        """Each request's completions as they come, while the others are still being sampled. Fills `usages`."""
         ranks = self.backend.tensor_parallel_size
         replicas = self.pool.size // ranks
         # The native sampler divides a prompt's samples where ranks would otherwise sit idle.
@@ -36,7 +39,12 @@ class RolloutRole:
             for rank in range(self.pool.size)
         ]
         parts: list[dict[int, list[Completion]]] = [{} for _ in requests]
-        for rank, (item, completions) in self.pool.stream(Worker.generate, arguments):
+        for rank, answer in self.pool.stream(Worker.generate, arguments):
+            if isinstance(answer, Usage):
+                if usages is not None:
+                    usages.append(answer)
+                continue
+            item, completions = answer
             index, first = places[shares[rank // ranks][item]]
             parts[index][first] = completions
             if sum(map(len, parts[index].values())) == len(requests[index].seeds):

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from engine.devices import cap_memory, is_out_of_memory
 from engine.export import Destination, write_model
 from engine.footprint import measure
 from engine.fsdp import FsdpEngine, LossFunction, UpdateResult
+from engine.meter import Usage, matmul_tflops, metered
 from engine.networks import Classifier, Network, Policy, Scorer, Value
 from engine.offload import Offload
 from engine.pretrained import Pretrained
@@ -24,16 +25,20 @@ from engine.sampler.choice import vllm_version
 from engine.sampler.interface import Abandoned, Bucket, Sampler
 from engine.sampler.native import NativeSampler
 from engine.sampler.vllm import VllmSampler, close_vllm
+from engine.shape import shape_of
 from engine.world import World, describe_hardware
 from framework.adapters import AdapterSpec
 from framework.batch import Batch
 from framework.checksums import Checksum
 from framework.errors import OUT_OF_MEMORY_ADVICE, OutOfMemory, RunError, brief
+from framework.flops import Flops, sampling_extent
 from framework.memory import Choice, Footprint, Hardware
 from framework.rewards.classifier import ScoreScale
 from framework.sampling import Backend, CacheSize, Finished, Request, SamplingParams
 from framework.settings import Settings, TrainingSettings
 from framework.sources import ModelSource, quiet_transformers
+
+T = TypeVar("T")
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _UNFITTED = Choice(budget_tokens=1)
@@ -131,8 +136,33 @@ class Worker:
                 self._sampler = NativeSampler(
                     self.world, pretrained, tokenizer, dtype, cache.total_bytes, spec.fast_path
                 )
+        self._sampler_shape = shape_of(pretrained.stored)
         self._offload.add("rollout", self.sampler.weight_tensors)
         return _summary(dtype, spec.fast_path, self.sampler.notes)
+
+    def measured(self, method: Callable[..., T], *arguments: Any) -> tuple[T, Usage]:
+        with metered(self.world) as usage:
+            result = method(self, *arguments)
+        return result, usage
+
+    def peak_tflops(self, dtype_setting: str) -> float | None:
+        world = self.world
+        if not world.device.ray_resources:
+            return matmul_tflops(world, dtype_setting)
+        is_bf16, name = (
+            world.compute_dtype(dtype_setting) == torch.bfloat16,
+            world.device.describe(world.torch_device.index or 0),
+        )
+        return next((peak for text, peak in world.device.peak_tflops.items() if is_bf16 and text in name), None)
+
+    def begin_trace(self) -> None:
+        self._profiler = torch.profiler.profile()
+        self._profiler.start()
+
+    def end_trace(self, folder: Path, name: str) -> None:
+        self._profiler.stop()
+        self._profiler.export_chrome_trace(str(folder / f"{name}_rank_{self.world.rank}.json"))
+        del self._profiler
 
     def infer(self, role: str, batch: Batch) -> Tensor:
         with self._phase(role):
@@ -154,8 +184,10 @@ class Worker:
         except OutOfMemory as error:  # smaller micro-batches would not help, and some weights may have changed
             raise RunError(f"The {role}'s optimizer does not fit. {OUT_OF_MEMORY_ADVICE} {error}") from None
 
-    def generate(self, requests: Sequence[Request], params: SamplingParams, answers: bool) -> Iterator[Finished]:
-        """Gives up once the stop file exists: a save may be waiting behind this call."""
+    def generate(
+        self, requests: Sequence[Request], params: SamplingParams, answers: bool
+    ) -> Iterator[Finished | Usage]:
+        """The last item is what it cost. Gives up once the stop file exists: a save may be waiting behind this call."""
         looked_at = time.monotonic()
 
         def is_abandoned() -> bool:
@@ -166,8 +198,14 @@ class Worker:
             return self._stop_file.exists()
 
         try:
-            with suppress(Abandoned), self._phase("rollout"):
-                yield from (group for group in self.sampler.stream(requests, params, is_abandoned) if answers)
+            with suppress(Abandoned):
+                with metered(self.world) as usage, self._phase("rollout"):
+                    for group in self.sampler.stream(requests, params, is_abandoned):
+                        if answers:
+                            extent = sampling_extent(len(requests[group.request].prompt_ids), group.completions)
+                            self.world.flops = self.world.flops.plus(Flops(self._sampler_shape.forward(extent)))
+                            yield group
+                yield usage
         except OutOfMemory as error:  # no rank of the actor waits for this one, so the run can still save
             raise RunError(f"Sampling does not fit. {OUT_OF_MEMORY_ADVICE} {error}") from None
 

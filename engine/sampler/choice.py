@@ -1,12 +1,15 @@
-"""Which back end samples. Nothing here imports vLLM, which takes seconds."""
+"""Which back end samples. Nothing here imports vLLM or torch, which take seconds."""
 
 import re
 from importlib import metadata
+from typing import TYPE_CHECKING
 
-from engine.devices import Device
 from framework.errors import InputError
 from framework.sampling import Backend
 from framework.settings import RolloutSettings
+
+if TYPE_CHECKING:
+    from engine.devices import Device
 
 OLDEST_VLLM, NEWEST_VLLM = (0, 32), (0, 35)
 
@@ -28,8 +31,12 @@ def _objection(version: str | None) -> str | None:
     return None
 
 
+def has_vllm() -> bool:
+    return _objection(vllm_version()) is None
+
+
 def choose_backend(
-    rollout: RolloutSettings, device: Device, versions: list[str | None], devices_per_node: int, *, is_alone: bool
+    rollout: RolloutSettings, device: "Device", versions: list[str | None], devices_per_node: int, *, is_alone: bool
 ) -> tuple[Backend, str]:
     """From each worker's version of vLLM, and whether the pool has no other role. Also returns why."""
     objection = next(filter(None, map(_objection, versions)), None)

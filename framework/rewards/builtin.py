@@ -85,8 +85,8 @@ def gsm8k(data_source: str, solution_str: str, ground_truth: Any, extra_info: di
 
 
 def gsm8k_strict(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> Result:
-    """The same, of the number that directly follows the last `####` that has one."""
-    marked = [tail for tail in solution_str.split("####")[1:] if _NUMBER.match(tail.lstrip(" "))]
+    """The same, of the number that directly follows the last `####` that has one, in the last 300 characters."""
+    marked = [tail for tail in solution_str[-300:].split("####")[1:] if _NUMBER.match(tail.lstrip(" "))]
     return gsm8k(data_source, f"####{marked[-1]}" if marked else "", ground_truth, extra_info)
 
 

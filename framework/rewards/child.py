@@ -55,7 +55,7 @@ class _Function:
 
     def _trl_arguments(self, samples: list[Sample]) -> dict[str, Any]:
         arguments = {name: [s["columns"].get(name) for s in samples] for name in samples[0]["columns"]}
-        prompts, texts = [s["extra_info"]["prompt"] for s in samples], [s["solution_str"] for s in samples]
+        prompts, texts = [s["prompt"] for s in samples], [s["solution_str"] for s in samples]
         turns = [[{"role": "assistant", "content": text}] for text in texts]
         arguments |= {"prompts": prompts, "completions": texts if isinstance(prompts[0], str) else turns}
         arguments["completion_ids"] = [s["response_ids"] for s in samples]

@@ -27,8 +27,9 @@ class RewardCall(NamedTuple):
     solution_str: str
     ground_truth: Any
     extra_info: dict[str, Any]
-    columns: Mapping[str, Any] = {}  # for TRL's form, as is the next
+    columns: Mapping[str, Any] = {}  # for TRL's form, as are the next
     response_ids: Sequence[int] = ()
+    prompt: Any = None
 
 
 class Outcome(NamedTuple):
@@ -125,7 +126,7 @@ class RewardFunction:
         return [self._threads.submit(self._call, part) for part in parts]
 
     def _call(self, calls: Sequence[RewardCall]) -> list[Outcome]:
-        unused = () if self.form == "trl" else ("columns", "response_ids")
+        unused = () if self.form == "trl" else ("columns", "response_ids", "prompt")
         samples = [{name: value for name, value in call._asdict().items() if name not in unused} for call in calls]
         timeout_s = self._settings.timeout_s * len(calls)
         lane, number = self._idle.get()

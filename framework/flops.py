@@ -1,0 +1,56 @@
+"""Counting the floating-point operations of a model's matrix products. docs/watching.md has the rules."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from framework.sampling import Completion
+
+
+class Extent(NamedTuple):
+    """Of one forward pass."""
+
+    tokens: int
+    pairs: int  # of a query and a key, masked or not
+    head_rows: int
+
+
+class Flops(NamedTuple):
+    useful: float = 0.0
+    recomputed: float = 0.0
+
+    def plus(self, other: "Flops") -> "Flops":
+        return Flops(self.useful + other.useful, self.recomputed + other.recomputed)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Multiply-adds of a forward pass."""
+
+    per_token: float
+    per_token_trained: float  # the part whose weights get a gradient
+    per_token_last: float  # the part in each layer's last product, which checkpointing need not repeat
+    per_pair: int
+    per_head_row: int
+    is_head_trained: bool
+
+    def forward(self, extent: Extent) -> float:
+        return self._layers(extent) + 2.0 * extent.head_rows * self.per_head_row
+
+    def training(self, extent: Extent, *, redoes_layers: bool, redoes_head: bool) -> Flops:
+        """Backward makes a product for each input's gradient, and one for each trained weight's."""
+        head = 2.0 * extent.head_rows * self.per_head_row
+        weights = 2.0 * extent.tokens * self.per_token_trained + head * self.is_head_trained
+        useful = 2 * self.forward(extent) + weights + 2.0 * extent.pairs * self.per_pair
+        layers = self._layers(extent) - 2.0 * extent.tokens * self.per_token_last
+        return Flops(useful, layers * redoes_layers + head * redoes_head)
+
+    def _layers(self, extent: Extent) -> float:
+        return 2.0 * (extent.tokens * self.per_token + extent.pairs * self.per_pair)
+
+
+def sampling_extent(prompt_tokens: int, completions: Iterable[Completion]) -> Extent:
+    """The prompt counts once. A response's last token is never an input."""
+    decoded = [len(completion.ids) - 1 for completion in completions]
+    pairs = prompt_tokens**2 + sum(tokens * prompt_tokens + tokens * (tokens + 1) // 2 for tokens in decoded)
+    return Extent(prompt_tokens + sum(decoded), pairs, 1 + sum(decoded))

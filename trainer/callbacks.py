@@ -1,0 +1,93 @@
+"""Hooks into a run. Our own display, warnings and measurements use them too."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from framework.errors import InputError, RunError
+from framework.user_code import UserCode, their_traceback
+
+
+@dataclass(frozen=True)
+class Event:
+    step: int
+    total_steps: int
+    directory: Path
+    settings: Mapping[str, Any]  # as in config.yaml
+    metrics: dict[str, float] = field(default_factory=dict)  # what a hook adds to them is recorded
+    samples: Sequence[Mapping[str, Any]] = ()  # as in a rollout's file
+
+
+class Callback:
+    """Subclass it, and name the class in `run.callbacks`. The hooks run on the driver."""
+
+    def on_run_start(self, event: Event) -> None:
+        """Also after lost workers were replaced. The step is the last one that is done."""
+
+    def on_run_end(self, event: Event) -> None:
+        """However the run, or this set of workers, ends."""
+
+    def on_step_start(self, event: Event) -> None: ...
+
+    def on_step_end(self, event: Event) -> None:
+        """With the step's metrics and samples."""
+
+    def on_experience_start(self, event: Event) -> None: ...
+
+    def on_experience_end(self, event: Event) -> None: ...
+
+    def on_learning_start(self, event: Event) -> None: ...
+
+    def on_learning_end(self, event: Event) -> None: ...
+
+    def on_validation_start(self, event: Event) -> None: ...
+
+    def on_validation_end(self, event: Event) -> None:
+        """With its metrics and samples."""
+
+    def on_save_start(self, event: Event) -> None: ...
+
+    def on_save_end(self, event: Event) -> None:
+        """Once the checkpoint of that step is whole, which may be some steps later."""
+
+
+def users_callbacks(names: Sequence[str]) -> list[Callback]:
+    callbacks = []
+    for name in names:
+        code = UserCode("run.callbacks", name)
+        if not (isinstance(code.value, type) and issubclass(code.value, Callback)):
+            raise InputError(f"{code.key} is not a subclass of windlass.Callback.")
+        if unknown := [hook for hook in dir(code.value) if hook.startswith("on_") and not hasattr(Callback, hook)]:
+            hooks = ", ".join(hook for hook in vars(Callback) if hook.startswith("on_"))
+            raise InputError(f"{code.key}: {unknown[0]} would never be called. The hooks are {hooks}.")
+        try:
+            callbacks.append(code.value())
+        except Exception as error:
+            raise InputError(f"{code.key} cannot be made without arguments.\n{their_traceback(error)}") from None
+    return callbacks
+
+
+class Hooks:
+    """Calls each callback in turn."""
+
+    def __init__(self) -> None:
+        self.callbacks: list[Callback] = []
+        self.event = Event(0, 0, Path(), {})
+
+    def fire(self, hook: str, **changes: Any) -> None:
+        event = replace(replace(self.event, metrics={}), **changes)
+        for callback in self.callbacks:
+            try:
+                getattr(callback, f"on_{hook}")(event)
+            except (RunError, OSError):
+                raise
+            except Exception as error:
+                raise RunError(f"{type(callback).__name__}.on_{hook} failed.\n{their_traceback(error)}") from None
+
+    @contextmanager
+    def around(self, phase: str, step: int, metrics: dict[str, float]) -> Iterator[None]:
+        self.fire(f"{phase}_start", step=step, metrics=metrics)
+        yield
+        self.fire(f"{phase}_end", step=step, metrics=metrics)
