@@ -51,7 +51,7 @@ def blocks(model: Any) -> list[nn.Module]:
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
-            if isinstance(module, nn.ModuleList) and (type(child).__name__ in names or not names):
+            if isinstance(module, nn.ModuleList) and (type(child).__name__.removeprefix("FSDP") in names or not names):
                 yield child
             else:
                 yield from search(child)

@@ -99,7 +99,7 @@ class RewardFunction:
         self._key, self._kwargs, self._settings = f"{key}={term.function}", term.kwargs, settings
         self._target = (*_locate(self._key, term.function), -(-settings.concurrency // settings.processes))
         self._idle: SimpleQueue[tuple[int, int]] = SimpleQueue()  # lanes, each with its process's number
-        self._threads = ThreadPoolExecutor(max(settings.processes, settings.concurrency))
+        self._threads = ThreadPoolExecutor(settings.processes)
         self._lock, self._restarting, self._is_closed = threading.Lock(), threading.Lock(), False
         self._processes: list[_Process] = []
         try:
@@ -109,6 +109,8 @@ class RewardFunction:
         except BaseException:
             self.close()
             raise
+        if self._is_async:
+            self._threads = ThreadPoolExecutor(settings.concurrency)
         for number in range(settings.concurrency if self._is_async else settings.processes):
             self._idle.put(divmod(number, settings.processes))
 
