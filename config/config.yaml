@@ -181,6 +181,9 @@ run:
   dump_rollouts: false
   plugins: []                   # modules to import first, such as one that registers a device
   callbacks: []                 # file.py:Name, each a subclass of windlass.Callback
+  trackers: []                  # tensorboard, wandb, mlflow
+  project: windlass             # for wandb and mlflow, as is the name
+  name: null                    # null: that of the run directory
   profile_steps: []             # for which to write a trace of torch's profiler
   max_skipped_updates: 3        # this many gradients that are not finite, or steps without a score, in a row end the run
 
@@ -208,6 +211,8 @@ hydra:
         doctor [--json]   check the nodes, devices and collectives that the run would use
 
       export CHECKPOINT FOLDER  write a checkpoint's model to FOLDER/model, in one process
+      report RUN...             write one page with the runs' curves, times, settings and samples
+      compare RUN BASELINE...   say whether the reward and KL curves agree; exits with 1 if not
 
       $APP_CONFIG_GROUPS
       Settings:

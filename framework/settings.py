@@ -293,6 +293,9 @@ class RunSettings(_Group):
     dump_rollouts: bool
     plugins: Texts
     callbacks: Texts
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], BeforeValidator(_as_list)]
+    project: Text
+    name: Text | None
     profile_steps: Annotated[tuple[Count, ...], BeforeValidator(_as_list)]
     max_skipped_updates: Count
 

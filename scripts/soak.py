@@ -40,9 +40,11 @@ def drive(job: Path) -> None:
     """Be the driver, and carry out the job's kills that its log does not have yet."""
     import windlass
     from workers.ray_pool import RayPool
+    from workers.worker import Worker
 
     overrides, kills = json.loads(job.read_text())
-    log, call, calls, armed, under_way = job.with_suffix(".log"), RayPool.map, 0, False, None
+    log, calls, armed, under_way = job.with_suffix(".log"), 0, False, None
+    call, stream = RayPool.map, RayPool.stream
 
     def strike(kill: dict[str, Any], pid: int) -> None:
         nonlocal calls, armed
@@ -54,7 +56,7 @@ def drive(job: Path) -> None:
         os.kill(pid, signal.SIGKILL)
         calls, armed = 0, False
 
-    def watched(pool: RayPool, method: Callable[..., Any], *arguments: Any) -> Any:
+    def aim(pool: RayPool, method: Callable[..., Any]) -> None:
         nonlocal calls, armed, under_way
         kill = next(iter(kills[len(log.read_text().splitlines()) :]), None)
         if kill and not armed and method.__name__ == PHASES[kill["phase"]] and (calls := calls + 1) == kill["call"]:
@@ -62,12 +64,22 @@ def drive(job: Path) -> None:
             armed, pid = True, os.getpid() if kill["victim"] == "driver" else pids[int(kill["victim"].split()[1])]
             threading.Timer(kill["delay_s"], strike, (kill, pid)).start()
         under_way = method.__name__
+
+    def watched(pool: RayPool, method: Callable[..., Any], arguments: Any, *rest: Any) -> Any:
+        nonlocal under_way
+        aim(pool, arguments[0][0] if method is Worker.measured else method)
         try:
-            return call(pool, method, *arguments)
+            return call(pool, method, arguments, *rest)
         finally:
             under_way = "the driver"
 
-    RayPool.map = watched  # type: ignore[assignment,method-assign]
+    def watched_stream(pool: RayPool, method: Callable[..., Any], arguments: Any) -> Any:
+        nonlocal under_way
+        aim(pool, method)
+        yield from stream(pool, method, arguments)
+        under_way = "the driver"
+
+    RayPool.map, RayPool.stream = watched, watched_stream  # type: ignore[assignment,method-assign]
     windlass.train(overrides)
 
 

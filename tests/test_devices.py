@@ -132,9 +132,10 @@ def test_the_cache_is_freed_after_each_phase(model, tmp_path, monkeypatch, capsy
         f"cluster.device={device}",
         f"run.dir={tmp_path}/run",
         "algorithm.kl_loss_coef=0.1",
+        "run.steps=2",
     ]
     windlass.train(tiny_run(model(), rows, *overrides, *([f"cluster.{key}=true"] if key else [])))
-    assert len(freed) == (4 if key else 0)  # sampling, reference, update, weights
+    assert len(freed) == (7 if key else 0)  # sampling, reference and update twice, with the weights between
     assert (f"Warning: cluster.{key} is deprecated" in capsys.readouterr().out) == (
         key not in (None, "optimize_device_cache")
     )

@@ -16,7 +16,7 @@ from trainer.display import printable
 from trainer.plugins import load_plugins
 from trainer.verl import STOCK_CONFIGS
 
-_COMMANDS = ("plan", "inspect", "eval", "prepare", "doctor", "export")
+_COMMANDS = ("plan", "inspect", "eval", "prepare", "doctor", "export", "report", "compare")
 _WITH_JSON = ("plan", "inspect", "eval", "doctor")
 
 
@@ -112,6 +112,14 @@ def main() -> None:
             from trainer.export import export_checkpoint
 
             return export_checkpoint(sys.argv[1:])
+        if command == "report":
+            from trainer.report import report
+
+            return report(sys.argv[1:])
+        if command == "compare":
+            from trainer.compare import compare
+
+            sys.exit(0 if compare(sys.argv[1:]) else 1)
         _drop_verls_config()
         parsed = get_args_parser().parse_intermixed_args()
         checked, only_validates = in_our_words(parsed.overrides, shows_them=bool(parsed.cfg))

@@ -16,6 +16,7 @@ from trainer.callbacks import Callback, Event, users_callbacks
 from trainer.checkpoints import State
 from trainer.display import Display
 from trainer.export import export_run
+from trainer.report import Reporter
 from trainer.resume import Start, find_start, rewind
 from trainer.rundir import records
 from trainer.saver import Saver
@@ -23,6 +24,7 @@ from trainer.session import Session, prepared_session
 from trainer.stopping import Stop
 from trainer.throughput import Throughput
 from trainer.tracing import Tracing
+from trainer.trackers import Tracker
 from workers.pool import broadcast
 from workers.roles import NeedsLeanerWorkers
 from workers.worker import Worker
@@ -32,7 +34,7 @@ log = logging.getLogger("windlass")
 
 def run(settings: Settings) -> Path:
     stop = Stop(settings.run.time_limit_s)
-    callbacks = users_callbacks(settings.run.callbacks)
+    callbacks = [*users_callbacks(settings.run.callbacks), *map(Tracker, settings.run.trackers)]
     with Display().open() as display, prepared_session(settings, trains=True) as prepared:
         inputs, directory = prepared.inputs, prepared.directory
         start = find_start(settings, inputs, directory)
@@ -66,13 +68,13 @@ def run(settings: Settings) -> Path:
                 log.info("Starting new workers, to go on after step %d.", start.step)
 
 
-def _train(session: Session, start: Start, display: Display, users: list[Callback]) -> None:
+def _train(session: Session, start: Start, display: Display, added: list[Callback]) -> None:
     rewind(session.directory, start)
     settings, roles, hooks = session.settings, session.roles, session.hooks
     peak_tflops = (
         settings.cluster.peak_tflops or broadcast(roles.actor.pool, Worker.peak_tflops, settings.model.dtype)[0]
     )
-    hooks.callbacks += [Tracing(roles.pools), Throughput(roles, peak_tflops), *users, display, Advice()]
+    hooks.callbacks += [Tracing(roles.pools), Throughput(roles, peak_tflops), *added, display, Advice(), Reporter()]
     hooks.event = Event(
         0, start.order.total_steps(settings.run), session.directory.path, settings.model_dump(mode="json")
     )

@@ -12,7 +12,6 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from framework.errors import InputError, brief
 from framework.settings import Settings
 from framework.versions import versions
 from trainer.experience import Sample
+from trainer.history import json_lines
 from workers.placement import Plan
 
 log = logging.getLogger("windlass")
@@ -137,9 +137,7 @@ class RunDirectory:
                     file.unlink()
 
     def _metric_lines(self) -> Iterator[dict[str, Any]]:
-        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
-            with suppress(ValueError):  # a kill or a full disk may have cut the last one short
-                yield json.loads(line)
+        return json_lines(self._metrics) if self._metrics.exists() else iter(())
 
     def dump(self, folder: str, step: int, results: Sequence[Sample | Mapping[str, Any]]) -> Path:
         (self.path / folder).mkdir(exist_ok=True)

@@ -118,6 +118,7 @@ combined:
   trainer.experiment_name: gsm8k
   trainer.{default_local_dir,resume_from_path}: null
   trainer.resume_mode: auto
+  trainer.logger: null          # verl's includes wandb, but nothing is sent out unasked
 online_combined:
   ACTOR.clip_ratio{,_low,_high}: 0.2
   ACTOR.policy_loss.loss_mode: vanilla
@@ -276,6 +277,6 @@ without_effect:
   - reward.reward_model.{enable_resource_pool,n_gpus_per_node,nnodes,rollout.*,max_length,launch_reward_fn_async}
   - reward.reward_model.{micro_batch_size,micro_batch_size_per_gpu,model.input_tokenizer}
   - reward.reward_model.reward_loop_{source,class_name}
-  - trainer.{balance_batch,log_val_generations,logger,max_critic_ckpt_to_keep,del_local_ckpt_after_load,use_v1}
+  - trainer.{balance_batch,log_val_generations,max_critic_ckpt_to_keep,del_local_ckpt_after_load,use_v1}
   - trainer.{esi_redundant_time,ray_wait_register_center_timeout,use_legacy_worker_impl,profile_steps,profile_interval}
   - "{engine,model_engine,optim,ulysses_sequence_parallel_size,use_remove_padding}"

@@ -4,6 +4,7 @@ Under a named recipe, a function counts only if the first key that it reads was 
 """
 
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from engine.sampler.choice import has_vllm
@@ -61,6 +62,18 @@ def directory(get: Get) -> Ours:
     fresh = {"run.dir": f"{named}/${{now:%Y-%m-%d_%H-%M-%S}}"}
     from_path = {"run.dir": named, "run.resume_from": get("trainer.resume_from_path")}
     return _one_of(get, "trainer.resume_mode", {"auto": {"run.dir": named}, "disable": fresh, "resume_path": from_path})
+
+
+def trackers(get: Get) -> Ours:
+    """Those that Windlass has, and that are installed."""
+    given = [logger] if isinstance(logger := get("trainer.logger") or [], str) else logger
+    if not (names := [name for name in ("tensorboard", "wandb", "mlflow") if name in given and find_spec(name)]):
+        return {}
+    return {
+        "run.trackers": names,
+        "run.project": str(get("trainer.project_name")),
+        "run.name": str(get("trainer.experiment_name")),
+    }
 
 
 def advantage(get: Get) -> Ours:
@@ -212,7 +225,7 @@ def implied_by(recipe: str) -> dict[str, Any]:
     return {"algorithm.adv_estimator": estimators.get(recipe, "grpo"), "reward.reward_manager.name": "dapo"}
 
 
-_SHARED = (lora, warm_up, saving, validating, directory)
+_SHARED = (lora, warm_up, saving, validating, directory, trackers)
 SFT_RULES = (*_SHARED, long_rows, sft_columns)
 ONLINE_RULES = (
     *_SHARED,
