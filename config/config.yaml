@@ -14,6 +14,7 @@ model:
   chat_template_kwargs: {}      # passed to the template, such as enable_thinking
   trust_remote_code: false      # run code that comes with a model; applies to every model of the run
   fast_path: true               # false: always use the model's own padded forward pass and `generate`
+  compile: auto                 # torch.compile for the blocks; auto: on CUDA and XPU, from 100M parameters
   lora:                         # for the actor and the critic
     rank: 0                     # 0: train all weights
     alpha: null                 # null: 32

@@ -31,6 +31,9 @@ class LayerAttention:
     softcap: float | None
     sinks: Tensor | None
 
+    def is_plain_within(self, tokens: int) -> bool:
+        return self.softcap is None and self.sinks is None and tokens <= (self.window or tokens)
+
 
 class Attender(Protocol):
     """Knows which tokens may see which. Given (batch, heads, tokens, size), returns (batch, tokens, heads, size)."""
@@ -72,6 +75,7 @@ class _CausalMask:
         self.window = local_size
 
 
+@torch.compiler.disable  # what it does depends on each micro-batch's lengths
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -110,7 +114,7 @@ AttentionMaskInterface.register(IMPLEMENTATION, _CausalMask)
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
     """Attention in one sequence, whose last tokens are the queries."""
     queries, keys = query.shape[2], key.shape[2]
-    if layer.softcap is None and layer.sinks is None and keys <= (layer.window or keys):
+    if layer.is_plain_within(keys):
         # No mask tensor, so that flash kernels apply.
         bias = causal_lower_right(queries, keys) if queries < keys else None
         return scaled_dot_product_attention(
@@ -141,12 +145,17 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask_B1QK: Tenso
     if layer.softcap is None and layer.sinks is None:
         output = scaled_dot_product_attention(folded, key, value, mask_B1QK, scale=layer.scale)
     else:
-        scores = (folded @ key.mT).float() * layer.scale
-        if layer.softcap is not None:
-            scores = (scores / layer.softcap).tanh() * layer.softcap
-        scores = scores.masked_fill(~mask_B1QK, -torch.inf)
-        if layer.sinks is not None:  # one more score per head, which takes a share of the weight and adds no value
-            sinks = layer.sinks.float().repeat_interleave(queries).view(1, key.shape[1], -1, 1)
-            scores = torch.cat([scores, sinks.expand(batch, -1, -1, -1)], dim=-1)
-        output = scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
+        output = attention_weights((folded @ key.mT).float() * layer.scale, mask_B1QK, layer).to(value.dtype) @ value
     return output.reshape(batch, heads, queries, -1)
+
+
+def attention_weights(scores_BHQK: Tensor, mask: Tensor, layer: LayerAttention) -> Tensor:
+    """From scaled scores in fp32, whose query heads are folded."""
+    batch, heads, rows, keys = scores_BHQK.shape
+    if layer.softcap is not None:
+        scores_BHQK = (scores_BHQK / layer.softcap).tanh() * layer.softcap
+    scores_BHQK = scores_BHQK + mask if mask.is_floating_point() else scores_BHQK.masked_fill(~mask, -torch.inf)
+    if layer.sinks is not None:  # one more score per head, which takes a share of the weight and adds no value
+        sinks = layer.sinks.float().repeat_interleave(heads * rows // len(layer.sinks)).view(1, heads, rows, 1)
+        scores_BHQK = torch.cat([scores_BHQK, sinks.expand(batch, -1, -1, -1)], dim=-1)
+    return scores_BHQK.softmax(-1)[..., :keys]

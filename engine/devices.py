@@ -9,12 +9,13 @@ import resource
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
 
 from engine.ipex import load_ipex
 
@@ -106,6 +107,11 @@ class Device:
     tokens_between_syncs: int = 16  # how many the sampler decodes before the host looks at them
     head_chunk_logits: int = 2**27  # how many logits exist at a time
     fused_optimizer: bool = True
+    attention: str = "segments"  # which of engine/kernels computes it for packed tokens
+    compiles: bool = False  # whether torch.compile makes a model's blocks faster
+    decodes_by_prompt: bool = False  # from one fp32 copy of a prompt's keys and values, instead of one per sample
+    pack_linear: Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]] | None = None  # for few rows at a time
+    capture: Callable[[Callable[[], Tensor]], Callable[[], Tensor]] | None = None  # records a call as a graph
     compiles_on_several: bool = True  # whether torch.compile is reliable in a pool of more than one
     micro_batch_tokens: int = 16384  # beyond which a larger micro-batch is no faster
     vllm_sleeps: bool = False  # whether vLLM can hand this device's memory back
@@ -149,6 +155,35 @@ def _describe_cpu(index: int) -> str:
 def _cpu_has_bf16() -> bool:
     """Without these instructions bf16 is emulated, and many times slower than fp32."""
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def _pack_cpu_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Given a plain weight, oneDNN rearranges it in each product, which at few rows takes as long as the product."""
+    packed, multiply = torch.ops.mkldnn._reorder_linear_weight(weight, 32), torch.ops.mkldnn._linear_pointwise.default
+    return lambda rows: multiply(rows, packed, bias, "none", [], "")
+
+
+def _capture_cuda(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """The call runs once before it is recorded, since libraries can't set themselves up during a capture."""
+    graph, stream = torch.cuda.CUDAGraph(), _capturing_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # a save may be using the device
+        output = call()
+    torch.cuda.current_stream().wait_stream(stream)
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay
+
+
+@cache
+def _capturing_stream() -> Any:
+    """cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream()
 
 
 def _namespace(name: str) -> Any:
@@ -207,8 +242,13 @@ CPU = Device(
     free_bytes=lambda workers_on_node: psutil.virtual_memory().available // workers_on_node,
     empty_cache=_empty_cpu_cache,
     describe=_describe_cpu,
+    # glibc's per-thread cache keeps the scraps that aligning a tensor leaves, which cuts the heap into unusable gaps.
+    environment={"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"},
     tokens_between_syncs=1,
-    head_chunk_logits=2**24,
+    head_chunk_logits=2**21,
+    attention="tiles",
+    decodes_by_prompt=True,
+    pack_linear=_pack_cpu_linear,
     micro_batch_tokens=2048,
 )
 
@@ -220,6 +260,9 @@ CUDA = _accelerator(
     has_bf16=lambda: _namespace("cuda").is_bf16_supported(including_emulation=False),
     environment={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"},
     visibility_variable="CUDA_VISIBLE_DEVICES",
+    attention="varlen",
+    compiles=True,
+    capture=_capture_cuda,
     vllm_sleeps=True,
     vllm_compiles=True,
     peak_tflops={"H100 PCIe": 756, "H100 80GB HBM3": 989, "H200": 989, "A100": 312},
@@ -230,6 +273,8 @@ XPU = _accelerator(
     ray_resources=("xpu", "GPU"),  # Ray finds Intel GPUs itself, as GPU, only where dpctl is installed
     free_bytes=_xpu_free_bytes,
     load_extensions=load_ipex,
+    attention="padded",
+    compiles=True,
     compiles_on_several=False,
     has_bf16=lambda: _namespace("xpu").is_bf16_supported(including_emulation=False),
     environment={"RAY_EXPERIMENTAL_NOSET_ZE_AFFINITY_MASK": "1", "CCL_ATL_TRANSPORT": "ofi"},

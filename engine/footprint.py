@@ -14,9 +14,8 @@ from torch._subclasses import FakeTensorMode
 
 from engine.attention import LayerAttention, fast_inputs, use_fast_attention
 from engine.lora import Adapter, is_adapter_weight
-from engine.networks import backbone
+from engine.networks import backbone, blocks
 from engine.pretrained import classifier_class, plain_attention
-from engine.sharding import blocks
 from framework.adapters import AdapterSpec
 from framework.memory import Footprint
 from framework.sources import ModelSource

@@ -59,6 +59,7 @@ class FsdpEngine:
         training: TrainingSettings | None,
         fast_path: bool,
         adapter: AdapterSpec | None = None,
+        compiles: bool = False,
     ) -> None:
         self._world, self._choice, self.dtype = world, choice, dtype
         self._make_network, self._adapter, self.trains = make_network, adapter, training is not None
@@ -71,7 +72,9 @@ class FsdpEngine:
             fill(network, network.initial_weights(pretrained.stored), world)
             return network
 
-        self.network, self.notes = probed_network(build, self._infer, pretrained.source, world, dtype, fast_path)
+        self.network, self.notes = probed_network(
+            build, self._infer, pretrained.source, world, dtype, fast_path, compiles
+        )
         # In the midst of a pass the network's own names lead to gathered copies.
         self._tensors: dict[str, Tensor] = dict(self.network.named_parameters(remove_duplicate=False))
         self._starting_adapter = [shard.clone() for shard in self._adapter_shards()]

@@ -5,13 +5,15 @@ prompt's last position scores the first token of all its responses.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from engine.attention import LayerAttention, causal_attention, fast_inputs
+from engine.attention import fast_inputs
+from engine.kernels import KERNELS
+from engine.kernels.segments import Segment
 from framework.batch import Batch, ranges
 
 
@@ -28,57 +30,28 @@ class Layout:
         return per_position.flatten(0, 1).index_select(0, self.positions_N)
 
 
-class Segment(NamedTuple):
-    """A run of the packed input. One that starts with a prompt says so; any other continues the latest prompt."""
-
-    tokens: int
-    prompt_tokens: int = 0
-
-
-class PackedAttention:
-    def __init__(self, segments: list[Segment]) -> None:
-        self._segments = segments
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
-        # `split` costs one concatenation in backward, where each slice would cost a tensor of zeros.
-        sizes = [segment.tokens for segment in self._segments]
-        parts = zip(self._segments, query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
-        outputs = []
-        for segment, queries, keys, values in parts:
-            if segment.prompt_tokens:
-                prompt_keys, prompt_values = keys[:, :, : segment.prompt_tokens], values[:, :, : segment.prompt_tokens]
-            else:
-                keys, values = torch.cat([prompt_keys, keys], 2), torch.cat([prompt_values, values], 2)
-            outputs.append(causal_attention(queries, keys, values, layer).transpose(1, 2))
-        return torch.cat(outputs, 1)
-
-
-def packed_layout(batch: Batch, device: torch.device) -> Layout:
+def packed_layout(batch: Batch, device: torch.device, kernel: str = "segments") -> Layout:
     """One row: each prompt once, followed by all its responses."""
     responses = batch.responses()
     ids, positions, segments = [], [], []
     scoring = [torch.empty(0)] * len(batch)
-    used = pairs = 0
+    used = 0
     for prompt, group in zip(batch.prompts(), batch.groups(), strict=True):
         ids.append(prompt)
         positions.append(torch.arange(len(prompt)))
-        used += len(prompt)
-        prompt_end = torch.tensor([used - 1])
+        shared = range(used, used := used + len(prompt))
         for sequence in group:
-            tokens = len(responses[sequence]) - 1
+            own = range(used, used := used + len(responses[sequence]) - 1)
             ids.append(responses[sequence][:-1])
-            positions.append(torch.arange(tokens) + len(prompt))
-            scoring[sequence] = torch.cat([prompt_end, torch.arange(tokens) + used])
-            used += tokens
-            pairs += (tokens + len(prompt) * (sequence == group[0])) * (len(prompt) + tokens)
+            positions.append(torch.arange(len(own)) + len(prompt))
+            scoring[sequence] = torch.cat([torch.tensor([shared[-1]]), torch.arange(own.start, own.stop)])
             if sequence == group[0]:
-                segments.append(Segment(len(prompt) + tokens, len(prompt)))
-            elif tokens:
-                segments.append(Segment(tokens))
-    inputs = fast_inputs(
-        torch.cat(ids)[None].to(device), torch.cat(positions)[None].to(device), PackedAttention(segments)
-    )
-    return _layout(batch, inputs, torch.cat(scoring), pairs, device)
+                segments.append(Segment(range(shared.start, own.stop)))
+            elif own:
+                segments.append(Segment(own, shared))
+    attention = KERNELS[kernel](segments)
+    inputs = fast_inputs(torch.cat(ids)[None].to(device), torch.cat(positions)[None].to(device), attention)
+    return _layout(batch, inputs, torch.cat(scoring), attention.pairs, device)
 
 
 def padded_layout(batch: Batch, device: torch.device, pad_id: int = 0) -> Layout:

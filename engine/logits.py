@@ -1,4 +1,4 @@
-"""Log-probs and entropy from hidden states, a chunk of tokens at a time, so that the logits never exist whole."""
+"""Log-probs and entropy from hidden states, a slice of the vocabulary at a time: the logits never exist whole."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
+
+_ALIGNMENT = 256  # of a chunk's width
 
 
 @dataclass(frozen=True)
@@ -51,41 +53,57 @@ class ChunkedHead(torch.autograd.Function):
         transform: LogitTransform,
         chunk_logits: int,
     ) -> tuple[Tensor, Tensor]:
-        rows = max(chunk_logits // len(weight_VH), 1)
-        ctx.chunks = [slice(first, first + rows) for first in range(0, len(hidden_NH), rows)]
-        log_probs_N, entropy_N = (hidden_NH.new_empty(len(hidden_NH), dtype=torch.float32) for _ in range(2))
+        columns = max(chunk_logits // max(len(hidden_NH), 1), 1)
+        columns -= columns % _ALIGNMENT if columns > _ALIGNMENT else 0
+        ctx.chunks = [slice(first, first + columns) for first in range(0, len(weight_VH), columns)]
+        target_logits_N, parts = hidden_NH.new_zeros(len(hidden_NH), dtype=torch.float32), []
         for chunk in ctx.chunks:
-            log_probs = transform.apply(linear(hidden_NH[chunk], weight_VH, bias_V))[0].log_softmax(-1)
-            log_probs_N[chunk] = log_probs.gather(1, targets_N[chunk, None])[:, 0]
-            entropy_N[chunk] = -log_probs.exp().mul_(log_probs).sum(-1)
-        ctx.save_for_backward(hidden_NH, weight_VH, bias_V, targets_N, entropy_N)
+            logits, _ = transform.apply(linear(hidden_NH, weight_VH[chunk], None if bias_V is None else bias_V[chunk]))
+            places, is_here = _places(targets_N, chunk.start, logits.shape[1])
+            target_logits_N += (logits.gather(1, places) * is_here)[:, 0]
+            top = logits.amax(-1)
+            weights = logits.sub_(top[:, None]).exp()
+            parts.append(torch.stack([top, weights.sum(-1), weights.mul_(logits).sum(-1)]))
+        tops, totals, moments = torch.stack(parts, 1)  # each by chunk and token
+        top_N = tops.amax(0)
+        factors = (tops := tops - top_N).exp()
+        total_N = (factors * totals).sum(0)
+        entropy_N = total_N.log() - (factors * (moments + tops * totals)).sum(0) / total_N
+        ctx.save_for_backward(hidden_NH, weight_VH, bias_V, targets_N, top_N, total_N, entropy_N)
         ctx.transform = transform
         ctx.set_materialize_grads(False)
-        return log_probs_N, entropy_N
+        return target_logits_N - top_N - total_N.log(), entropy_N
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden_NH, weight_VH, bias_V, targets_N, entropy_N = ctx.saved_tensors
-        d_log_probs_N, d_entropy_N = torch.zeros_like(entropy_N) if grads[0] is None else grads[0], grads[1]
-        d_hidden = torch.empty_like(hidden_NH)
-        d_weight = torch.zeros_like(weight_VH, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        d_bias = torch.zeros_like(bias_V, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        hidden_NH, weight_VH, bias_V, targets_N, top_N, total_N, entropy_N = ctx.saved_tensors
+        d_log_probs = (torch.zeros_like(entropy_N) if grads[0] is None else grads[0])[:, None]
+        d_hidden = torch.zeros_like(hidden_NH, dtype=torch.float32)
+        d_weight = torch.empty_like(weight_VH) if ctx.needs_input_grad[1] else None
+        d_bias = torch.empty_like(bias_V) if ctx.needs_input_grad[2] else None
         for chunk in ctx.chunks:
-            hidden, d_log_probs = hidden_NH[chunk], d_log_probs_N[chunk, None]
-            logits, slope = ctx.transform.apply(linear(hidden, weight_VH, bias_V))
+            bias = None if bias_V is None else bias_V[chunk]
+            logits, slope = ctx.transform.apply(linear(hidden_NH, weight_VH[chunk], bias))
+            logits -= top_N[:, None]
             # By logit i, the target's log-prob changes by [i is the target] - p_i, the entropy by -p_i (log p_i + H).
             factor = d_log_probs
-            if d_entropy_N is not None:
-                factor = factor + d_entropy_N[chunk, None] * (logits.log_softmax(-1) + entropy_N[chunk, None])
-            d_logits = logits.softmax(-1).mul_(-factor).scatter_add_(1, targets_N[chunk, None], d_log_probs)
+            if (d_entropy_N := grads[1]) is not None:
+                factor = factor + d_entropy_N[:, None] * (logits + (entropy_N - total_N.log())[:, None])
+            places, is_here = _places(targets_N, chunk.start, logits.shape[1])
+            d_logits = logits.exp_().mul_(factor / -total_N[:, None]).scatter_add_(1, places, d_log_probs * is_here)
             if isinstance(slope, Tensor) or slope != 1:
                 d_logits.mul_(slope)
             if d_bias is not None:
-                d_bias += d_logits.sum(0)
-            d_logits = d_logits.to(hidden.dtype)
-            d_hidden[chunk] = d_logits @ weight_VH
-            if d_weight is not None and d_weight.dtype == hidden.dtype:
-                d_weight.addmm_(d_logits.T, hidden)
-            elif d_weight is not None:
-                d_weight += d_logits.T @ hidden
+                d_bias[chunk] = d_logits.sum(0)
+            d_logits = d_logits.to(hidden_NH.dtype)
+            d_hidden += d_logits @ weight_VH[chunk]
+            if d_weight is not None:
+                torch.mm(d_logits.T, hidden_NH, out=d_weight[chunk])
         return d_hidden, d_weight, d_bias, None, None, None
+
+
+def _places(targets_N: Tensor, first: int, columns: int) -> tuple[Tensor, Tensor]:
+    """A column of the chunk for each token, and whether that is its target's."""
+    wanted = targets_N[:, None] - first
+    places = wanted.clamp(0, columns - 1)
+    return places, places == wanted

@@ -1,5 +1,6 @@
 """A transformers model with a policy, value or reward head: the module that an engine shards and runs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -25,12 +26,14 @@ class Path:
     packed: bool = False  # our attention over unpadded tokens and shared prompts; else the model's own, padded
     chunked_head: bool = False  # our head on the trained positions; else the model's own logits
     eager: bool = False  # the model's own attention in its simplest form, for the probe to compare with
+    kernel: str = "segments"  # of packed attention
+    compiled: bool = False  # the blocks, but for attention
 
 
 class Network(nn.Module):
     """Maps a layout to a named tuple of tensors, each with a row per trained token. The first is the role's result."""
 
-    fast_parts: ClassVar[tuple[str, ...]] = ("packed",)
+    has_chunked_head: ClassVar[bool] = False
     must_be_causal: ClassVar[bool] = True
     own_head: ClassVar[tuple[str, ...]] = ()  # the parameters that are trained beside an adapter
 
@@ -62,13 +65,19 @@ class Network(nn.Module):
             use_fast_attention(self.model)
         else:
             self.model.set_attn_implementation("eager" if path.eager else self._plain_attention)
+        if path.compiled != self.path.compiled:
+            for block in blocks(self.model):  # only `forward`, so that FSDP2's and checkpointing's hooks stay outside
+                if path.compiled:
+                    block.forward = torch.compile(block.forward, dynamic=True)
+                else:
+                    del block.forward
         self.path = path
 
     def micro_batches(self, batch: Batch, budget_tokens: int) -> list[list[int]]:
         return (packing.pack if self.path.packed else packing.pack_padded)(batch, budget_tokens)
 
     def layout(self, batch: Batch, device: torch.device) -> Layout:
-        return (packed_layout if self.path.packed else padded_layout)(batch, device)
+        return packed_layout(batch, device, self.path.kernel) if self.path.packed else padded_layout(batch, device)
 
     def _hidden(self, layout: Layout) -> Tensor:
         return layout.scored(backbone(self.model)(**layout.inputs | {"use_cache": False}).last_hidden_state)
@@ -80,6 +89,20 @@ def backbone(model: Any) -> Any:
     return next((part for part in parts if part is not model), model)
 
 
+def blocks(model: Any) -> list[nn.Module]:
+    """The text model's repeated layers. All else, tied embeddings included, is sharded with the root."""
+    names = set(model._no_split_modules or ())
+
+    def search(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            if isinstance(module, nn.ModuleList) and (type(child).__name__.removeprefix("FSDP") in names or not names):
+                yield child
+            else:
+                yield from search(child)
+
+    return list(search(model.get_decoder() if model.config.get_text_config() is not model.config else model))
+
+
 def _named(prefix: str, module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters(prefix, remove_duplicate=False))
 
@@ -87,7 +110,7 @@ def _named(prefix: str, module: nn.Module) -> dict[str, Tensor]:
 class Policy(Network):
     """Log-probs of the response tokens, and entropies, at the sampling temperature."""
 
-    fast_parts = ("chunked_head", "packed")
+    has_chunked_head = True
 
     def __init__(self, pretrained: Pretrained, dtype: torch.dtype, *, temperature: float, chunk_logits: int) -> None:
         super().__init__(pretrained.skeleton(dtype))
@@ -183,7 +206,7 @@ class Classifier(Network):
             while len(text) > 1 and text[-1] == self._pad_id:
                 text.pop()
         stripped = Batch.of(texts, [[[0]]] * len(texts))
-        return packed_layout(replace(stripped, prompt_of_S=batch.prompt_of_S), device)
+        return packed_layout(replace(stripped, prompt_of_S=batch.prompt_of_S), device, self.path.kernel)
 
     def forward(self, layout: Layout) -> ClassifierOutput:
         logits = self.model.score(self._hidden(layout)) if self.path.packed else self.model(**layout.inputs).logits

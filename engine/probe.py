@@ -1,15 +1,20 @@
-"""The start-up probe: a part of the fast path is used only if it gives what the model's eager forward pass gives."""
+"""The start-up probe: a part of the fast path is used only if it gives what the model's eager forward pass gives.
+
+The device's own attention kernel and compiled blocks then have to give the same outputs and gradients as that.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from engine.attention import Declined
 from engine.devices import is_out_of_memory
-from engine.networks import Network, Path
+from engine.networks import Network, Path, blocks
 from engine.world import World
 from framework.batch import Batch
 from framework.errors import InputError, brief
@@ -17,7 +22,7 @@ from framework.sources import ModelSource
 
 # The mean difference allowed, as a share of how much the expected numbers vary from token to token.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
-_PART_NAMES = {"packed": "attention", "chunked_head": "output head"}
+_GRADIENTS_PER_WEIGHT = 4096
 
 
 def probe_tokens(config: Any, lengths: Sequence[int]) -> list[list[int]]:
@@ -55,6 +60,7 @@ def probed_network(
     world: World,
     dtype: torch.dtype,
     fast_path: bool,
+    compiles: bool,
 ) -> tuple[Network, list[str]]:
     """A network on the fastest path that passes, and a note for each part that stays on the plain one."""
     network = build()
@@ -71,28 +77,62 @@ def probed_network(
     if network.must_be_causal and objection(world, lambda: _require_causal(expected[1], batch, dtype)):
         raise InputError(f"{source} is not a causal language model: its output depends on later tokens.")
 
-    path, notes, interrupted = Path(), [], False
+    path, notes = Path(), []
 
-    def attempt(part: str) -> None:
-        nonlocal interrupted
-        # The head is compared under the same attention as `expected` had, which leaves little room for rounding.
-        alone = part == "chunked_head"
-        network.take(Path(chunked_head=True, eager=True) if alone else replace(path, packed=True))
-        interrupted = True
-        found = infer(network, batch)
+    def passes(
+        candidate: Path, run: Callable[[Network, Batch], Sequence[Tensor]], fallback: str, strictness: float = 1.0
+    ) -> bool:
+        nonlocal network
         interrupted = False
-        for ours, theirs in zip(found, expected, strict=True):
-            require_close(ours, theirs, dtype, strictness=4.0 if alone else 1.0)
 
-    for part in network.fast_parts if fast_path else ():
-        if (reason := objection(world, lambda: attempt(part))) is None:  # noqa: B023 (called at once)
-            path = replace(path, **{part: True})
-            continue
-        notes.append(f"plain {_PART_NAMES[part]}, because {reason}")
-        if any(world.gather(interrupted)):  # FSDP2 does not recover from a forward pass that raised
-            network, interrupted = build(), False
+        def attempt() -> None:
+            nonlocal interrupted
+            network.take(candidate)
+            interrupted = True
+            found = run(network, batch)
+            interrupted = False
+            for ours, theirs in zip(found, expected, strict=True):
+                require_close(ours, theirs, dtype, strictness=strictness)
+
+        if reason := objection(world, attempt):
+            notes.append(f"{fallback}, because {reason}")
+            if any(world.gather(interrupted)):  # FSDP2 does not recover from a pass that raised
+                network = build()
+        return not reason
+
+    if fast_path and network.has_chunked_head:
+        # The head is compared under the same attention as `expected` had, which leaves little room for rounding.
+        path = Path(chunked_head=passes(Path(chunked_head=True, eager=True), infer, "plain output head", 4.0))
+    if fast_path and passes(packed := replace(path, packed=True), infer, "plain attention"):
+        path, run = packed, partial(_with_gradients, world.torch_device, infer)
+        expected = run(network, batch)
+        if (tuned := replace(path, kernel=world.device.attention)) != path:
+            path = tuned if passes(tuned, run, "an attention call per sequence") else path
+        if compiles and passes(tuned := replace(path, compiled=True), run, "no compiling"):
+            path = tuned
     network.take(path)
     return network, notes
+
+
+def _with_gradients(
+    device: torch.device, infer: Callable[[Network, Batch], Sequence[Tensor]], network: Network, batch: Batch
+) -> list[Tensor]:
+    """If the network is trained, also some of this rank's gradients in the first block, which backward reaches last."""
+    results = list(infer(network, batch))
+    first = next(iter(blocks(network.model)), network)
+    if not any(parameter.requires_grad for parameter in first.parameters()):
+        return results
+    with torch.enable_grad():
+        total = sum((part.float() * _pattern(part)).sum() for part in network(network.layout(batch, device)))
+        cast(Tensor, total).backward()
+    shards = [p.grad.to_local().flatten() for p in first.parameters() if isinstance(p.grad, DTensor)]
+    sample = torch.cat([shard[:: len(shard) // _GRADIENTS_PER_WEIGHT + 1] for shard in shards]).cpu()
+    network.zero_grad()
+    return [*results, sample]
+
+
+def _pattern(like: Tensor) -> Tensor:
+    return torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like.device)
 
 
 def _require_causal(states: Tensor, batch: Batch, dtype: torch.dtype) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from engine.sharding import blocks
+from engine.networks import blocks
 from framework.flops import Shape
 
 

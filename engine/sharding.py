@@ -1,6 +1,6 @@
 """Applying FSDP2 to a network from outside, and filling each rank's shards."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.distributed._composable import checkpoint
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from engine.networks import Network
+from engine.networks import Network, blocks
 from engine.world import World
 
 
@@ -37,26 +37,13 @@ def shard(
     # (intel/torch-xpu-ops 3020). Neither setter is recursive.
     for module in sharded_modules(network):
         module.set_force_sum_reduction_for_comms(True)
-        module.set_gradient_divide_factor(1.0)
+        if world.size > 1:  # a rank on its own would copy the gradients to divide them by 1
+            module.set_gradient_divide_factor(1.0)
 
 
 def stays_whole(network: Network, world: World) -> bool:
     """With nothing to exchange, weights stay in place between passes, unless that would hold frozen ones twice."""
     return world.shards == 1 and network.adapter is None and next(network.parameters()).requires_grad
-
-
-def blocks(model: Any) -> list[nn.Module]:
-    """The text model's repeated layers. All else, tied embeddings included, is sharded with the root."""
-    names = set(model._no_split_modules or ())
-
-    def search(module: nn.Module) -> Iterator[nn.Module]:
-        for child in module.children():
-            if isinstance(module, nn.ModuleList) and (type(child).__name__.removeprefix("FSDP") in names or not names):
-                yield child
-            else:
-                yield from search(child)
-
-    return list(search(model.get_decoder() if model.config.get_text_config() is not model.config else model))
 
 
 def sharded_modules(network: nn.Module) -> list[Any]:

@@ -50,7 +50,8 @@ def describe_hardware(seat: Seat, settings: Settings, itemsize: int, *, is_here:
     if host_bytes is not None:
         limits.append(host_bytes if is_host else device.free_bytes(seat.workers_on_node))
     sizes = (itemsize, device.micro_batch_tokens, device.head_chunk_logits)
-    return Hardware(min(limits), host_bytes, is_host, seat.size, seat.shards, *sizes)
+    ways = (device.attention != "tiles", device.decodes_by_prompt, device.pack_linear is not None)
+    return Hardware(min(limits), host_bytes, is_host, seat.size, seat.shards, *sizes, *ways)
 
 
 class World:

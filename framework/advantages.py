@@ -49,7 +49,7 @@ def gae(batch: Batch, rewards_T: Tensor, settings: AlgorithmSettings) -> Result:
     """Generalised advantage estimation (Schulman et al. 2016), whitened."""
     trained, values_T = batch.trained_T, given(batch.values_T).double() * batch.trained_T
     next_values = values_T[trained].roll(-1)
-    lengths = batch.totals(trained.long())
+    lengths = batch.totals(trained)
     next_values[(lengths.cumsum(0) - 1)[lengths > 0]] = 0
     deltas_T = rewards_T + settings.gamma * torch.zeros_like(values_T).masked_scatter(trained, next_values) - values_T
     advantages_T = _to_come(batch, deltas_T, settings.gamma * settings.lam)
@@ -63,13 +63,13 @@ def _within_groups(batch: Batch, rewards_T: Tensor, compare: Callable[[Tensor], 
         rewards = rewards_S[group]
         if rewards.max() > rewards.min():  # the mean of equal numbers can differ from them by rounding
             advantages_S[group] = compare(rewards)
-    advantages_T = batch.spread(advantages_S).float() * batch.trained_T
+    advantages_T = batch.spread(advantages_S.float()).masked_fill_(~batch.trained_T, 0)
     return advantages_T, advantages_T
 
 
 def _to_come(batch: Batch, values_T: Tensor, discount: float) -> Tensor:
     """For each trained token, the discounted sum from there to its response's end. Others are stepped over."""
-    sums, lengths = values_T[batch.trained_T].double(), batch.totals(batch.trained_T.long())
+    sums, lengths = values_T[batch.trained_T].double(), batch.totals(batch.trained_T)
     firsts = starts(lengths)
     for position in reversed(range(1, int(lengths.max()))):
         tokens = firsts[lengths > position] + position
@@ -78,7 +78,7 @@ def _to_come(batch: Batch, values_T: Tensor, discount: float) -> Tensor:
 
 
 def _whitened(batch: Batch, values_T: Tensor) -> Tensor:
-    values = values_T[batch.trained_T]
+    values = batch.trained_only(values_T)
     if len(values) < 2:
         return torch.zeros(len(values_T))
     return ((values_T - values.mean()) / (values.var() + 1e-8).sqrt() * batch.trained_T).float()

@@ -1,6 +1,7 @@
 """The one value that travels between the driver and the workers.
 
 Suffixes give shapes: P prompts, S sequences, T response tokens, V vocabulary, H hidden units.
+The driver's batch may have 10^8 tokens. So on the host, NumPy does what torch would build an index per token for.
 """
 
 from collections.abc import Sequence
@@ -8,8 +9,11 @@ from dataclasses import dataclass, fields, replace
 from itertools import chain
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
+
+Ids = Sequence[int] | np.ndarray
 
 
 def starts(lengths: Tensor) -> Tensor:
@@ -20,6 +24,14 @@ def starts(lengths: Tensor) -> Tensor:
 def ranges(firsts: Tensor, lengths: Tensor) -> Tensor:
     """The concatenation of `arange(first, first + length)` for each pair."""
     return torch.arange(int(lengths.sum())) + (firsts - starts(lengths)).repeat_interleave(lengths)
+
+
+def joined(parts: Sequence[Any], dtype: type) -> Tensor:
+    return torch.from_numpy(np.concatenate([*parts, []], dtype=dtype, casting="unsafe"))
+
+
+def _is_plain(values: Tensor) -> bool:
+    return values.is_cpu and values.ndim == 1 and not values.requires_grad and values.dtype != torch.bfloat16
 
 
 def given(column: Tensor | None) -> Tensor:
@@ -50,17 +62,17 @@ class Batch:
     whole_groups: bool = False  # a loss needs all of a prompt's sequences in one micro-batch
 
     @classmethod
-    def of(cls, prompts: Sequence[Sequence[int]], groups: Sequence[Sequence[Sequence[int]]]) -> Self:
+    def of(cls, prompts: Sequence[Ids], groups: Sequence[Sequence[Ids]]) -> Self:
         """A batch in which `groups[i]` holds the responses to `prompts[i]`, with every response token trained."""
         responses = list(chain.from_iterable(groups))
-        response_ids = _longs(list(chain.from_iterable(responses)))
+        response_ids = joined(responses, np.int64)
         return cls(
-            prompt_ids=_longs(list(chain.from_iterable(prompts))),
+            prompt_ids=joined(prompts, np.int64),
             prompt_lengths_P=_longs([len(prompt) for prompt in prompts]),
             prompt_of_S=_longs([index for index, group in enumerate(groups) for _ in group]),
             response_lengths_S=_longs([len(response) for response in responses]),
             response_ids_T=response_ids,
-            trained_T=torch.ones_like(response_ids, dtype=torch.bool),
+            trained_T=torch.from_numpy(np.ones(len(response_ids), bool)),
         )
 
     def __len__(self) -> int:
@@ -81,13 +93,27 @@ class Batch:
 
     def spread(self, values_S: Tensor) -> Tensor:
         """Each sequence's value on each of its tokens."""
+        if _is_plain(values_S):
+            return torch.from_numpy(values_S.numpy().repeat(self.response_lengths_S.numpy()))
         return values_S.repeat_interleave(self.response_lengths_S)
 
     def totals(self, values_T: Tensor) -> Tensor:
-        """Each sequence's sum over its tokens."""
-        return values_T.new_zeros(len(self)).index_add(
-            0, self.spread(torch.arange(len(self), device=values_T.device)), values_T
-        )
+        """Each sequence's sum over its tokens, or its count of those that are true."""
+        dtype = torch.long if values_T.dtype == torch.bool else values_T.dtype
+        if _is_plain(values_T):
+            sums = [part.sum() for part in np.split(values_T.numpy(), self.response_lengths_S.cumsum(0).numpy())[:-1]]
+            return torch.from_numpy(np.array(sums)).to(dtype)
+        sequence_T = self.spread(torch.arange(len(self), device=values_T.device))
+        return values_T.new_zeros(len(self), dtype=dtype).index_add(0, sequence_T, values_T.to(dtype))
+
+    def trained_only(self, values_T: Tensor) -> Tensor:
+        return values_T if self.trained_T.all() else values_T[self.trained_T]
+
+    def spans_of(self, sequences: Sequence[int] | Tensor) -> list[slice]:
+        """Where these sequences' tokens are in a per-token column."""
+        index = _longs(sequences)
+        firsts = starts(self.response_lengths_S)[index]
+        return list(map(slice, firsts.tolist(), (firsts + self.response_lengths_S[index]).tolist()))
 
     def tokens_of(self, sequences: Sequence[int] | Tensor) -> Tensor:
         """The indices of these sequences' tokens in a per-token column."""
@@ -97,7 +123,13 @@ class Batch:
     def select(self, sequences: Sequence[int] | Tensor) -> "Batch":
         """These sequences in this order, with the prompts that they need."""
         index = _longs(sequences)
-        tokens = self.tokens_of(index)
+        is_all = torch.equal(index, torch.arange(len(self))) and len(self.prompt_of_S.unique()) == len(
+            self.prompt_lengths_P
+        )
+        if is_all:
+            return self
+        spans = [slice(0), *self.spans_of(index)]
+        columns = {name: column.numpy() for name, column in self._tensors().items() if name.endswith("_T")}
         prompts, prompt_of = self.prompt_of_S[index].unique(return_inverse=True)
         prompt_lengths = self.prompt_lengths_P[prompts]
         return Batch(
@@ -106,7 +138,7 @@ class Batch:
             prompt_of_S=prompt_of,
             response_lengths_S=self.response_lengths_S[index],
             whole_groups=self.whole_groups,
-            **{name: column[tokens] for name, column in self._tensors().items() if name.endswith("_T")},
+            **{name: torch.from_numpy(np.concatenate([column[s] for s in spans])) for name, column in columns.items()},
         )
 
     def distinct(self) -> tuple["Batch", Tensor]:

@@ -51,6 +51,6 @@ class Shape:
 
 def sampling_extent(prompt_tokens: int, completions: Iterable[Completion]) -> Extent:
     """The prompt counts once. A response's last token is never an input."""
-    decoded = [len(completion.ids) - 1 for completion in completions]
+    decoded = [len(completion.tokens) - 1 for completion in completions]
     pairs = prompt_tokens**2 + sum(tokens * prompt_tokens + tokens * (tokens + 1) // 2 for tokens in decoded)
     return Extent(prompt_tokens + sum(decoded), pairs, 1 + sum(decoded))

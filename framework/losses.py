@@ -33,18 +33,15 @@ class Loss(NamedTuple):
 
 def loss_weights(batch: Batch, aggregation: Aggregation, scale_tokens: int = 1) -> Tensor:
     """Each token's weight in an update that consists of `batch`."""
-    trained_T = batch.trained_T.float()
-    match aggregation:
-        case "token-sum":
-            return trained_T
-        case "token-mean":
-            return trained_T / batch.trained_T.sum().clamp(min=1)
-        case "seq-mean-token-sum":
-            return trained_T / len(batch)
-        case "seq-mean-token-sum-norm":
-            return trained_T / (len(batch) * scale_tokens)
-        case "seq-mean-token-mean":
-            return trained_T / (len(batch) * batch.spread(batch.totals(trained_T).clamp(min=1)))
+    tokens_S = batch.totals(batch.trained_T)
+    divisors: dict[Aggregation, Tensor | int] = {
+        "token-sum": 1,
+        "token-mean": tokens_S.sum().clamp(min=1),
+        "seq-mean-token-sum": len(batch),
+        "seq-mean-token-sum-norm": len(batch) * scale_tokens,
+        "seq-mean-token-mean": len(batch) * tokens_S.clamp(min=1),
+    }
+    return batch.spread(torch.ones(len(batch)) / divisors[aggregation]).masked_fill_(~batch.trained_T, 0)
 
 
 def importance_ratios(old_log_probs_T: Tensor, batch: Batch, level: str) -> Tensor:
@@ -84,7 +81,7 @@ def moves_actor(settings: AlgorithmSettings, batch: Batch) -> Tensor:
     counts_T = batch.trained_T
     if settings.loss in POLICY_LOSSES and not (settings.entropy_coef or settings.kl_loss_coef):
         counts_T = counts_T & (given(batch.advantages_T) != 0)
-    return batch.totals(counts_T.long()) > 0
+    return batch.totals(counts_T) > 0
 
 
 def critic_loss(settings: AlgorithmSettings, output: ValueOutput, batch: Batch) -> Loss:
@@ -99,4 +96,4 @@ def critic_loss(settings: AlgorithmSettings, output: ValueOutput, batch: Batch) 
 
 def moves_critic(batch: Batch) -> Tensor:
     """For each sequence, whether `critic_loss` can have a gradient on it."""
-    return batch.totals(batch.trained_T.long()) > 0
+    return batch.totals(batch.trained_T) > 0

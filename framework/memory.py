@@ -55,6 +55,9 @@ class Hardware:
     itemsize: int  # of the compute dtype
     micro_batch_tokens: int
     head_chunk_logits: int
+    copies_prompt_keys: bool = True  # for each response, in training
+    decodes_in_fp32: bool = False
+    packs_weights: bool = False  # in a copy, while it samples
 
     @property
     def runtime_bytes(self) -> int:
@@ -134,15 +137,15 @@ class ModelMemory:
         gradients = 4 * self.trained // shards
         outside = model.outside_layers if self.trained == model.parameters else 0
         earlier = gradients if tokens < self.work.tokens(model.is_packed) else 0
-        # As backward begins, the head's gradient is summed in fp32. As it ends, that of the embeddings is reduced.
-        begins = Counter(activations=saved + layer + head, gradients=earlier + (4 + itemsize) * outside * bool(head))
+        # Backward begins with the head's gradient. As it ends, that of the embeddings is reduced in fp32.
+        begins = Counter(activations=saved + layer + head, gradients=earlier + itemsize * outside * bool(head))
         ends = Counter(gradients=gradients + (4 + itemsize) * outside)
         return Counter(weights=gathered) + max(begins, ends, key=Counter.total)
 
     def _saved(self, tokens: int) -> int:
         model, work = self.model, self.work
         per_token: float = model.saved_bytes_per_token + 10 * model.scores_per_pair * work.sequence_tokens
-        if model.is_packed and tokens > work.sequence_tokens:  # each further response copies its prompt's keys
+        if model.is_packed and self.hardware.copies_prompt_keys and tokens > work.sequence_tokens:
             group_tokens = work.prompt_tokens + work.group_size * work.response_tokens
             per_token += model.cached_bytes_per_token * (work.group_size - 1) * work.sequence_tokens / group_tokens
         return int(tokens * per_token)
@@ -174,6 +177,8 @@ class SamplerMemory:
     @property
     def _token_bytes(self) -> int:
         """Ranks share out the heads that have keys of their own. Beyond that, each keeps a copy."""
+        if self.hardware.decodes_in_fp32 and self.model.is_packed and not self.is_paged:
+            return 4 * self.model.cached_bytes_per_token // self.hardware.itemsize
         return self.model.cached_bytes_per_token // min(self.backend.tensor_parallel_size, self.model.cached_heads)
 
     @property
@@ -209,7 +214,9 @@ class SamplerMemory:
         prompts = min(-(-slots // work.group_size), -(-PREFILL_TOKENS // work.prompt_tokens))
         per_token = model.saved_bytes_per_token // model.layers + model.cached_bytes_per_token * (not self.is_paged)
         cache_bytes = slots * self.slot_bytes * (self.backend.sleeps or not self.is_paged)
-        return self.loading() + Counter(kv_cache=cache_bytes, activations=prompts * work.prompt_tokens * per_token)
+        packed = self.weight_bytes * (self.hardware.packs_weights and model.is_packed and not self.is_paged)
+        activations = prompts * work.prompt_tokens * per_token
+        return self.loading() + Counter(sampler=packed, kv_cache=cache_bytes, activations=activations)
 
 
 @dataclass(frozen=True)

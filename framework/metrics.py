@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 from torch import Tensor
 
 from framework.batch import Batch, given
@@ -21,22 +22,22 @@ def timed(metrics: Metrics, phase: str) -> Iterator[None]:
 def describe(name: str, values: Tensor) -> Metrics:
     if not len(values):
         return {}
-    values = values.double()
+    array = values.numpy()
     return {
-        f"{name}/mean": values.mean().item(),
-        f"{name}/max": values.max().item(),
-        f"{name}/min": values.min().item(),
+        f"{name}/mean": float(array.mean(dtype=np.float64)),
+        f"{name}/max": float(array.max()),
+        f"{name}/min": float(array.min()),
     }
 
 
 def experience_metrics(batch: Batch, rewards_T: Tensor) -> Metrics:
     """Of a batch that has its advantages."""
-    returns = given(batch.returns_T)[batch.trained_T]
+    returns = batch.trained_only(given(batch.returns_T))
     metrics = describe("critic/rewards", batch.totals(rewards_T))
-    metrics |= describe("critic/advantages", given(batch.advantages_T)[batch.trained_T])
+    metrics |= describe("critic/advantages", batch.trained_only(given(batch.advantages_T)))
     metrics |= describe("critic/returns", returns)
     if batch.values_T is not None:
-        values = batch.values_T[batch.trained_T]
+        values = batch.trained_only(batch.values_T)
         metrics |= describe("critic/values", values)
         if len(values) > 1:
             metrics["critic/vf_explained_var"] = 1 - ((returns - values).var() / (returns.var() + 1e-5)).item()

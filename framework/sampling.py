@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 FinishReason = Literal["eos", "stop", "length"]
 
 PREFILL_TOKENS = 4096  # a sampler adds prompts to a pass until it has this many
@@ -27,15 +30,29 @@ class Request:
 
     prompt_ids: list[int]
     seeds: list[int]
+    is_plain_text: bool = False  # which a response continues, rather than a conversation
 
 
-@dataclass(frozen=True)
 class Completion:
-    """The ids include the token that ended the response. Log-probs are at the temperature, before top-k and top-p."""
+    """The ids include the token that ended the response. Log-probs are at the temperature, before top-k and top-p.
 
-    ids: list[int]
-    log_probs: list[float]
-    finish_reason: FinishReason
+    Both are kept as arrays: a step may have 10^8 tokens, and as lists they take ten times the memory.
+    """
+
+    def __init__(self, ids: ArrayLike, log_probs: ArrayLike, finish_reason: FinishReason, text: str = "") -> None:
+        self.tokens, self.token_log_probs = np.asarray(ids, np.int32), np.asarray(log_probs, np.float32)
+        self.finish_reason, self.text = finish_reason, text
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Completion) and all(np.array_equal(v, vars(other)[k]) for k, v in vars(self).items())
+
+    @property
+    def ids(self) -> list[int]:
+        return self.tokens.tolist()
+
+    @property
+    def log_probs(self) -> list[float]:
+        return self.token_log_probs.tolist()
 
 
 class Finished(NamedTuple):
@@ -60,6 +77,22 @@ class CacheSize:
     kv_bytes: int = 0
     sequences: int = 0  # at a time
     sequence_tokens: int = 0
+
+
+def response_text(tokenizer: Any, request: Request, completion: Completion) -> str:
+    """A response as rewards and people read it, without special tokens."""
+
+    def decode(ids: list[int]) -> str:
+        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    # An end token need not be a special token, and is never part of the text.
+    ids = completion.ids[:-1] if completion.finish_reason == "eos" else completion.ids
+    if request.is_plain_text:
+        # Some tokenizers drop a leading space, which a continuation of plain text needs.
+        before, whole = decode(request.prompt_ids[-4:]), decode(request.prompt_ids[-4:] + ids)
+        if whole.startswith(before):
+            return whole[len(before) :]
+    return decode(ids)
 
 
 def sample_seed(run_seed: int, step: int, row: int, sample: int) -> int:

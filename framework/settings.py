@@ -62,6 +62,7 @@ class ModelSettings(_Group):
     chat_template_kwargs: dict[str, Any]
     trust_remote_code: bool
     fast_path: bool
+    compile: bool | Literal["auto"]
     lora: LoraSettings
 
 

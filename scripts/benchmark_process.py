@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,31 +17,35 @@ HERE = Path(__file__).resolve().parent
 
 class Cost(NamedTuple):
     seconds: float
-    peak_gib: float  # the sum of all processes' resident sizes
+    resident_gib: float  # the peak of the sum of all processes' resident sizes
+    peak_gib: float  # the same with a page that several share counted once
 
 
-def _resident_bytes(root: psutil.Process) -> int:
+def _total(root: psutil.Process, size: Callable[[psutil.Process], int]) -> int:
     total = 0
     with suppress(psutil.Error):
         for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.Error):
-                total += process.memory_info().rss
+                total += size(process)
     return total
 
 
-def run_python(arguments: Sequence[object], folder: Path, environment: Mapping[str, str] | None = None) -> Cost:
+def run_python(
+    arguments: Sequence[object], folder: Path, environment: Mapping[str, str] | None = None, python: object = None
+) -> Cost:
     """Its output goes to `folder/log`."""
     folder.mkdir()
-    command = [str(part) for part in (HERE / "loopback.sh", sys.executable, *arguments)]
-    peak_bytes, start = 0, time.perf_counter()
+    command = [str(part) for part in (HERE / "loopback.sh", python or sys.executable, *arguments)]
+    resident, peak, start = 0, 0, time.perf_counter()
     with (folder / "log").open("w") as log:
         process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env={**os.environ, **(environment or {})})
         while process.poll() is None:
-            peak_bytes = max(peak_bytes, _resident_bytes(process))
+            if (now := _total(process, lambda own: own.memory_info().rss)) > 1.005 * resident:  # the other is slow
+                resident, peak = now, max(peak, _total(process, lambda own: own.memory_full_info().pss))
             time.sleep(0.25)
     if process.returncode:
         sys.exit(f"{folder.name} ended with status {process.returncode}:\n{(folder / 'log').read_text()[-3000:]}")
-    return Cost(time.perf_counter() - start, peak_bytes / 2**30)
+    return Cost(time.perf_counter() - start, resident / 2**30, peak / 2**30)
 
 
 def timed_steps(folder: Path) -> list[dict[str, Any]]:

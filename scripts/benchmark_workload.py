@@ -1,13 +1,28 @@
-"""The `grpo` workload, which both sides of the benchmark read."""
+"""The workloads, which both sides of the benchmark read."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS_PER_STEP = 4
-SAMPLES_PER_PROMPT = 8
-MAX_NEW_TOKENS = 128
 KL_LOSS_COEF = 0.001
+KL_REWARD_COEF = 0.05
 LR = 1e-6
+MAX_TOKENS = 1024  # of a conversation
+
+
+class Workload(NamedTuple):
+    recipe: str
+    rows: int
+    samples: int = 1
+    new_tokens: int = 0
+    solved_examples: int = 0  # before each question
+
+
+WORKLOADS = {
+    "grpo": Workload("grpo", 4, 8, 128),
+    "grpo-long": Workload("grpo", 2, 8, 64, solved_examples=4),
+    "ppo": Workload("ppo", 32, 1, 64),
+    "sft": Workload("sft", 16),
+}
 
 
 def reward(solution_str: str, **_: Any) -> float:

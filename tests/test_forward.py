@@ -80,7 +80,7 @@ def test_no_tensor_of_tokens_by_vocabulary_exists():
         output = ChunkedHead.apply(hidden, weight, None, torch.zeros(301).long(), LogitTransform(1, None, 1), 5030)
         sum(output).sum().backward()
     shapes = [shape for event in profile.events() for shape in event.input_shapes]
-    assert [10, 503] in shapes
+    assert [301, 16] in shapes
     assert not [shape for shape in shapes if 301 in shape and 503 in shape]
 
 

@@ -7,8 +7,8 @@ import tiny
 import tokenizers
 from harness import tiny_run
 
-from framework.data.prompts import Prompt, response_text
 from framework.errors import InputError
+from framework.sampling import Completion, Request, response_text
 from trainer.compose import compose
 from trainer.inputs import read_inputs
 
@@ -125,7 +125,7 @@ def test_a_continuation_keeps_its_leading_space():
     tokenizer = tiny.tokenizer(alphabet="ab▁")
     tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Metaspace()
     a, b, space = tokenizer.convert_tokens_to_ids(list("ab▁"))
-    assert response_text(tokenizer, Prompt(None, None, "a", [a]), [space, b]) == " b"
+    assert response_text(tokenizer, Request([a], [], True), Completion([space, b], [], "length")) == " b"
 
 
 def test_a_node_with_another_model_at_the_same_path_is_found_out(inputs, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from harness import assert_near, offline_run, random_batch, recipe_on, running_out, sampler_on, tiny_run, weights_of
 
-from engine.sampler.cache import DecodeStep
+from engine.sampler import batched
 from framework.errors import RunError
 from framework.packing import halved_budget, pack
 from framework.sampling import Request, SamplingParams
@@ -91,17 +91,17 @@ def test_halving_ends_with_micro_batches_that_cannot_be_divided():
 
 
 def test_sampling_is_redone_with_fewer_sequences_at_a_time(pool, model, monkeypatch):
-    sampler, attend, sizes = sampler_on(pool, model()), DecodeStep.attend, []
+    sampler, step, sizes = sampler_on(pool, model()), batched._step, []
     arguments = [Request([3, 4, 5], list(range(8)))], SamplingParams(6)
     expected = sampler.generate(*arguments)[0]
 
-    def limited(step, query, *others):
-        sizes.append(len(query))
-        if len(query) > 2:
+    def limited(network, cache, tokens, *others):
+        sizes.append(len(tokens))
+        if len(tokens) > 2:
             raise torch.OutOfMemoryError
-        return attend(step, query, *others)
+        return step(network, cache, tokens, *others)
 
-    monkeypatch.setattr(DecodeStep, "attend", limited)
+    monkeypatch.setattr(batched, "_step", limited)
     for _ in range(2):
         assert [found.ids for found in sampler.generate(*arguments)[0]] == [found.ids for found in expected]
     assert [size for size in sizes if size > 2] == [8, 4]

@@ -104,7 +104,7 @@ def test_the_host_reads_nothing_between_syncs(pool, model, monkeypatch):
             return function(*args, **kwargs or {})
 
     sampler, tolist = sampler_on(pool, model("gemma2")), torch.Tensor.tolist
-    pool.worker.world.device = replace(pool.device, tokens_between_syncs=16)
+    pool.worker.world.device = replace(pool.device, tokens_between_syncs=16, decodes_by_prompt=False)
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append("tolist") or tolist(tensor))
     with Spy():
         sampler.generate(REQUESTS, SamplingParams(48, top_k=5, top_p=0.9))

@@ -95,8 +95,11 @@ def test_operations_are_within_5_percent_of_torchs_count(pool, model, rows, fami
 
 
 def test_so_are_those_of_sampling(pool, model, rows):
+    """With plain weights, since torch does not count products with packed ones."""
     with recipe_on(pool, tiny_run(model(hidden_size=128), rows)) as (recipe, roles, _):
-        pool.worker.world.device = windlass.Device(**vars(pool.device) | {"tokens_between_syncs": 1})
+        pool.worker.world.device = windlass.Device(
+            **vars(pool.device) | {"tokens_between_syncs": 1, "pack_linear": None}
+        )
         with (
             torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
             FlopCounterMode(display=False) as counter,

@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from engine.meter import Usage
-from framework.batch import Batch
-from framework.data.prompts import Prompt, response_text
+from framework.batch import Batch, joined
+from framework.data.prompts import Prompt
 from framework.errors import RunError
 from framework.metrics import Metrics, describe
 from framework.rewards.processes import Outcome, RewardCall, failed
@@ -75,14 +76,18 @@ class Experience:
 
         A group goes to the reward function as soon as it has ended. Only the rollout's pool is called.
         """
-        began, listed = time.perf_counter(), list(prompts.values())
+        began, listed, seed = time.perf_counter(), list(prompts.values()), self.settings.run.seed
         requests = [
-            Request(prompt.ids, [sample_seed(self.settings.run.seed, step, row, index) for index in range(count)])
+            Request(
+                prompt.ids, [sample_seed(seed, step, row, index) for index in range(count)], prompt.messages is None
+            )
             for row, prompt in prompts.items()
         ]
         groups, scoring, usages = {}, Scoring(self.rewards), list[Usage]()
         for group, completions in self.roles.rollout.stream(requests, params, usages):
-            groups[group] = [self._sample(group, index, listed[group], one) for index, one in enumerate(completions)]
+            groups[group] = [
+                Sample(group, index, listed[group], one, one.text) for index, one in enumerate(completions)
+            ]
             scoring.add(group, [_reward_call(sample) for sample in groups[group]])
         if len(groups) < len(requests):
             raise RunError("Sampling was given up, since the run directory holds a file that asks for a stop.")
@@ -93,11 +98,6 @@ class Experience:
             time.perf_counter() - began,
             usages,
         )
-
-    def _sample(self, group: int, index: int, prompt: Prompt, completion: Completion) -> Sample:
-        # An end token need not be a special token, and is never part of the text.
-        ids = completion.ids[:-1] if completion.finish_reason == "eos" else completion.ids
-        return Sample(group, index, prompt, completion, response_text(self.inputs.tokenizer, prompt, ids))
 
     def score(self, draw: Draw) -> tuple[list[Sample], Metrics]:
         """The weighted sum of the functions' scores, the model's and the overlong penalty."""
@@ -138,7 +138,7 @@ class Experience:
         total = sum(weights[name] * part for name, part in parts.items())
         if reward.overlong_tokens:
             limit = self.settings.rollout.max_new_tokens
-            parts["overlong"] = overlong_penalty(len(sample.completion.ids), limit, reward.overlong_tokens)
+            parts["overlong"] = overlong_penalty(len(sample.completion.tokens), limit, reward.overlong_tokens)
         fields = {
             key if name == "function" else f"{name}/{key}": value
             for name, outcome in outcomes.items()
@@ -149,10 +149,10 @@ class Experience:
 
 def _reward_call(sample: Sample) -> RewardCall:
     row, completion = sample.prompt.row, sample.completion
-    ours = {"finish_reason": completion.finish_reason, "response_tokens": len(completion.ids)}
+    ours = {"finish_reason": completion.finish_reason, "response_tokens": len(completion.tokens)}
     info = {"prompt": row.prompt} | row.extra_info | ours
     return RewardCall(
-        row.place, row.data_source, sample.text, row.answer, info, row.columns, completion.ids, row.prompt
+        row.place, row.data_source, sample.text, row.answer, info, row.columns, completion.tokens, row.prompt
     )
 
 
@@ -167,7 +167,7 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
     metrics = describe("critic/score", torch.tensor(scores, dtype=torch.float64))
     metrics |= score_metrics([sample.scored for sample in samples if sample.scored])
     metrics |= describe("prompt_length", torch.tensor([len(sample.prompt.ids) for sample in samples]))
-    metrics |= describe("response_length", torch.tensor([len(sample.completion.ids) for sample in samples]))
+    metrics |= describe("response_length", torch.tensor([len(sample.completion.tokens) for sample in samples]))
     metrics["response_length/clip_ratio"] = sum(sample.is_truncated for sample in samples) / len(samples)
     if groups := [group for group in grouped(samples) if len(group) > 1]:
         metrics["reward/alike_groups"] = sum(len({s.score for s in group}) == 1 for group in groups) / len(groups)
@@ -178,8 +178,10 @@ def to_batch(samples: Sequence[Sample], settings: AlgorithmSettings) -> tuple[Ba
     """The scored samples as a batch, and per-token rewards with each score on its response's last token."""
     groups = grouped(samples)
     samples = [sample for group in groups for sample in group]
-    batch = Batch.of([group[0].prompt.ids for group in groups], [[s.completion.ids for s in group] for group in groups])
-    log_probs = torch.tensor([log_prob for sample in samples for log_prob in sample.completion.log_probs])
+    batch = Batch.of(
+        [group[0].prompt.ids for group in groups], [[s.completion.tokens for s in group] for group in groups]
+    )
+    log_probs = joined([sample.completion.token_log_probs for sample in samples], np.float32)
     batch = replace(batch, sampler_log_probs_T=log_probs)
     if settings.advantage == "remax":
         batch = replace(
@@ -191,6 +193,6 @@ def to_batch(samples: Sequence[Sample], settings: AlgorithmSettings) -> tuple[Ba
         scores_S = scores_S - settings.truncated_penalty * truncated_S.double()
     if settings.truncated == "mask":
         batch = replace(batch, trained_T=batch.spread(~truncated_S))
-    rewards_T = torch.zeros(len(log_probs), dtype=torch.float64)
+    rewards_T = torch.from_numpy(np.zeros(len(log_probs)))
     rewards_T[batch.response_lengths_S.cumsum(0) - 1] = scores_S
     return batch, rewards_T

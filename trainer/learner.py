@@ -60,7 +60,7 @@ class Learner:
     def _worth_computing(self, batch: Batch) -> Tensor:
         """The sequences with a gradient. Failing that, one without, so that every step has all its metrics."""
         sequences = self.has_gradient(batch).nonzero()[:, 0]
-        return sequences if len(sequences) else batch.totals(batch.trained_T.long()).nonzero()[:1, 0]
+        return sequences if len(sequences) else batch.totals(batch.trained_T).nonzero()[:1, 0]
 
     def _rows_per_update(self, batch: Batch) -> int:
         return self.settings.rows_per_update or len(batch.prompt_lengths_P)

@@ -18,7 +18,7 @@ from trainer.display import Display
 from trainer.export import export_run
 from trainer.report import Reporter
 from trainer.resume import Start, find_start, rewind
-from trainer.rundir import records
+from trainer.rundir import Records
 from trainer.saver import Saver
 from trainer.session import Session, prepared_session
 from trainer.stopping import Stop
@@ -163,11 +163,11 @@ class _Loop:
         """Without samples, the step is recorded already. A new one is, even if its validation is cut short."""
         try:
             if samples is not None:
-                self._hooks.fire("step_end", step=self.step, metrics=metrics, samples=records(samples))
+                self._hooks.fire("step_end", step=self.step, metrics=metrics, samples=Records(samples))
             if self._validates(self.step) and self._stop.signal is None:
                 self._hooks.fire("validation_start", step=self.step)
                 self._after, found = self.recipe.validate()
-                self._hooks.fire("validation_end", step=self.step, metrics=found, samples=records(self._after))
+                self._hooks.fire("validation_end", step=self.step, metrics=found, samples=Records(self._after))
                 self._before, metrics = self._before or self._after, metrics | found
                 self._merit = -found["val/loss"] if "val/loss" in found else found.get("val/score")
                 if self._run.dump_rollouts:

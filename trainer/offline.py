@@ -112,7 +112,7 @@ class OfflineRecipe:
 
     def _columns(self, output_T: Tensor, batch: Batch) -> dict[str, Tensor]:
         if not self._has_pairs:
-            tokens_S = batch.totals(batch.trained_T.long())
+            tokens_S = batch.totals(batch.trained_T)
             return {"loss": -batch.totals(output_T) / tokens_S, "tokens": tokens_S}
         pairs = PAIR_LOSSES[self._algorithm.loss](self._algorithm, output_T, batch)
         return {"loss": pairs.loss_P, "accuracy": pairs.wins(), "chosen": pairs.chosen_P, "rejected": pairs.rejected_P}

@@ -130,7 +130,7 @@ class OnlineRecipe:
         algorithm, coef = self._settings.algorithm, self._kl_coef
         kl_T = kl_estimate(given(batch.old_log_probs_T), given(batch.ref_log_probs_T), algorithm.kl_reward_estimator)
         kl_T = kl_T * batch.trained_T
-        tokens_S = batch.totals(batch.trained_T.long())
+        tokens_S = batch.totals(batch.trained_T)
         if tokens_S.any():
             observed = (batch.totals(kl_T) / tokens_S)[tokens_S > 0].mean().item()
             metrics["actor/reward_kl_penalty"] = observed

@@ -21,6 +21,8 @@ from workers.worker import ModelSpec, Worker
 
 log = logging.getLogger("windlass")
 
+_WORTH_COMPILING_PARAMETERS = 10**8
+
 
 class Roles:
     """Each role that has a pool. Roles in one pool share its processes, and take turns on its devices."""
@@ -53,9 +55,11 @@ class Roles:
         def build(role: str) -> ModelRole | None:
             if role not in pools:
                 return None
-            return ModelRole(
-                role, pools[role], replace(specs[role], choice=fits[role].choices[role]), leaner, self.costs
-            )
+            pool, fit, compiles = pools[role], fits[role], settings.model.compile
+            if compiles == "auto":
+                compiles = pool.device.compiles and fit.models[role].model.parameters >= _WORTH_COMPILING_PARAMETERS
+            spec = replace(specs[role], choice=fit.choices[role], compiles=compiles)
+            return ModelRole(role, pool, spec, leaner, self.costs)
 
         if actor := build("actor"):
             self.actor = actor

@@ -143,7 +143,7 @@ class RunDirectory:
         (self.path / folder).mkdir(exist_ok=True)
         path = self.path / folder / f"step_{step}.jsonl"
         with path.open("w", encoding="utf-8") as file:
-            file.write(_as_lines(records(results)))
+            file.write(_as_lines(Records(results)))
         return path
 
     def exported_step(self) -> int | None:
@@ -186,8 +186,20 @@ def finite(record: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def records(results: Sequence[Sample | Mapping[str, Any]]) -> list[dict[str, Any]]:
-    return [finite(_record(result) if isinstance(result, Sample) else result) for result in results]
+class Records(Sequence[dict[str, Any]]):
+    """Results as their file has them. Each is made when it is read, since a large step's would take gigabytes."""
+
+    def __init__(self, results: Sequence[Sample | Mapping[str, Any]]) -> None:
+        self._results = results
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(Records(self._results[index]))
+        result = self._results[index]
+        return finite(_record(result) if isinstance(result, Sample) else result)
 
 
 def _record(sample: Sample) -> dict[str, Any]:

@@ -47,7 +47,7 @@ class Supply:
             samples, kept = self._refilled(step, rows, samples, metrics)
             self._draw_ahead(step + 1, next_rows)
         metrics["perf/samples"] = len(samples)
-        metrics["perf/total_num_tokens"] = sum(len(s.prompt.ids) + len(s.completion.ids) for s in samples)
+        metrics["perf/total_num_tokens"] = sum(len(s.prompt.ids) + len(s.completion.tokens) for s in samples)
         return samples, kept
 
     def update_sampler(self, metrics: Metrics) -> None:

@@ -38,6 +38,7 @@ class Throughput(Callback):
         for cost in self._costs:
             name = f"perf/peak_gib/{cost.phase}"
             metrics[name] = max(metrics.get(name, 0), *(usage.peak_bytes / GIB for usage in cost.usages))
+        metrics["perf/device_s"] = sum(max((usage.seconds for usage in cost.usages), default=0) for cost in self._costs)
         times = metrics | {"timing_s/gen": metrics.get("perf/sampling_s", 0)}  # which a step may not have waited for
         for part, phases in _PHASES.items():
             if costs := [cost for cost in self._costs if cost.phase in phases]:

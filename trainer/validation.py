@@ -24,7 +24,7 @@ class OnlineValidation:
             samples, counts = self.experience.score(draw)
         if scores := [sample.score for sample in samples if sample.score is not None]:
             metrics["val/score"] = fmean(scores)
-        metrics["val/response_length"] = fmean(len(sample.completion.ids) for sample in samples)
+        metrics["val/response_length"] = fmean(len(sample.completion.tokens) for sample in samples)
         by_source = defaultdict(list)
         for group in grouped(samples):
             by_source[group[0].prompt.row.data_source].append([sample.scored for sample in group if sample.scored])

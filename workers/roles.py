@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from engine.export import Destination
@@ -69,10 +71,10 @@ class ModelRole:
         """A policy's log-probs, a critic's values or a classifier's logits, with a row per response token."""
         shares = split_for_ranks(batch, self.pool.size)
         parts = self._within_memory(method, [batch.select(share) for share in shares])
-        column = parts[0].new_empty(len(batch.response_ids_T), *parts[0].shape[1:])
+        pieces: dict[int, Tensor] = {}
         for share, part in zip(shares, parts, strict=True):
-            column[batch.tokens_of(share)] = part
-        return column
+            pieces |= zip(share, part.split(batch.response_lengths_S[share].tolist()), strict=True) if share else {}
+        return torch.from_numpy(np.concatenate([parts[0][:0], *(pieces[index] for index in range(len(batch)))]))
 
     def update(self, batch: Batch, loss: LossFunction, lr: float) -> Update:
         shares = split_for_ranks(batch, self.pool.size)

@@ -1,6 +1,7 @@
 """The driver's handle on the sampler's replicas."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from engine.meter import Usage
 from framework.buckets import bucketed
@@ -31,7 +32,7 @@ class RolloutRole:
         for index, request in enumerate(requests):
             size = -(-len(request.seeds) // cuts)
             for first in range(0, len(request.seeds), size):
-                pieces.append(Request(request.prompt_ids, request.seeds[first : first + size]))
+                pieces.append(replace(request, seeds=request.seeds[first : first + size]))
                 places.append((index, first))
         shares = balance([float(len(p.prompt_ids) + len(p.seeds) * params.max_new_tokens) for p in pieces], replicas)
         arguments = [

@@ -34,7 +34,7 @@ from framework.errors import OUT_OF_MEMORY_ADVICE, OutOfMemory, RunError, brief
 from framework.flops import Flops, sampling_extent
 from framework.memory import Choice, Footprint, Hardware
 from framework.rewards.classifier import ScoreScale
-from framework.sampling import Backend, CacheSize, Finished, Request, SamplingParams
+from framework.sampling import Backend, CacheSize, Finished, Request, SamplingParams, response_text
 from framework.settings import Settings, TrainingSettings
 from framework.sources import ModelSource, quiet_transformers
 
@@ -57,6 +57,7 @@ class ModelSpec:
     temperature: float = 1.0
     adapter: AdapterSpec | None = None
     score_scale: ScoreScale | None = None  # for a value head that starts as a reward model's
+    compiles: bool = False
 
 
 class Worker:
@@ -111,7 +112,7 @@ class Worker:
             "classifier": Classifier,
         }
         dtype = self.world.compute_dtype(spec.dtype)
-        options = (spec.choice, spec.training, spec.fast_path, spec.adapter)
+        options = (spec.choice, spec.training, spec.fast_path, spec.adapter, spec.compiles)
         with self._holding():
             built = self.engines[role] = engine(self.world, _pretrained(spec), networks[spec.head], dtype, *options)
         self._offload.add(role, built.weight_tensors, is_constant=not built.trains)
@@ -127,14 +128,14 @@ class Worker:
     def build_sampler(self, spec: ModelSpec, cache: CacheSize, backend: Backend) -> str:
         dtype = self.world.compute_dtype(spec.dtype)
         pretrained = Pretrained(spec.source.on_this_node())
+        self._tokenizer = pretrained.source.tokenizer()
         with self._holding():
             if backend.name == "vllm":
                 self.world.device.empty_cache()
                 self._sampler = VllmSampler(self.world, pretrained, dtype, cache, backend)
             else:
-                tokenizer = pretrained.source.tokenizer()
                 self._sampler = NativeSampler(
-                    self.world, pretrained, tokenizer, dtype, cache.total_bytes, spec.fast_path
+                    self.world, pretrained, self._tokenizer, dtype, cache.total_bytes, spec.fast_path
                 )
         self._sampler_shape = shape_of(pretrained.stored)
         self._offload.add("rollout", self.sampler.weight_tensors)
@@ -202,7 +203,10 @@ class Worker:
                 with metered(self.world) as usage, self._phase("rollout"):
                     for group in self.sampler.stream(requests, params, is_abandoned):
                         if answers:
-                            extent = sampling_extent(len(requests[group.request].prompt_ids), group.completions)
+                            request = requests[group.request]
+                            for completion in group.completions:  # here, since the driver would take minutes for all
+                                completion.text = response_text(self._tokenizer, request, completion)
+                            extent = sampling_extent(len(request.prompt_ids), group.completions)
                             self.world.flops = self.world.flops.plus(Flops(self._sampler_shape.forward(extent)))
                             yield group
                 yield usage

@@ -1,15 +1,19 @@
 """Continuous batching: finished sequences leave the batch, and waiting ones take their slots."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.attention import fast_inputs
-from engine.sampler.cache import Prefill, SlotCache
+from engine.devices import Device
+from engine.sampler.cache import Cache, Prefill, SlotCache, States, filling_gaps
+from engine.sampler.graphs import CapturedSteps, Step
+from engine.sampler.prompt_cache import PromptCache
 from engine.sampler.tokens import Response, choose
 from framework.errors import InputError
 from framework.sampling import LOGIT_COPIES, PREFILL_TOKENS, Request, SamplingParams
@@ -23,7 +27,8 @@ class _Sequence:
 
 
 class _Prefilled(NamedTuple):
-    states: tuple[Tensor, ...]
+    number: int
+    states: States
     logits_V: Tensor
     sequences: deque[_Sequence]  # those that have no slot yet
 
@@ -37,10 +42,11 @@ class BatchedDecoding:
         groups: Sequence[tuple[Request, list[Response]]],
         params: SamplingParams,
         budget_bytes: int,
-        tokens_between_syncs: int,
+        device: Device,
+        before_pass: Callable[[], None],
     ) -> None:
         self._model, self._device, self._params = model, model.device, params
-        self._tokens_between_syncs = tokens_between_syncs
+        self._record, self._before_pass, self._prompts = device, before_pass, len(groups)
         self._waiting = deque(
             (
                 request,
@@ -52,9 +58,13 @@ class BatchedDecoding:
         self._running: list[_Sequence] = []  # by slot
 
         self._prefill(1)  # which also shows what the model caches per token
-        states, logits, _ = self._prefilled[0]
-        tokens = max(len(request.prompt_ids) for request, _ in groups) + params.max_new_tokens
-        slot_bytes = tokens * sum(state[:, 0].nbytes for state in states) + LOGIT_COPIES * 4 * len(logits)
+        _, states, logits, _ = self._prefilled[0]
+        self._prompt_tokens = max(len(request.prompt_ids) for request, _ in groups)
+        tokens, itemsize = (
+            self._prompt_tokens + params.max_new_tokens,
+            4 if device.decodes_by_prompt else states[0].itemsize,
+        )
+        slot_bytes = tokens * itemsize * sum(state[:, 0].numel() for state in states) + LOGIT_COPIES * 4 * len(logits)
         if slot_bytes > budget_bytes:
             raise InputError(
                 f"One sequence of {tokens} tokens needs {slot_bytes / 2**30:.3g} GiB to decode, and rollout.cache_gib "
@@ -65,18 +75,31 @@ class BatchedDecoding:
 
     def run(self) -> Iterator[None]:
         """Yields whenever responses have ended."""
-        self._cache = SlotCache(self._prefilled[0].states, self.slots, self._tokens)
+        self._cache, step = self._new_cache()
         logits = self._admit()
         while self._running:
             before = len(self._running)
-            last_tokens = self._retire(self._decode(torch.cat(logits)))
+            last_tokens = self._retire(self._decode(torch.cat(logits) if len(logits) > 1 else logits[0], step))
             if len(self._running) < before:
                 yield
             logits = []
             if self._running:
                 positions = [sequence.prompt_tokens + len(sequence.response.ids) - 1 for sequence in self._running]
-                logits.append(self._forward(last_tokens, self._longs(positions), max(positions) + 1))
+                self._before_pass()
+                logits.append(step(last_tokens, self._longs(positions), max(positions) + 1))
             logits += self._admit()
+
+    def _new_cache(self) -> tuple[Cache, Step]:
+        like, record = self._prefilled[0].states, self._record
+        cache: Cache
+        if record.decodes_by_prompt:
+            cache = PromptCache(like, self.slots, self._prompts, self._prompt_tokens, self._params.max_new_tokens)
+        else:
+            cache = SlotCache(like, self.slots, self._tokens)
+        step: Step = partial(_step, self._model, cache)
+        if record.capture is not None and not record.decodes_by_prompt:
+            step = CapturedSteps(step, record.capture, self.slots, self._tokens, self._device)
+        return cache, step
 
     def _admit(self) -> list[Tensor]:
         """Fill the free slots. Returns the newcomers' first logits."""
@@ -84,9 +107,9 @@ class BatchedDecoding:
         while (free := self.slots - len(self._running)) and (self._prefilled or self._waiting):
             if not self._prefilled:
                 self._prefill(free)
-            states, logits_V, sequences = self._prefilled[0]
+            number, states, logits_V, sequences = self._prefilled[0]
             count = min(free, len(sequences))
-            self._cache.place(states, slice(len(self._running), len(self._running) + count))
+            self._cache.place(number, states, range(len(self._running), len(self._running) + count))
             self._running += [sequences.popleft() for _ in range(count)]
             logits.append(logits_V.expand(count, -1))
             if not sequences:
@@ -95,21 +118,23 @@ class BatchedDecoding:
 
     def _prefill(self, sequences_wanted: int) -> None:
         prompts: list[list[int]] = []
-        groups = []
+        groups, numbers = [], []
         while self._waiting and sequences_wanted > 0 and sum(map(len, prompts)) < PREFILL_TOKENS:
             request, sequences = self._waiting.popleft()
             prompts.append(request.prompt_ids)
             groups.append(sequences)
+            numbers.append(len(self._waiting))
             sequences_wanted -= len(sequences)
         lengths = [len(prompt) for prompt in prompts]
         ids = self._longs([token for prompt in prompts for token in prompt])
         positions = self._longs([position for length in lengths for position in range(length)])
-        prefill = Prefill(lengths)
+        prefill = Prefill(lengths, self._record.attention)
+        self._before_pass()
         ends = self._longs(lengths).cumsum(0) - 1
         logits = self._model(**fast_inputs(ids[None], positions[None], prefill), logits_to_keep=ends).logits[0]
-        self._prefilled += [_Prefilled(*parts) for parts in zip(prefill.per_prompt(), logits, groups, strict=True)]
+        self._prefilled += map(_Prefilled, numbers, prefill.per_prompt(), logits, groups)
 
-    def _decode(self, logits_BV: Tensor) -> Tensor:
+    def _decode(self, logits_BV: Tensor, step: Step) -> Tensor:
         """Draw a few tokens for every running sequence, and only then read them. Returns each one's last."""
         running, limit = self._running, self._params.max_new_tokens
         written = [len(sequence.response.ids) for sequence in running]
@@ -118,11 +143,12 @@ class BatchedDecoding:
         )
         longest = max(sequence.prompt_tokens + len(sequence.response.ids) for sequence in running)
         drawn = [choose(logits_BV, seeds, index, self._params)]
-        for step in range(1, min(self._tokens_between_syncs, limit - min(written))):
+        for ahead in range(1, min(self._record.tokens_between_syncs, limit - min(written))):
             # A sequence that has reached the limit runs on in its last position until the host sees that.
-            positions = prompt_tokens + (index + step - 1).clamp(max=limit - 1)
-            logits_BV = self._forward(drawn[-1][0], positions, longest + step)
-            drawn.append(choose(logits_BV, seeds, index + step, self._params))
+            positions = prompt_tokens + (index + ahead - 1).clamp(max=limit - 1)
+            self._before_pass()
+            logits_BV = step(drawn[-1][0], positions, longest + ahead)
+            drawn.append(choose(logits_BV, seeds, index + ahead, self._params))
         tokens, log_probs = (torch.stack(column, 1) for column in zip(*drawn, strict=True))
         for sequence, ids, values in zip(running, tokens.tolist(), log_probs.tolist(), strict=True):
             sequence.response.extend(ids, values)
@@ -133,19 +159,14 @@ class BatchedDecoding:
         live = [slot for slot, sequence in enumerate(self._running) if sequence.response.completion is None]
         if len(live) == len(self._running):
             return last_tokens_B
-        gaps = sorted(set(range(len(live))) - set(live))
-        movers = live[len(live) - len(gaps) :]
-        moved_to = dict(zip(gaps, movers, strict=True))
-        order = [moved_to.get(slot, slot) for slot in range(len(live))]
-        if gaps:
-            tokens = max(self._running[slot].prompt_tokens + len(self._running[slot].response.ids) for slot in movers)
-            self._cache.move(self._longs(movers), self._longs(gaps), tokens)
+        order = filling_gaps(live)
+        self._cache.keep(order, max(sequence.prompt_tokens + len(sequence.response.ids) for sequence in self._running))
         self._running = [self._running[slot] for slot in order]
         return last_tokens_B[self._longs(order)]
 
-    def _forward(self, tokens_B: Tensor, positions_B: Tensor, longest: int) -> Tensor:
-        inputs = fast_inputs(tokens_B[:, None], positions_B[:, None], self._cache.step(positions_B, longest))
-        return self._model(**inputs).logits[:, 0]
-
     def _longs(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._device)
+
+
+def _step(model: Any, cache: Cache, tokens_B: Tensor, positions_B: Tensor, longest: int) -> Tensor:
+    return model(**fast_inputs(tokens_B[:, None], positions_B[:, None], cache.step(positions_B, longest))).logits[:, 0]

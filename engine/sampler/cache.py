@@ -1,52 +1,77 @@
 """Keys and values for decoding. Layers are told apart by the order in which they call attention."""
 
+from itertools import accumulate, pairwise
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
-from engine.attention import LayerAttention, masked_attention, visible
-from engine.layout import PackedAttention, Segment
+from engine.attention import Attender, LayerAttention, masked_attention, visible
+from engine.kernels import KERNELS
+from engine.kernels.segments import Segment
+
+States = tuple[Tensor, ...]  # a prompt's keys and values, layer by layer, as (heads, tokens, size)
 
 
-class Prefill(PackedAttention):
+class Prefill:
     """Attention over prompts laid end to end, which keeps their keys and values."""
 
-    def __init__(self, lengths: list[int]) -> None:
-        super().__init__([Segment(length, length) for length in lengths])
+    def __init__(self, lengths: list[int], kernel: str) -> None:
+        self._attention = KERNELS[kernel]([Segment(range(*ends)) for ends in pairwise([0, *accumulate(lengths)])])
         self._lengths = lengths
         self._states: list[Tensor] = []
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
         self._states += [key[0].contiguous(), value[0].contiguous()]  # as views they could keep the queries alive
-        return super().attend(query, key, value, layer)
+        return self._attention.attend(query, key, value, layer)
 
-    def per_prompt(self) -> list[tuple[Tensor, ...]]:
-        """Each prompt's keys and values, layer by layer, as (heads, tokens, size)."""
+    def per_prompt(self) -> list[States]:
         return list(zip(*(state.split(self._lengths, 1) for state in self._states), strict=True))
 
 
-class SlotCache:
+class Cache(Protocol):
     """A slot per running sequence. Those in use are always the first ones, so a decoding step gathers nothing."""
 
-    def __init__(self, like: tuple[Tensor, ...], slots: int, tokens: int) -> None:
-        # Zeros, because a NaN survives being masked.
-        self._states = [state.new_zeros(slots, state.shape[0], tokens, state.shape[2]) for state in like]
-        self.tokens = tokens
+    def place(self, prompt: int, states: States, slots: range) -> None:
+        """Start sequences of the prompt with this number in the next free slots."""
 
-    def place(self, prompt_states: tuple[Tensor, ...], slots: slice) -> None:
-        for cached, state in zip(self._states, prompt_states, strict=True):
-            cached[slots, :, : state.shape[1]] = state
+    def keep(self, slots: list[int], longest: int) -> None:
+        """These become the first slots, in this order. Most stay where they are."""
 
-    def move(self, sources: Tensor, targets: Tensor, tokens: int) -> None:
-        for cached in self._states:
+    def step(self, positions_B: Tensor, longest: int) -> Attender:
+        """Attention for one new token in each of the first B slots."""
+
+
+def new_rows(like: States, rows: int, tokens: int, dtype: torch.dtype) -> list[Tensor]:
+    """Zeros, because a NaN survives being masked."""
+    return [state.new_zeros(rows, state.shape[0], tokens, state.shape[2], dtype=dtype) for state in like]
+
+
+def move_rows(states: list[Tensor], order: list[int], tokens: int) -> None:
+    if moves := [(source, target) for target, source in enumerate(order) if source != target]:
+        sources, targets = torch.tensor(moves, device=states[0].device).T
+        for cached in states:
             cached[targets, :, :tokens] = cached[sources, :, :tokens]
 
-    def step(self, positions_B: Tensor, longest: int) -> "DecodeStep":
-        return DecodeStep(self._states, positions_B, min(longest, self.tokens))
+
+class SlotCache:
+    """Each slot has a copy of its prompt. A step's operations then depend on sizes alone, so it can be captured."""
+
+    def __init__(self, like: States, slots: int, tokens: int) -> None:
+        self._states, self._tokens = new_rows(like, slots, tokens, like[0].dtype), tokens
+
+    def place(self, prompt: int, states: States, slots: range) -> None:
+        for cached, state in zip(self._states, states, strict=True):
+            cached[slots.start : slots.stop, :, : state.shape[1]] = state
+
+    def keep(self, slots: list[int], longest: int) -> None:
+        move_rows(self._states, slots, longest)
+
+    def step(self, positions_B: Tensor, longest: int) -> Attender:
+        return _Step(self._states, positions_B, min(longest, self._tokens))
 
 
-class DecodeStep:
-    """Attention for one new token in each of the first B slots."""
-
+class _Step:
     def __init__(self, states: list[Tensor], positions_B: Tensor, longest: int) -> None:
         self._states = iter(states)
         self._positions_B, self._longest = positions_B, longest
@@ -63,3 +88,9 @@ class DecodeStep:
         cached = next(self._states)
         cached[self._slots_B, :, self._positions_B] = new[:, :, 0]
         return cached[: len(new), :, : self._longest]
+
+
+def filling_gaps(live: list[int]) -> list[int]:
+    """An order of these rows in which the last ones take the places of those that are missing."""
+    kept, movers = set(live), [row for row in live if row >= len(live)]
+    return [row if row in kept else movers.pop(0) for row in range(len(live))]

@@ -3,17 +3,20 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine.attention import use_fast_attention
-from engine.devices import is_out_of_memory
+from engine.devices import Device, is_out_of_memory
 from engine.pretrained import Pretrained, plain_attention
 from engine.probe import objection, probe_tokens, require_close
 from engine.sampler.batched import BatchedDecoding
 from engine.sampler.interface import Abandoned, Bucket
+from engine.sampler.linears import linear_groups, packed_linears
 from engine.sampler.plain import decode_plainly
 from engine.sampler.tokens import Response, Responses
 from engine.world import World
@@ -55,11 +58,13 @@ class NativeSampler:
         model.to(world.torch_device)
         self.load_weights([list(pretrained.stored.named_parameters())], is_last=True)
 
-        own_attention = plain_attention(model)
-        self.batched = True
-        reason = objection(world, lambda: self._probe(dtype)) if fast_path else None
-        self.batched = fast_path and reason is None
-        self.notes = [f"plain decoding, because {reason}"] if reason else []
+        own_attention, self._linears = plain_attention(model), list[list[str]]()
+        self.batched, self._is_tuned, self.notes = fast_path, True, list[str]()
+        if fast_path and (reason := objection(world, lambda: self._probe(dtype))):
+            self._is_tuned = False
+            self.notes = [f"none of the device's own ways of decoding, because {reason}"]
+            if reason := objection(world, lambda: self._probe(dtype)):
+                self.batched, self.notes = False, [f"plain decoding, because {reason}"]
         self._cache_bytes = cache_bytes
         if not self.batched:
             model.set_attn_implementation(own_attention)
@@ -87,20 +92,30 @@ class NativeSampler:
                 raise Abandoned
 
         responses = Responses(requests, params, self._tokenizer)
-        with self.model.register_forward_pre_hook(look):
+        device = self._world.device
+        if not self._is_tuned:
+            device = replace(device, attention="segments", pack_linear=None, capture=None)
+        pack = device.pack_linear
+        with packed_linears(self.model, self._linears, pack) if pack and self.batched else nullcontext():
             while groups := responses.unfinished():
-                for _ in self._decode(groups, params):
+                for _ in self._decode(groups, params, device, look):
                     yield from responses.newly_finished()
 
-    def _decode(self, groups: list[tuple[Request, list[Response]]], params: SamplingParams) -> Iterator[None]:
+    def _decode(
+        self,
+        groups: list[tuple[Request, list[Response]]],
+        params: SamplingParams,
+        device: Device,
+        look: Callable[..., None],
+    ) -> Iterator[None]:
         """Out of memory, it gives up and leaves a ceiling of half as many sequences at a time."""
         if not self.batched:
             for request, group in groups:
-                decode_plainly(self.model, request, group, params)
+                with self.model.register_forward_pre_hook(look):
+                    decode_plainly(self.model, request, group, params)
                 yield
             return
-        between_syncs = self._world.device.tokens_between_syncs
-        decoding = BatchedDecoding(self.model, groups, params, self._cache_bytes, between_syncs)
+        decoding = BatchedDecoding(self.model, groups, params, self._cache_bytes, device, look)
         room = min(self._ceiling_bytes, _SHARE_OF_FREE * self._world.free_bytes())  # other programs may have some
         decoding.slots = max(min(decoding.slots, int(room // decoding.slot_bytes)), 1)
         try:
@@ -116,6 +131,9 @@ class NativeSampler:
         """Decode on the fast path, and compare the log-probs with the eager forward pass of each sequence alone."""
         prompts = probe_tokens(self.model.config, [3, 8, 5])
         requests = [Request(prompt, [seed]) for seed, prompt in enumerate(prompts)]
+        if self._is_tuned and self._world.device.pack_linear:
+            ids = torch.tensor(prompts[:1], device=self.model.device)
+            self._linears = linear_groups(self.model, lambda: self.model(ids, use_cache=False))
         use_fast_attention(self.model)
         groups = [group for _, group in sorted(self.stream(requests, SamplingParams(5), lambda: False))]
         self.model.set_attn_implementation("eager")

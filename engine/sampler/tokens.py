@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from framework.errors import RunError
 from framework.sampling import Completion, Finished, FinishReason, Request, SamplingParams
@@ -14,35 +13,44 @@ from framework.sampling import Completion, Finished, FinishReason, Request, Samp
 
 def choose(logits_BV: Tensor, seeds_B: Tensor, index_B: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
     """Token number `index` of each response, and its log-prob. A row's draw depends on no other row."""
-    log_probs = (logits_BV.float() / (params.temperature or 1.0)).log_softmax(-1)
-    tokens = _draw(_truncated(log_probs, params), seeds_B, index_B) if params.temperature else log_probs.argmax(-1)
-    return tokens, log_probs.gather(1, tokens[:, None])[:, 0]
+    rows, vocabulary = logits_BV.shape
+    side = math.isqrt(vocabulary - 1) + 1
+    logits = logits_BV.new_empty(rows, side * side, dtype=torch.float32)
+    logits[:, :vocabulary], logits[:, vocabulary:] = logits_BV, -torch.inf
+    if params.temperature not in (0, 1):
+        logits /= params.temperature
+    blocks = logits.view(rows, side, side)
+    masses = all_masses = blocks.logsumexp(-1)
+    if not params.temperature:
+        tokens = logits.argmax(-1)
+    else:
+        if params.top_k > 0 or params.top_p < 1:
+            blocks = _truncated(logits, params).view_as(blocks)
+            masses = blocks.logsumexp(-1)
+        tokens = _draw(blocks, masses, seeds_B, index_B).clamp(max=vocabulary - 1)  # NaN may point at the padding
+    return tokens, logits.gather(1, tokens[:, None])[:, 0] - all_masses.logsumexp(-1)
 
 
-def _truncated(log_probs: Tensor, params: SamplingParams) -> Tensor:
+def _truncated(logits: Tensor, params: SamplingParams) -> Tensor:
     """Top-k, then top-p of what is left. Tokens that tie with the last one kept are kept too."""
-    if params.top_k <= 0 and params.top_p == 1:
-        return log_probs
-    vocabulary = log_probs.shape[1]
-    best = log_probs.topk(min(params.top_k, vocabulary) if params.top_k > 0 else vocabulary).values
+    vocabulary = logits.shape[1]
+    best = logits.topk(min(params.top_k, vocabulary) if params.top_k > 0 else vocabulary).values
     if params.top_p < 1:
         probs = best.softmax(-1)
         best = best.masked_fill(probs.cumsum(-1) - probs >= params.top_p, torch.inf)
-    return log_probs.masked_fill(log_probs < best.amin(-1, keepdim=True), -torch.inf)
+    return logits.masked_fill(logits < best.amin(-1, keepdim=True), -torch.inf)
 
 
-def _draw(log_probs_BV: Tensor, seeds_B: Tensor, index_B: Tensor) -> Tensor:
-    """The Gumbel-max trick twice: for a block of the vocabulary, then for a token in it.
+def _draw(blocks: Tensor, masses: Tensor, seeds_B: Tensor, index_B: Tensor) -> Tensor:
+    """The Gumbel-max trick twice: for a block of the vocabulary by its log mass, then for a token in it.
 
     That needs 2 sqrt(V) random numbers instead of V. Unlike a search in cumulative sums, it all but never lets a
     rounding difference in the logits change the token, so another batch size gives the same text.
     """
-    rows, vocabulary = log_probs_BV.shape
-    side = math.isqrt(vocabulary - 1) + 1
-    blocks = pad(log_probs_BV, (0, side * side - vocabulary), value=-torch.inf).view(rows, side, side)
+    rows, side = masses.shape
     counters = index_B[:, None] * (2 * side) + torch.arange(2 * side, device=index_B.device)
     noise = -(-_uniform(seeds_B[:, None], counters).log()).log()
-    block = (blocks.logsumexp(-1) + noise[:, :side]).argmax(-1)
+    block = (masses + noise[:, :side]).argmax(-1)
     within = (blocks[torch.arange(rows, device=block.device), block] + noise[:, side:]).argmax(-1)
     return block * side + within
 

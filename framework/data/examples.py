@@ -25,9 +25,6 @@ Dataset = Sequence[Sequence[Example]]
 
 
 def batch_of(examples: Sequence[Example]) -> Batch:
-    batch = Batch.of(
-        [example.prompt_ids.tolist() for example in examples],
-        [[response.tolist() for response in example.responses] for example in examples],
-    )
+    batch = Batch.of([example.prompt_ids for example in examples], [example.responses for example in examples])
     trained_T = torch.from_numpy(np.concatenate([mask for example in examples for mask in example.trained]))
     return replace(batch, trained_T=trained_T, whole_groups=True)

@@ -73,17 +73,3 @@ def _truncated(tokenizer: Any, prompt: Prompt, limit: int) -> Prompt:
     start = prompt.ids[:1] if prompt.ids[0] == tokenizer.bos_token_id and limit > 1 else []
     ids = start + prompt.ids[len(start) - limit :]
     return replace(prompt, ids=ids, text=tokenizer.decode(ids))
-
-
-def response_text(tokenizer: Any, prompt: Prompt, ids: list[int]) -> str:
-    """A response as rewards and people read it, without special tokens."""
-
-    def decode(ids: list[int]) -> str:
-        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-    if prompt.messages is None:
-        # Some tokenizers drop a leading space, which a continuation of plain text needs.
-        before, whole = decode(prompt.ids[-4:]), decode(prompt.ids[-4:] + ids)
-        if whole.startswith(before):
-            return whole[len(before) :]
-    return decode(ids)

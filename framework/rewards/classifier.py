@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
 from framework.batch import Batch
-from framework.data.prompts import Prompt
 from framework.errors import InputError, RunError, brief
 from framework.settings import RewardModelSettings, Settings
 from framework.sources import ModelSource
+
+if TYPE_CHECKING:  # workers need no data libraries
+    from framework.data.prompts import Prompt
 
 
 class ScoreScale(NamedTuple):
@@ -75,7 +77,7 @@ class ClassifierCodec:
         self._tokenizer.truncation_side = "left"
         self._limit_tokens = min(self._tokenizer.model_max_length, source.context_tokens() or 2**31)
 
-    def encode(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> tuple[Batch, int]:
+    def encode(self, prompts: Sequence["Prompt"], responses: Sequence[str]) -> tuple[Batch, int]:
         """The texts in the model's own tokens, and how many lost their beginning to its context.
 
         Each text is a prompt with one placeholder for a response, so a per-token column holds one value per text.
@@ -99,7 +101,7 @@ class ClassifierCodec:
             logits_SL = logits_SL.sigmoid() if logits_SL.shape[1] == 1 else logits_SL.softmax(-1)
         return ((logits_SL[:, self._label] - self._scale.mean) / self._scale.std).tolist()
 
-    def _text(self, prompt: Prompt, response: str) -> tuple[str, bool]:
+    def _text(self, prompt: "Prompt", response: str) -> tuple[str, bool]:
         if self._tokenizer.chat_template:
             messages = prompt.messages or [{"role": "user", "content": prompt.text}]
             try:

@@ -13,6 +13,9 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from framework.errors import InputError, RunError, suggest
 from framework.rewards import builtin
 from framework.settings import RewardSettings, RewardTerm
@@ -28,7 +31,7 @@ class RewardCall(NamedTuple):
     ground_truth: Any
     extra_info: dict[str, Any]
     columns: Mapping[str, Any] = {}  # for TRL's form, as are the next
-    response_ids: Sequence[int] = ()
+    response_ids: ArrayLike = ()
     prompt: Any = None
 
 
@@ -130,6 +133,8 @@ class RewardFunction:
     def _call(self, calls: Sequence[RewardCall]) -> list[Outcome]:
         unused = () if self.form == "trl" else ("columns", "response_ids", "prompt")
         samples = [{name: value for name, value in call._asdict().items() if name not in unused} for call in calls]
+        for sample in samples if self.form == "trl" else ():
+            sample["response_ids"] = np.asarray(sample["response_ids"]).tolist()
         timeout_s = self._settings.timeout_s * len(calls)
         lane, number = self._idle.get()
         try:

@@ -91,5 +91,5 @@ dist.Backend.register_backend("strict", StrictGloo, devices=["cpu"])
 _cpu = windlass.find_device("cpu")
 for _name in ("xpu", "cuda"):
     _hardware = {key: getattr(_cpu, key) for key in ("synchronize", "free_bytes", "empty_cache", "describe", "uuid")}
-    _hardware |= {"count": partial(_count, _name), "bind": _bind, "has_bf16": lambda: False}
+    _hardware |= {"count": partial(_count, _name), "bind": _bind, "has_bf16": lambda: False, "capture": None}
     windlass.register_device(replace(windlass.find_device(_name), process_group="cpu:strict", **_hardware))

@@ -1,0 +1,112 @@
+"""The driver's own time and memory in a large step. Stand-ins for the workers answer with made-up numbers."""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import benchmark_workload as workload
+import numpy as np
+import torch
+
+from engine.devices import CPU, HOST, restart_peak
+from engine.fsdp import UpdateResult
+from engine.meter import Usage
+from framework.memory import GIB, Choice
+from framework.rewards.scoring import RewardFunctions
+from framework.sampling import Backend, CacheSize, Completion, Finished
+from framework.sources import find_model
+from trainer.compose import compose
+from trainer.inputs import read_inputs
+from trainer.roles import Roles, spec_of
+from trainer.rundir import Records
+from trainer.session import Session
+from workers.roles import ModelRole
+from workers.rollout import RolloutRole
+from workers.worker import Worker
+
+_CHARACTERS_PER_TOKEN = 4
+
+
+class MadeUpPool:
+    """Keeps count of its own time, which in a run is the workers'."""
+
+    device, seconds = CPU, 0.0
+
+    def __init__(self, size: int) -> None:
+        self.size = self.devices_per_node = size
+        self._random = np.random.default_rng(0)
+
+    def map(self, method: Callable[..., Any], arguments: Sequence[Any], timeout_s: float | None = None) -> list[Any]:
+        began = time.perf_counter()
+        answers = [self._answer(*own) if method is Worker.measured else {} for own in arguments]
+        self.seconds += time.perf_counter() - began
+        return answers
+
+    def _answer(self, method: Callable[..., Any], role: str, batch: Any, *_: Any) -> tuple[Any, Usage]:
+        tokens = len(batch.trained_T)
+        return (UpdateResult(1.0, {}, {}, tokens, 0) if method is Worker.update else -torch.rand(tokens)), Usage()
+
+    def stream(self, method: Callable[..., Any], arguments: Sequence[Any]) -> Iterator[tuple[int, Finished]]:
+        for rank, (requests, params, _) in enumerate(arguments):
+            for index, request in enumerate(requests):
+                began = time.perf_counter()
+                group = Finished(index, [self._completion(params.max_new_tokens) for _ in request.seeds])
+                self.seconds += time.perf_counter() - began
+                yield rank, group
+
+    def _completion(self, tokens: int) -> Completion:
+        ids, log_probs = (
+            self._random.integers(1000, size=tokens, dtype=np.int32),
+            -self._random.random(tokens, np.float32),
+        )
+        return Completion(ids, log_probs, "length", "x" * (_CHARACTERS_PER_TOKEN * tokens - int(ids[0]) % tokens))
+
+
+def main(scratch: Path) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in (("rows", 1024), ("samples", 16), ("tokens", 4096), ("ranks", 64), ("steps", 2)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("settings", nargs="*", metavar="key=value")
+    arguments = parser.parse_args()
+    (file := scratch / "rows.jsonl").write_text(
+        "".join(json.dumps({"prompt": f"Question {row}. " * 30}) + "\n" for row in range(arguments.rows))
+    )
+    overrides = [f"model.path={find_model('model', workload.MODEL).folder}", f"data.train_files={file}"]
+    overrides += [f"rollout.samples_per_prompt={arguments.samples}", f"rollout.max_new_tokens={arguments.tokens}"]
+    overrides += [f"reward.function={workload.__file__}:reward", f"algorithm.kl_loss_coef={workload.KL_LOSS_COEF}"]
+    settings = compose([*overrides, *arguments.settings])
+    inputs, roles = read_inputs(settings), Roles({}, settings, read_inputs(settings), trains=False)
+    pool: Any = MadeUpPool(arguments.ranks)
+    for role in settings.roles:
+        spec = spec_of(role, settings, inputs.policy, None, True)
+        if role == "rollout":
+            roles.rollout = RolloutRole(pool, spec, CacheSize(0), Backend("native"))
+        else:
+            setattr(roles, role, ModelRole(role, pool, spec, {role: Choice(1)}))
+    with RewardFunctions(settings.reward) as rewards:
+        rewards.start(settings.reward.terms)
+        no_directory: Any = None
+        recipe = Session(settings, inputs, no_directory, roles, rewards).recipe(arguments.steps)
+        restart_peak(HOST)
+        for step in range(1, arguments.steps + 1):
+            pool.seconds, began = 0.0, time.perf_counter()
+            samples, metrics = recipe.step(step, list(range(arguments.rows)))
+            tokens = len(Records(samples)) * arguments.tokens
+            seconds = time.perf_counter() - began - pool.seconds
+            phases = ", ".join(f"{name[9:]} {s:.1f}" for name, s in metrics.items() if name.startswith("timing_s/"))
+            print(
+                f"Step {step}: {seconds:.1f} s and {restart_peak(HOST) / GIB:.1f} GiB for {tokens:,} tokens on "
+                f"{os.cpu_count()} cores. With the stand-ins' {pool.seconds:.1f} s: {phases}",
+                flush=True,
+            )
+            del samples
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        main(Path(name))

@@ -1,0 +1,190 @@
+"""GRPO steps of Windlass's workers beside a plain padded transformers loop, on a model with random weights.
+
+It needs no Ray, Hydra, data or download, and so runs from a bare checkout. The shape is that of Qwen2.5-1.5B.
+"""
+
+import argparse
+import gc
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+import yaml
+
+sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
+
+from benchmark_workload import KL_LOSS_COEF, LR
+
+from engine.meter import mean_seconds
+from engine.world import World
+from framework.batch import Batch
+from framework.kl import kl_estimate
+from framework.losses import actor_loss, loss_weights
+from framework.memory import Choice
+from framework.policy_losses import POLICY_LOSSES
+from framework.sampling import Backend, CacheSize, Request, SamplingParams
+from framework.settings import AlgorithmSettings, ClusterSettings, TrainingSettings
+from framework.sources import find_model, quiet_transformers
+from workers.launch import open_site
+from workers.roles import Cost, ModelRole
+from workers.rollout import RolloutRole
+from workers.worker import ModelSpec
+
+SHAPE = {"vocab_size": 151936, "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
+SHAPE |= {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True}
+Step = Callable[["Clock"], None]
+
+
+class Clock(Counter[str]):
+    def __init__(self, world: World) -> None:
+        self._world = world
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._world.device.synchronize()
+        self[name] += time.perf_counter() - began  # type: ignore[assignment]
+
+
+def windlass_step(pool: Any, folder: str, work: argparse.Namespace, defaults: Any, costs: list[Cost]) -> Step:
+    training = TrainingSettings(**defaults["actor"] | {"lr": LR})
+    algorithm = AlgorithmSettings(**defaults["algorithm"] | {"kl_loss_coef": KL_LOSS_COEF})
+    choice, compiles = Choice(work.tokens_per_micro_batch or pool.device.micro_batch_tokens), pool.device.compiles
+    spec = ModelSpec(find_model("model", folder), "policy", work.dtype, True, choice, compiles=compiles)
+    actor = ModelRole("actor", pool, replace(spec, training=training), costs=costs)
+    reference = ModelRole("reference", pool, spec)
+    rollout = RolloutRole(pool, spec, CacheSize(pool.worker.world.free_bytes()), Backend("native"))
+    print("Sampler:", rollout.summary, "| Actor:", pool.worker.engines["actor"].notes or "fast path", flush=True)
+
+    def step(clock: Clock) -> None:
+        requests = [Request(prompt, torch.randint(2**62, (work.samples,)).tolist()) for prompt in work.prompts]
+        with clock.phase("sampling"):
+            rollout.follow(actor)
+            groups = rollout.generate(requests, SamplingParams(work.new_tokens))
+        batch = Batch.of(work.prompts, [[completion.tokens for completion in group] for group in groups])
+        with clock.phase("reference"):
+            batch = replace(batch, ref_log_probs_T=reference.infer(batch))
+        with clock.phase("update"):
+            columns = {
+                "advantages_T": batch.spread(work.advantages),
+                "loss_weights_T": loss_weights(batch, "token-mean"),
+            }
+            actor.update(replace(batch, **columns), partial(actor_loss, algorithm, POLICY_LOSSES["ppo"]), LR)
+
+    return step
+
+
+def plain_step(world: World, folder: str, work: argparse.Namespace) -> Step:
+    device, dtype = world.torch_device, world.compute_dtype(work.dtype)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    actor, reference, sampler = (load(folder, dtype=kind).to(device) for kind in (torch.float32, dtype, dtype))
+    optimizer = torch.optim.AdamW(actor.parameters(), LR, fused=world.device.fused_optimizer)
+    rows = [prompt for prompt in work.prompts for _ in range(work.samples)]
+    width, new = max(map(len, rows)), work.new_tokens
+    ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
+    mask = torch.tensor([[0] * (width - len(row)) + [1] * (len(row) + new) for row in rows], device=device)
+    parts = torch.arange(len(rows), device=device).split(work.plain_micro_batch)
+
+    def log_probs(model: Any, texts: Any, part: Any) -> Any:
+        positions = (mask[part].cumsum(1) - 1).clamp(min=0)
+        logits = model(texts[part], mask[part], positions, logits_to_keep=new + 1, use_cache=False).logits[:, :-1]
+        return logits.float().log_softmax(-1).gather(2, texts[part, -new:, None])[..., 0]
+
+    def step(clock: Clock) -> None:
+        with clock.phase("sampling"):
+            sampler.load_state_dict(actor.state_dict())
+            texts = sampler.generate(ids, attention_mask=mask[:, :width], do_sample=True, top_k=0, max_new_tokens=new)
+        with clock.phase("reference"), torch.no_grad():
+            anchors = [log_probs(reference, texts, part) for part in parts]
+        with clock.phase("update"):
+            for part, anchor in zip(parts, anchors, strict=True):
+                with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                    found = log_probs(actor, texts, part)
+                gain = work.advantages.to(device)[part, None] * (found - found.detach()).exp()
+                ((KL_LOSS_COEF * kl_estimate(found, anchor, "k3") - gain).sum() / (len(rows) * new)).backward()
+            torch.nn.utils.clip_grad_norm_(actor.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step
+
+
+def timed(name: str, world: World, step: Step, steps: int) -> Clock:
+    clocks = [Clock(world) for _ in range(steps + 1)]
+    for clock in clocks:
+        step(clock)
+    best = min(clocks[1:], key=Counter.total)
+    phases = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in best.items())
+    print(
+        f"{name}: steps of {', '.join(f'{c.total():.2f}' for c in clocks[1:])} s; in the fastest, {phases}", flush=True
+    )
+    return best
+
+
+def print_shares(
+    world: World, work: argparse.Namespace, config: Any, parameters: int, ours: Clock, flops: float
+) -> None:
+    name = world.device.describe(0)
+    tflops, itemsize = flops / ours["update"] / 1e12, world.compute_dtype(work.dtype).itemsize
+    peak = next((peak for text, peak in world.device.peak_tflops.items() if text in name), None)
+    print(f"Update: {tflops:.3g} TFLOP/s" + (f", {tflops / peak:.0%} of the peak" if peak else ""))
+    source = torch.zeros(2**27, device=world.torch_device)
+    copying = 2 * source.nbytes / mean_seconds(world, partial(torch.empty_like(source).copy_, source))
+    width = config.num_key_value_heads * config.hidden_size // config.num_attention_heads
+    cached = work.samples * sum(len(prompt) + work.new_tokens / 2 for prompt in work.prompts)
+    reading = (
+        itemsize * (parameters + 2 * config.num_hidden_layers * width * cached) * work.new_tokens / ours["sampling"]
+    )
+    print(
+        f"Sampling reads {reading / 1e9:.3g} GB/s of weights and cache, {reading / copying:.0%} of a copy's bandwidth"
+    )
+
+
+def main(folder: str) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    sizes = {"rows": 16, "samples": 8, "prompt-tokens": 512, "new-tokens": 512, "steps": 2, "plain-micro-batch": 8}
+    for name, default in (sizes | {"tokens-per-micro-batch": None}).items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--dtype", choices=["auto", "bf16", "fp32"], default="auto")
+    parser.add_argument("--shape", type=yaml.safe_load, default={}, help="changes, such as {num_hidden_layers: 2}")
+    work = parser.parse_args()
+    quiet_transformers()
+    torch.manual_seed(0)
+    config = transformers.Qwen2Config(**SHAPE | work.shape)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    parameters = model.num_parameters()
+    del model
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "c": 2}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    lengths = torch.randint(work.prompt_tokens // 2, work.prompt_tokens + 1, (work.rows,)).tolist()
+    work.prompts = [torch.randint(config.vocab_size, (length,)).tolist() for length in lengths]
+    work.advantages = torch.randn(work.rows * work.samples)
+
+    defaults, costs = yaml.safe_load((ROOT / "config" / "config.yaml").read_text()), list[Cost]()
+    with open_site(ClusterSettings(**defaults["cluster"] | {"launcher": "inline"}), ["actor"]) as site:
+        pool: Any = site.start(site.plan())["main"]
+        world = pool.worker.world
+        print(f"{world.device.describe(0)}, torch {torch.__version__}, transformers {transformers.__version__}")
+        theirs = timed("Plain loop", world, plain_step(world, folder, work), work.steps)
+        gc.collect()
+        world.device.empty_cache()
+        ours = timed("Windlass", world, windlass_step(pool, folder, work, defaults, costs), work.steps)
+        print(f"Windlass is {theirs.total() / ours.total():.2f} times as fast.")
+        print_shares(world, work, config, parameters, ours, costs[-1].usages[0].flops.useful)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        main(name)

@@ -1,0 +1,252 @@
+"""The devices' own ways of computing: attention kernels, compiled blocks, packed weights and captured graphs."""
+
+import random
+from dataclasses import replace
+from functools import partial
+
+import plain
+import pytest
+import tiny
+import torch
+from harness import assert_near, pairs_of, random_batch, role_on, sampler_on, settings_of
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from engine.attention import LayerAttention
+from engine.devices import CUDA
+from engine.kernels import KERNELS, one_call, tiles
+from engine.kernels.segments import Segment
+from framework.losses import Loss
+from framework.memory import Choice
+from framework.sampling import Request, SamplingParams
+
+PLAIN = LayerAttention(0.3, None, None, None)
+
+
+def random_segments(rng, longest):
+    segments, used = [], 0
+    for _ in range(rng.randint(1, 3)):
+        prompt = range(used, used + rng.randint(1, longest))
+        segments.append(Segment(range(used, used := prompt.stop + rng.randint(0, longest))))
+        for _ in range(rng.randint(0, 3)):
+            segments.append(Segment(range(used, used := used + rng.randint(1, longest)), prompt))
+    return segments
+
+
+def by_one_mask(segments, query, key, value, layer):
+    distances = torch.full((query.shape[2],) * 2, -1)
+    for own, prompt in segments:
+        order = torch.arange(len(prompt) + len(own))
+        distances[own.start : own.stop, [*prompt, *own]] = order[len(prompt) :, None] - order
+    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    hidden = (distances < 0) | (distances >= (layer.window or 10**6))
+    return ((query @ key.mT * layer.scale).masked_fill(hidden, -torch.inf).softmax(-1) @ value).transpose(1, 2)
+
+
+def errors(kernel, seed, dtype, device="cpu", layer=PLAIN, longest=200, key_offset=0.0):
+    """Of the output and the three gradients, relative to fp64."""
+    torch.manual_seed(seed)
+    segments = random_segments(random.Random(seed), longest)
+    tokens, key_heads = segments[-1].own.stop, (1, 2, 4)[seed % 3]
+    query, key, value, upstream = (torch.randn(1, tokens, h, 16).transpose(1, 2) for h in (4, key_heads, key_heads, 4))
+    inputs = [tensor.to(dtype) for tensor in (query, key + key_offset, value)]
+    results = []
+    for attend, kind in ((KERNELS[kernel](segments).attend, device), (partial(by_one_mask, segments), torch.float64)):
+        leaves = [tensor.detach().to(kind).requires_grad_() for tensor in inputs]
+        output = attend(*leaves, layer)
+        results.append([output, *torch.autograd.grad(output, leaves, upstream.to(dtype).transpose(1, 2).to(output))])
+    return torch.tensor(
+        [((ours.cpu() - exact).norm() / exact.norm()).item() for ours, exact in zip(*results, strict=True)]
+    )
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("window", [None, 50])
+def test_every_kernel_gives_exact_outputs_and_gradients(kernel, window, monkeypatch):
+    monkeypatch.setattr(one_call, "_MOST_PADDED_PER_TOKEN", 99)
+    for seed in range(6):
+        assert errors(kernel, seed, torch.float32, layer=replace(PLAIN, window=window)).max() < 1e-5
+
+
+def test_the_devices_kernel_in_bf16(pool):
+    for seed in range(3):
+        assert errors(pool.device.attention, seed, torch.bfloat16, pool.worker.world.torch_device).max() < 0.02
+
+
+def test_tiles_do_not_round_large_scores_to_bf16():
+    """Some models' keys have a large part in common. Rounded, scores of 100 would put the weights off by a fifth."""
+    ours, flash = (errors(kernel, 0, torch.bfloat16, key_offset=80.0) for kernel in ("tiles", "segments"))
+    assert ours[0] < 0.01 and (ours < 3 * flash).all()
+
+
+def varlen_by_its_documentation(calls):
+    def attend(query, key, value, query_bounds, key_bounds, most_queries, most_keys, *, scale, window_size, enable_gqa):
+        calls.append(query.shape)
+        assert query_bounds.dtype == torch.int32 and query_bounds[-1] == len(query) and window_size[1] == 0
+        queries, keys = query_bounds.diff().tolist(), key_bounds.diff().tolist()
+        assert (max(queries), max(keys)) == (most_queries, most_keys)
+        outputs = []
+        for own in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
+            mask = torch.ones(len(own[0]), len(own[1])).tril(offset := len(own[1]) - len(own[0]))
+            mask = mask.triu(offset - window_size[0]) if window_size[0] >= 0 else mask
+            own = [part.transpose(0, 1) for part in own]
+            outputs.append(one_call.scaled_dot_product_attention(*own, mask.bool(), scale=scale, enable_gqa=enable_gqa))
+        return torch.cat(outputs, 1).transpose(0, 1)
+
+    return attend
+
+
+@pytest.mark.parametrize("window", [None, 1, 2, 50])
+def test_varlen_is_one_call_with_the_right_bounds(window, monkeypatch):
+    varlen = pytest.importorskip("torch.nn.attention.varlen")
+    monkeypatch.setattr(varlen, "varlen_attn", varlen_by_its_documentation(calls := []))
+    for seed in range(3):
+        assert (
+            errors("varlen", seed, torch.bfloat16, layer=replace(PLAIN, window=window), longest=60)[[0, 3]].max() < 0.02
+        )
+    assert len(calls) == 3
+
+
+def test_torchs_varlen_takes_our_arguments():
+    pytest.importorskip("torch.nn.attention.varlen")
+    attention = KERNELS["varlen"]([Segment(range(9)), Segment(range(9, 12), range(4))])
+    with FakeTensorMode():
+        inputs = [torch.empty(1, heads, 12, 64, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
+        output = attention.attend(*inputs, PLAIN)
+        gradients = torch.autograd.grad(output.sum(), inputs)
+    assert output.shape == (1, 12, 4, 64) and [g.shape for g in gradients] == [tensor.shape for tensor in inputs]
+
+
+def test_padded_is_one_call_without_a_mask_unless_padding_would_dominate(monkeypatch):
+    calls, real = [], one_call.scaled_dot_product_attention
+    monkeypatch.setattr(one_call, "scaled_dot_product_attention", lambda *a, **k: calls.append(len(a)) or real(*a, **k))
+    for prompt in (4, 400):
+        responses = [Segment(range(prompt + first, prompt + first + 8), range(prompt)) for first in (8, 16)]
+        KERNELS["padded"]([Segment(range(prompt + 8)), *responses]).attend(*torch.ones(3, 1, 2, prompt + 24, 8), PLAIN)
+    assert calls == [3]
+
+
+def with_record(pool, **changes):
+    pool.worker.world.device = replace(pool.device, **changes)
+
+
+def trained_on(pool, folder, **changes):
+    role = role_on(pool, folder, training=settings_of().actor, **changes)
+    norm = role.update(random_batch(0), lambda output, _: Loss(output[0].sum(), {}, {}), 0.0).grad_norm
+    assert_near(role.infer(random_batch(1)), plain.log_probs(tiny.eager(folder), pairs_of(random_batch(1))))
+    engine = pool.worker.engines["actor"]
+    return engine.network.path, engine.notes, norm
+
+
+def test_the_probe_catches_a_kernel_whose_backward_is_wrong(pool, model, monkeypatch):
+    with_record(pool, attention="tiles")
+    path, notes, expected = trained_on(pool, model())
+    assert (path.kernel, notes) == ("tiles", [])
+    monkeypatch.setattr(tiles._Tile, "add", lambda *_: None)
+    path, (note,), norm = trained_on(pool, model())
+    assert path.kernel == "segments" and note.startswith("an attention call per sequence, because it differs")
+    assert norm == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_kernel_that_the_device_lacks_is_left_out(pool, model):
+    if pool.device.attention == "varlen":
+        pytest.skip("this device has it")
+    with_record(pool, attention="varlen")
+    role_on(pool, model(), dtype="bf16", training=settings_of().actor)
+    engine = pool.worker.engines["actor"]
+    assert engine.network.path.packed and "per sequence, because it raised" in engine.notes[0]
+
+
+def test_a_compiler_that_fails_is_left_out(pool, model, monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("no C++ compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
+    path, (note,), _ = trained_on(pool, model(), compiles=True)
+    assert not path.compiled and note.startswith("no compiling, because")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)])
+def test_compiled_blocks_give_the_same_gradient_and_are_not_compiled_again(pool, model, monkeypatch, backend):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    expected = trained_on(pool, model())[2]
+    role = role_on(pool, model(), training=settings_of().actor, compiles=True, choice=Choice(60, checkpointing=True))
+    assert pool.worker.engines["actor"].network.path.compiled
+    with torch.compiler.set_stance("fail_on_recompile"):
+        norm = role.update(random_batch(0), lambda output, _: Loss(output[0].sum(), {}, {}), 0.0).grad_norm
+    assert norm == pytest.approx(expected, rel=1e-4)
+
+
+def capture_by_recording(captures, call):
+    """As with a device's graph, a replay runs no Python: only the same operations, on the same memory."""
+    operations = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            assert "_local_scalar_dense" not in str(function)
+            operations.append((function, args, kwargs or {}, result := function(*args, **kwargs or {})))
+            return result
+
+    with Recorder():
+        output = call()
+    captures.append(len(output))
+
+    def replay():
+        fresh = {}
+        for function, *arguments, result in operations:
+            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: fresh.get(id(tensor), tensor), arguments)
+            fresh |= zip(map(id, tree_leaves(result)), tree_leaves(function(*args, **kwargs)), strict=True)
+        return output.copy_(fresh[id(output)])
+
+    return replay
+
+
+def sampled(pool, folder, cache_bytes, **record):
+    with_record(pool, **record)
+    sampler = sampler_on(pool, folder, cache_bytes)
+    prompts = [prompt.tolist() for prompt in random_batch(3, prompts=6).prompts()]
+    requests = [Request(prompt, list(range(10 * row, 11 * row + 1))) for row, prompt in enumerate(prompts)]
+    groups = sampler.generate(requests, SamplingParams(24, end_ids=frozenset({1, 7, 12})))
+    completions = [completion for group in groups for completion in group]
+    return sampler.summary, [c.ids for c in completions], [value for c in completions for value in c.log_probs]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt_oss", "gemma2"])
+@pytest.mark.parametrize("cache_bytes", [70_000, 2**26])
+def test_all_ways_of_decoding_draw_the_same(pool, model, monkeypatch, family, cache_bytes):
+    monkeypatch.setattr("engine.sampler.graphs._FEWEST_TOKENS", 4)
+    simple = {"pack_linear": None, "decodes_by_prompt": False, "capture": None}
+    _, ids, log_probs = sampled(pool, model(family), cache_bytes, **simple)
+    recorded = {"capture": partial(capture_by_recording, captures := []), "tokens_between_syncs": 5}
+    for record in (
+        {},
+        simple | {"decodes_by_prompt": True, "tokens_between_syncs": 3},
+        *[simple | recorded] * (family != "gpt_oss"),
+    ):
+        summary, found_ids, found = sampled(pool, model(family), cache_bytes, **record)
+        assert found_ids == ids and ("fast path" in summary or family == "gpt_oss")
+        assert_near(found, log_probs)
+    assert family == "gpt_oss" or len(captures) > 2
+
+
+def test_a_capture_that_fails_is_left_out(pool, model):
+    if pool.device.capture:
+        pytest.skip("this device has it")
+    summary, ids, _ = sampled(pool, model(), 2**26, decodes_by_prompt=False, capture=CUDA.capture)
+    assert "none of the device's own ways of decoding, because it raised" in summary
+    assert ids == sampled(pool, model(), 2**26)[1]
+
+
+def test_layers_with_one_input_are_merged_and_put_back(pool, model):
+    shapes = []
+
+    def pack(weight, bias):
+        shapes.append(tuple(weight.shape))
+        return lambda rows: torch.nn.functional.linear(rows, weight, bias)
+
+    assert "fast path" in sampled(pool, model(attention_bias=True), 2**26, pack_linear=pack)[0]
+    assert shapes[:4] == [(64, 32), (32, 32), (96, 32), (32, 48)]
+    assert type(pool.worker.sampler.model.lm_head) is torch.nn.Linear
