@@ -158,4 +158,5 @@ def attention_weights(scores_BHQK: Tensor, mask: Tensor, layer: LayerAttention) 
     if layer.sinks is not None:  # one more score per head, which takes a share of the weight and adds no value
         sinks = layer.sinks.float().repeat_interleave(heads * rows // len(layer.sinks)).view(1, heads, rows, 1)
         scores_BHQK = torch.cat([scores_BHQK, sinks.expand(batch, -1, -1, -1)], dim=-1)
-    return scores_BHQK.softmax(-1)[..., :keys]
+        return scores_BHQK.softmax(-1)[..., :keys]
+    return scores_BHQK.softmax(-1)

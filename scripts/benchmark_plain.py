@@ -76,11 +76,9 @@ def windlass_step(pool: Any, folder: str, work: argparse.Namespace, defaults: An
         with clock.phase("reference"):
             batch = replace(batch, ref_log_probs_T=reference.infer(batch))
         with clock.phase("update"):
-            columns = {
-                "advantages_T": batch.spread(work.advantages),
-                "loss_weights_T": loss_weights(batch, "token-mean"),
-            }
-            actor.update(replace(batch, **columns), partial(actor_loss, algorithm, POLICY_LOSSES["ppo"]), LR)
+            advantages_T, weights_T = batch.spread(work.advantages), loss_weights(batch, "token-mean")
+            weighted = replace(batch, advantages_T=advantages_T, loss_weights_T=weights_T)
+            actor.update(weighted, partial(actor_loss, algorithm, POLICY_LOSSES["ppo"]), LR)
 
     return step
 

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,12 +22,11 @@ class Cost(NamedTuple):
     peak_gib: float  # the same with a page that several share counted once
 
 
-def _total(root: psutil.Process, size: Callable[[psutil.Process], int]) -> int:
+def _total(processes: list[psutil.Process], size: Callable[[psutil.Process], int]) -> int:
     total = 0
-    with suppress(psutil.Error):
-        for process in [root, *root.children(recursive=True)]:
-            with suppress(psutil.Error):
-                total += size(process)
+    for process in processes:
+        with suppress(psutil.Error):
+            total += size(process)
     return total
 
 
@@ -39,9 +39,11 @@ def run_python(
     resident, peak, start = 0, 0, time.perf_counter()
     with (folder / "log").open("w") as log:
         process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env={**os.environ, **(environment or {})})
-        while process.poll() is None:
-            if (now := _total(process, lambda own: own.memory_info().rss)) > 1.005 * resident:  # the other is slow
-                resident, peak = now, max(peak, _total(process, lambda own: own.memory_full_info().pss))
+        for look in takewhile(lambda _: process.poll() is None, count()):
+            if look % 20 == 0:  # searching takes time from the run, as does telling shared pages apart
+                family = [process, *process.children(recursive=True)]
+            if (now := _total(family, lambda own: own.memory_info().rss)) > 1.005 * resident:
+                resident, peak = now, max(peak, _total(family, lambda own: own.memory_full_info().pss))
             time.sleep(0.25)
     if process.returncode:
         sys.exit(f"{folder.name} ended with status {process.returncode}:\n{(folder / 'log').read_text()[-3000:]}")

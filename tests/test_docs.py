@@ -18,6 +18,7 @@ def expand(pattern):
     return {name for part in match[1].split(",") for name in expand(pattern.replace(match[0], part, 1))}
 
 
+@pytest.mark.slow
 def test_the_documented_metrics_are_those_that_a_run_writes(model, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "one", "answer": "1", "data_source": "SOURCE"}])
     overrides = [

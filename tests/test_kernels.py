@@ -158,6 +158,7 @@ def test_a_kernel_that_the_device_lacks_is_left_out(pool, model):
     assert engine.network.path.packed and "per sequence, because it raised" in engine.notes[0]
 
 
+@pytest.mark.slow
 def test_a_compiler_that_fails_is_left_out(pool, model, monkeypatch):
     def broken(graph, inputs):
         raise RuntimeError("no C++ compiler")
@@ -198,7 +199,7 @@ def capture_by_recording(captures, call):
         fresh = {}
         for function, *arguments, result in operations:
             args, kwargs = tree_map_only(torch.Tensor, lambda tensor: fresh.get(id(tensor), tensor), arguments)
-            fresh |= zip(map(id, tree_leaves(result)), tree_leaves(function(*args, **kwargs)), strict=True)
+            fresh.update(zip(map(id, tree_leaves(result)), tree_leaves(function(*args, **kwargs)), strict=True))
         return output.copy_(fresh[id(output)])
 
     return replay

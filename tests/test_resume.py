@@ -31,7 +31,8 @@ PPO = ["recipe=ppo", "algorithm.kl_reward_coef=0.1", "algorithm.kl_target=0.01",
 PPO += ["critic.lr=1e-2", "rollout.max_new_tokens=5", "rollout.samples_per_prompt=2"]
 COMMON = ["data.rows_per_step=2", "actor.lr=1e-2", "actor.lr_schedule=linear", "run.steps=4", "cluster.launcher=inline"]
 
-MEASURED = ("timing", "perf/max", "perf/peak", "perf/sampling_s", "perf/experience", "perf/learning")
+pytestmark = pytest.mark.slow
+MEASURED = ("timing", "perf/max", "perf/peak", "perf/sampling_s", "perf/device_s", "perf/experience", "perf/learning")
 
 
 @pytest.fixture

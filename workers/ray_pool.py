@@ -20,10 +20,12 @@ T = TypeVar("T")
 
 
 def process_environment(devices: Iterable[Device]) -> dict[str, str]:
-    """What a process needs from its start: Ray's own variables, and those that the user gave the driver."""
+    """What a process needs from its start: Ray's and glibc's variables, and those that the user gave the driver."""
     ours = {name: value for device in devices for name, value in device.environment.items()}
     ours["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "0"  # Ray would hide devices from a worker with a custom resource
-    return {n: os.environ.get(n, value) for n, value in ours.items() if n.startswith("RAY_") or n in os.environ}
+    return {
+        n: os.environ.get(n, value) for n, value in ours.items() if n.startswith(("RAY_", "GLIBC_")) or n in os.environ
+    }
 
 
 class _RayHost(Host):

@@ -45,7 +45,7 @@ class PromptCache:
 
 
 class _Seating:
-    """Regroups (slots, heads, rows, size) as (prompts, heads, samples * rows, size), and back."""
+    """Regroups (slots * heads, rows, size) as (prompts * heads, samples * rows, size), and back."""
 
     def __init__(self, prompt_of: list[int], lengths: dict[int, int], device: torch.device) -> None:
         self.prompts, self.longest = len(lengths), max(lengths.values())
@@ -57,15 +57,13 @@ class _Seating:
         self._rows_B, self._seats_B, self.lengths_B = torch.tensor(seats, device=device).T
         self._indices: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def by_prompt(self, by_slot: Tensor) -> Tensor:
+    def by_prompt(self, by_slot: Tensor, heads: int) -> Tensor:
         """An empty seat gets the first slot's numbers, and nobody reads its result."""
-        _, heads, _, size = by_slot.shape
-        return by_slot.flatten(0, 1).index_select(0, self._orders(heads)[0]).view(self.prompts, heads, -1, size)
+        return by_slot.index_select(0, self._orders(heads)[0]).view(self.prompts * heads, -1, by_slot.shape[2])
 
-    def by_slot(self, by_prompt: Tensor) -> Tensor:
-        _, heads, rows, size = by_prompt.shape
-        seats = by_prompt.view(-1, rows // self._samples, size)
-        return seats.index_select(0, self._orders(heads)[1]).unflatten(0, (-1, heads))
+    def by_slot(self, by_prompt: Tensor, heads: int) -> Tensor:
+        _, rows, size = by_prompt.shape
+        return by_prompt.view(-1, rows // self._samples, size).index_select(0, self._orders(heads)[1])
 
     def _orders(self, heads: int) -> tuple[Tensor, Tensor]:
         if heads not in self._indices:
@@ -81,24 +79,32 @@ class _Step:
     def __init__(self, prompts: list[Tensor], responses: list[Tensor], seating: _Seating, positions_B: Tensor) -> None:
         self._states, self._seating = zip(prompts, responses, strict=True), seating
         self._positions_B, self._written_B = positions_B, positions_B - seating.lengths_B
-        self._slots_B = torch.arange(len(positions_B), device=positions_B.device)
+        self._places: dict[int, Tensor] = {}  # of the new keys, by the number of heads
         self._tokens = int(self._written_B.max()) + 1
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
-        seating, (slots, heads, _, size) = self._seating, query.shape
+        seating, (slots, heads, _, size) = self._seating, key.shape
         (prompt_keys, keys), (prompt_values, values) = self._append(key), self._append(value)
-        queries = query.reshape(slots, key.shape[1], -1, size).float() * layer.scale
-        scores = torch.cat([seating.by_slot(seating.by_prompt(queries) @ prompt_keys.mT), queries @ keys.mT], -1)
-        weights = attention_weights(scores, self._mask(layer.window), layer)
-        output = seating.by_slot(seating.by_prompt(weights[..., : seating.longest]) @ prompt_values)
-        output += weights[..., seating.longest :] @ values
-        return output.view(slots, 1, heads, -1).to(query.dtype)
+        queries = query.reshape(slots * heads, -1, size).float() * layer.scale
+        of_prompts = seating.by_slot(seating.by_prompt(queries, heads).bmm(prompt_keys.mT), heads)
+        scores = torch.cat([of_prompts, queries.bmm(keys.mT)], 2)
+        weights = attention_weights(scores.view(slots, heads, *scores.shape[1:]), self._mask(layer.window), layer)
+        of_prompts, own = weights.flatten(0, 1).split_with_sizes([seating.longest, self._tokens], 2)
+        output = seating.by_slot(seating.by_prompt(of_prompts, heads).bmm(prompt_values), heads).add_(own.bmm(values))
+        return output.view(slots, 1, query.shape[1], -1).to(query.dtype)
 
     def _append(self, new: Tensor) -> tuple[Tensor, Tensor]:
-        prompts, responses = next(self._states)
-        responses[self._slots_B, :, self._written_B] = new[:, :, 0].float()
-        return prompts[: self._seating.prompts, :, : self._seating.longest], responses[: len(new), :, : self._tokens]
+        """Returns what is in use. A step is mostly the cost of calls, so each part takes a single one."""
+        (prompts, responses), (slots, heads, _, size) = next(self._states), new.shape
+        if heads not in self._places:
+            rows = torch.arange(slots * heads, device=new.device) * responses.shape[2]
+            self._places[heads] = rows + self._written_B.repeat_interleave(heads)
+        responses.view(-1, size).index_copy_(0, self._places[heads], new.float().reshape(-1, size))
+        return (
+            prompts.as_strided((self._seating.prompts * heads, self._seating.longest, size), prompts.stride()[1:]),
+            responses.as_strided((slots * heads, self._tokens, size), responses.stride()[1:]),
+        )
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:
@@ -109,6 +115,8 @@ class _Step:
     @cached_property
     def _distances(self) -> Tensor:
         """From each slot's new token back to each column's; negative where the column holds none of its tokens."""
-        prompt, response = (torch.arange(n, device=self._slots_B.device) for n in (self._seating.longest, self._tokens))
+        prompt, response = (
+            torch.arange(n, device=self._written_B.device) for n in (self._seating.longest, self._tokens)
+        )
         to_prompt = torch.where(prompt < self._seating.lengths_B[:, None], self._positions_B[:, None] - prompt, -1)
         return torch.cat([to_prompt, self._written_B[:, None] - response], 1)
