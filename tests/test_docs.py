@@ -3,6 +3,7 @@
 import re
 
 import offline_rows
+import pytest
 import tiny
 from harness import ROOT, offline_run, tiny_run
 
