@@ -164,13 +164,22 @@ def _pack_cpu_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], 
 
 
 def _capture_cuda(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """The call runs once before it is recorded, since libraries can't set themselves up during a capture."""
+    """The call runs once before it is recorded, since libraries can't set themselves up during a capture.
+
+    A wait for the device would spoil the capture and leave torch in a bad state, so the first call of all, which is
+    the probe's, raises on one. Later, that mode would also hit a save that runs meanwhile.
+    """
+    is_first, mode = not _capturing_stream.cache_info().currsize, torch.cuda.get_sync_debug_mode()
     graph, stream = torch.cuda.CUDAGraph(), _capturing_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        call()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # a save may be using the device
-        output = call()
+        torch.cuda.set_sync_debug_mode("error" if is_first else mode)
+        try:
+            call()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            output = call()
     torch.cuda.current_stream().wait_stream(stream)
 
     def replay() -> Tensor:

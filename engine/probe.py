@@ -65,8 +65,8 @@ def probed_network(
     """A network on the fastest path that passes, and a note for each part that stays on the plain one."""
     network = build()
     if network.must_be_causal:
-        # Shared prompts, unequal lengths, and a response with no input of its own.
-        first, second, *responses = probe_tokens(network.model.config, [7, 4, 6, 3, 1, 5, 2])
+        # Shared prompts, a response with no input of its own, and unequal lengths that every kernel still takes.
+        first, second, *responses = probe_tokens(network.model.config, [4, 3, 7, 6, 1, 6, 5])
         batch = Batch.of([first, second], [responses[:3], responses[3:]])
     else:
         batch = Batch.of(probe_tokens(network.model.config, [7, 4, 9, 3, 5, 6]), [[[0]]] * 6)
@@ -108,10 +108,18 @@ def probed_network(
         expected = run(network, batch)
         if (tuned := replace(path, kernel=world.device.attention)) != path:
             path = tuned if passes(tuned, run, "an attention call per sequence") else path
-        if compiles and passes(tuned := replace(path, compiled=True), run, "no compiling"):
+        if compiles and (reason := objection(world, partial(_compile_something, world.torch_device))):
+            notes.append(f"no compiling, because {reason}")
+        elif compiles and passes(tuned := replace(path, compiled=True), run, "no compiling"):
             path = tuned
     network.take(path)
     return network, notes
+
+
+def _compile_something(device: torch.device) -> None:
+    """Without collectives, in which the other ranks would be left waiting if one node lacked a compiler."""
+    with torch.enable_grad():
+        torch.compile(lambda x: x.sin().sum())(torch.ones(8, device=device, requires_grad=True)).backward()
 
 
 def _with_gradients(

@@ -149,6 +149,28 @@ def test_the_probe_catches_a_kernel_whose_backward_is_wrong(pool, model, monkeyp
     assert norm == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize("kernel", ["padded", "varlen"])
+def test_the_probe_really_calls_a_one_call_kernel(pool, model, monkeypatch, kernel):
+    if kernel == "varlen":
+        owner, name, right = (
+            pytest.importorskip("torch.nn.attention.varlen"),
+            "varlen_attn",
+            varlen_by_its_documentation([]),
+        )
+    else:
+        owner, name, right = one_call, "scaled_dot_product_attention", one_call.scaled_dot_product_attention
+    with_record(pool, attention=kernel)
+    for factor, chosen in ((1, kernel), (-3, "segments")):
+        monkeypatch.setattr(owner, name, lambda *a, factor=factor, **k: factor * right(*a, **k))
+        role_on(pool, model(), dtype="bf16", training=settings_of().actor)
+        assert pool.worker.engines["actor"].network.path.kernel == chosen
+
+
+def test_one_call_kernels_count_only_the_pairs_that_are_seen():
+    segments = [Segment(range(4)), Segment(range(4, 6), range(3))]
+    assert [KERNELS[name](segments).pairs for name in ("varlen", "padded")] == [(1 + 2 + 3 + 4) + (4 + 5)] * 2
+
+
 def test_a_kernel_that_the_device_lacks_is_left_out(pool, model):
     if pool.device.attention == "varlen":
         pytest.skip("this device has it")

@@ -58,9 +58,23 @@ def test_compare(tmp_path, changes, verdicts, capsys):
     assert [line.split()[1][:-1] for line in capsys.readouterr().out.splitlines()] == verdicts
 
 
+def test_baselines_that_would_weaken_the_check_are_refused(tmp_path):
+    run, whole, short = (recorded(tmp_path / str(steps), steps, rising) for steps in (41, 40, 3))
+    no_kl = tiny.write_rows(tmp_path / "a.jsonl", [{"step": step + 1, "critic/score/mean": 0} for step in range(40)])
+    for other, complaint in ((short, "only 3 of"), (no_kl, "kl_loss at only 0 of"), (run, "the run itself")):
+        with pytest.raises(windlass.InputError, match=complaint):
+            compare([run, whole, str(other)])
+
+
+def test_the_report_goes_into_a_folder_that_is_named(tmp_path):
+    report([recorded(tmp_path / "run", 3, rising), "--output", str(tmp_path)])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "run"]
+
+
 def test_the_commands_exit_with_1_for_a_difference_and_2_for_no_run(tmp_path):
     good, flat = recorded(tmp_path / "good", 40, rising), recorded(tmp_path / "flat", 40, lambda step: 0)
-    commands = [["compare", good, good], ["compare", flat, good], ["compare", good, "absent"], ["report", "absent"]]
+    alike = recorded(tmp_path / "alike", 40, rising, seed=1)
+    commands = [["compare", alike, good], ["compare", flat, good], ["compare", good, "absent"], ["report", "absent"]]
     assert [run_trainer(*command, cwd=tmp_path).returncode for command in commands] == [0, 1, 2, 2]
 
 

@@ -71,6 +71,29 @@ def test_a_faulty_callback_is_named(model, rows, tmp_path, body, error, complain
         windlass.train(tiny_run(model(), rows, *overrides))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("hook", "fault", "complaint", "kept"),
+    [
+        ("step_end", "open('/absent/file')", "FileNotFoundError", "checkpoints/step_1"),
+        ("step_end", "event.metrics['mine'] = 'text'", "one number.*'mine': 'text'", "checkpoints/step_1"),
+        ("save_start", "1 / 0", "ZeroDivisionError", "checkpoints/step_2"),
+        ("run_end", "1 / 0", "ZeroDivisionError", "model"),
+    ],
+)
+def test_a_callback_that_fails_loses_no_training(model, rows, tmp_path, hook, fault, complaint, kept):
+    (tmp_path / "mine.py").write_text(
+        f"import windlass\nclass C(windlass.Callback):\n def on_{hook}(_, event): {fault}"
+    )
+    overrides = [f"run.callbacks={tmp_path}/mine.py:C", "cluster.launcher=inline", f"run.dir={tmp_path}/run"]
+    with pytest.raises(windlass.RunError, match=f"(?s)C.on_{hook} failed.*{complaint}"):
+        windlass.train(tiny_run(model(), rows, "run.steps=2", *overrides))
+    run = tmp_path / "run"
+    assert (run / kept).is_dir() and (run / "report.html").exists()
+    assert tiny.read_rows(run / "metrics.jsonl")[0]["step"] == 1
+    assert f"Error: C.on_{hook} failed" in (run / "log.txt").read_text()
+
+
 @pytest.mark.parametrize(
     ("family", "more"),
     [
@@ -83,6 +106,8 @@ def test_a_faulty_callback_is_named(model, rows, tmp_path, body, error, complain
 def test_operations_are_within_5_percent_of_torchs_count(pool, model, rows, family, more, monkeypatch):
     """With attention as plain products, since torch does not count the CPU's fused kernel."""
     monkeypatch.setattr("engine.attention.causal_lower_right", lambda q, k: torch.ones(q, k).tril(k - q).bool())
+    if pool.device.attention != "tiles":  # torch counts what flash kernels skip
+        pool.worker.world.device = windlass.Device(**vars(pool.device) | {"attention": "segments"})
     with recipe_on(pool, tiny_run(model(family), rows, *more)) as (recipe, roles, _):
         roles.costs.clear()
         take, counter = recipe._supply.take, FlopCounterMode(display=False)
@@ -124,3 +149,12 @@ def test_a_warning_comes_once_per_spell(name, sound, wasteful, words, caplog):
             advice.on_step_end(Event(step, 32, Path(), {"algorithm": {"advantage": "grpo"}}, {name: value}))
         counts.append(len(caplog.records))
     assert counts == [0, 1, 1, 2] and words in caplog.text
+
+
+def test_entropy_is_held_against_the_steps_before_a_resume(tmp_path, caplog):
+    tiny.write_rows(tmp_path / "metrics.jsonl", [{"step": step, "actor/entropy": 2.0} for step in range(1, 6)])
+    advice, event = Advice(), Event(5, 32, tmp_path, {"algorithm": {"advantage": "grpo"}}, {"actor/entropy": 0.01})
+    advice.on_run_start(event)
+    for _ in range(5):
+        advice.on_step_end(event)
+    assert "entropy fell to 0.010 from 2.00" in caplog.text

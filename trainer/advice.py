@@ -3,9 +3,13 @@
 import logging
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from statistics import fmean
 
+from framework.errors import InputError
 from trainer.callbacks import Callback, Event
+from trainer.history import History
 
 log = logging.getLogger("windlass")
 
@@ -19,6 +23,13 @@ class Advice(Callback):
         self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_STEPS))
         self._first: dict[str, float] = {}
         self._given: set[str] = set()
+
+    def on_run_start(self, event: Event) -> None:
+        """A resumed run's entropy is still held against that of its first steps."""
+        with suppress(InputError):  # nothing is recorded yet
+            entropies = History.read(str(event.directory)).curve("actor/entropy")
+            if len(entropies) >= _STEPS:
+                self._first["actor/entropy"] = fmean(islice(entropies.values(), _STEPS))
 
     def on_step_end(self, event: Event) -> None:
         for name, value in event.metrics.items():

@@ -1,5 +1,7 @@
 """Hooks into a run. Our own display, warnings and measurements use them too."""
 
+import errno
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -69,22 +71,52 @@ def users_callbacks(names: Sequence[str]) -> list[Callback]:
     return callbacks
 
 
+class CallbackFailed(RunError):
+    pass
+
+
+def _require_numbers(metrics: dict[str, Any]) -> None:
+    """What cannot be recorded is taken out, so that the rest still is."""
+    odd = {key: value for key, value in metrics.items() if not _is_metric(key, value)}
+    for key in odd:
+        del metrics[key]
+    if odd:
+        raise TypeError(f"A metric is one number, with a name other than 'step'. It added {odd!r:.200}")
+
+
+def _is_metric(key: Any, value: Any) -> bool:
+    try:
+        math.isnan(value)  # takes whatever stands for one number, and no text
+    except (TypeError, ValueError, RuntimeError):
+        return False
+    return isinstance(key, str) and key != "step"
+
+
 class Hooks:
-    """Calls each callback in turn."""
+    """Calls each callback in turn. One that fails does not keep the others from a hook, or the run from saving."""
 
     def __init__(self) -> None:
         self.callbacks: list[Callback] = []
         self.event = Event(0, 0, Path(), {})
+        self._failed: list[Callback] = []
 
     def fire(self, hook: str, **changes: Any) -> None:
-        event = replace(replace(self.event, metrics={}), **changes)
+        event, errors = replace(replace(self.event, metrics={}), **changes), list[Exception]()
         for callback in self.callbacks:
+            if hook != "run_end" and any(callback is failed for failed in self._failed):
+                continue
             try:
-                getattr(callback, f"on_{hook}")(event)
-            except (RunError, OSError):
-                raise
+                try:
+                    getattr(callback, f"on_{hook}")(event)
+                finally:
+                    _require_numbers(event.metrics)
             except Exception as error:
-                raise RunError(f"{type(callback).__name__}.on_{hook} failed.\n{their_traceback(error)}") from None
+                self._failed.append(callback)
+                is_ours = isinstance(error, RunError) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT)
+                place = f"{type(callback).__name__}.on_{hook}"
+                errors.append(error if is_ours else CallbackFailed(f"{place} failed.\n{their_traceback(error)}"))
+        if errors:
+            raise errors[0] from None
 
     @contextmanager
     def around(self, phase: str, step: int, metrics: dict[str, float]) -> Iterator[None]:

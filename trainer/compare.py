@@ -17,9 +17,11 @@ def compare(arguments: Sequence[str]) -> bool:
     if len(arguments) < 2 or any(text.startswith("-") for text in arguments):
         raise InputError("Usage: compare RUN BASELINE...")
     run, *baselines = map(History.read, arguments)
-    metrics = [metric for metric in TOLERANCES if all(baseline.curve(metric) for baseline in baselines)]
+    if same := [baseline.name for baseline in baselines if baseline.file.samefile(run.file)]:
+        raise InputError(f"{same[0]} is the run itself, and so cannot be one of its baselines.")
+    metrics = [metric for metric in TOLERANCES if any(baseline.curve(metric) for baseline in baselines)]
     if not metrics:
-        raise InputError(f"The baselines do not all have one of {', '.join(TOLERANCES)}. They have to be online runs.")
+        raise InputError(f"The baselines have none of {', '.join(TOLERANCES)}. They have to be online runs.")
     verdicts = [_verdict(metric, run, baselines) for metric in metrics]
     for metric, (agrees, why) in zip(metrics, verdicts, strict=True):
         print(printable(f"{metric} {'agrees' if agrees else 'DIFFERS'}: {why}"))
@@ -28,9 +30,12 @@ def compare(arguments: Sequence[str]) -> bool:
 
 def _verdict(metric: str, run: History, baselines: Sequence[History]) -> tuple[bool, str]:
     ours, theirs = run.curve(metric), [baseline.curve(metric) for baseline in baselines]
-    steps = sorted(set(theirs[0]).intersection(*theirs[1:]))
+    steps = sorted(set().union(*theirs))
+    for baseline, curve in zip(baselines, theirs, strict=True):
+        if len(curve) < len(steps):
+            raise InputError(f"{baseline.name} has {metric} at only {len(curve)} of the baselines' {len(steps)} steps.")
     if len(steps) < 2 or not np.isfinite([curve[step] for curve in theirs for step in steps]).all():
-        raise InputError(f"The baselines need at least two steps in common, with a finite {metric} in each.")
+        raise InputError(f"The baselines need at least two steps, with a finite {metric} in each.")
     if lacking := [step for step in steps if not np.isfinite(ours.get(step, np.nan))]:
         return (
             False,

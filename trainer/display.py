@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
+from framework.errors import OutOfTime
 from trainer.callbacks import Callback, Event
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ _STEP_COLUMNS = {
     "actor/reward_kl_penalty": "KL {:.4f}",
     "actor/entropy": "entropy {:.2f}",
     "actor/grad_norm": "grad norm {:.2f}",
-    "perf/learning/tokens_per_s": "{:,.0f} tokens/s learned",
+    "tokens_per_s": "{:,.0f} tokens/s",
     "timing_s/step": "{:.1f} s",
 }
 _VALIDATION_COLUMNS = {
@@ -87,6 +88,9 @@ class Display(logging.Handler, Callback):
         logger.addHandler(self)
         try:
             yield self
+        except Exception as error:  # whoever catches it prints it
+            self._record(f"{'Stopped' if isinstance(error, OutOfTime) else 'Error'}: {error}")
+            raise
         finally:
             logger.removeHandler(self)
             if self._progress.live.is_started:
@@ -105,7 +109,10 @@ class Display(logging.Handler, Callback):
         safe = [(printable(text).encode(encoding, "backslashreplace").decode(encoding), style) for text, style in parts]
         with suppress(OSError):  # a closed terminal or a full disk must not keep the run from saving
             self._console.print(Text.assemble(*safe))
-        self._unwritten.append(f"{time.strftime('%F %T')} {printable(''.join(text for text, _ in parts)).strip()}\n")
+        self._record("".join(text for text, _ in parts))
+
+    def _record(self, text: str) -> None:
+        self._unwritten.append(f"{time.strftime('%F %T')} {printable(text).strip()}\n")
         if self._file is not None:
             with suppress(OSError), self._file.open("a", encoding="utf-8") as file:
                 file.writelines(self._unwritten)
@@ -123,7 +130,8 @@ class Display(logging.Handler, Callback):
 
     def on_step_end(self, event: Event) -> None:
         place = f"step {event.step:>{len(str(event.total_steps))}}/{event.total_steps}"
-        self.line("  ".join([place, *_formatted(_STEP_COLUMNS, event.metrics)]))
+        rate = {"tokens_per_s": event.metrics.get("perf/total_num_tokens", 0) / event.metrics["timing_s/step"]}
+        self.line("  ".join([place, *_formatted(_STEP_COLUMNS, event.metrics | rate)]))
         self._progress.update(self._task, completed=event.step)
         is_due = time.monotonic() - self._sampled_at > _SECONDS_BETWEEN_SAMPLES
         if self._console.is_terminal and is_due and event.samples and (sample := event.samples[0])["score"] is not None:

@@ -31,7 +31,7 @@ def flat_settings(tree: Any, prefix: str = "") -> dict[str, Any]:
 @dataclass(frozen=True)
 class History:
     name: str
-    folder: Path
+    file: Path
     lines: list[dict[str, Any]]
 
     @classmethod
@@ -45,7 +45,11 @@ class History:
             raise InputError(f"{name} is not a run directory or its metrics.jsonl. {brief(error)}") from None
         if not lines:
             raise InputError(f"{file} holds no step's metrics.")
-        return cls(name, file.parent, lines)
+        return cls(name, file, lines)
+
+    @property
+    def folder(self) -> Path:
+        return self.file.parent
 
     def curve(self, metric: str) -> dict[int, float]:
         """By step. A value that was not finite is NaN."""

@@ -12,7 +12,7 @@ from framework.errors import OutOfTime, RunError, WorkerLost, brief
 from framework.metrics import Metrics, timed
 from framework.settings import Settings
 from trainer.advice import Advice
-from trainer.callbacks import Callback, Event, users_callbacks
+from trainer.callbacks import Callback, CallbackFailed, Event, users_callbacks
 from trainer.checkpoints import State
 from trainer.display import Display
 from trainer.export import export_run
@@ -78,14 +78,20 @@ def _train(session: Session, start: Start, display: Display, added: list[Callbac
     hooks.event = Event(
         0, start.order.total_steps(settings.run), session.directory.path, settings.model_dump(mode="json")
     )
-    loop = _Loop(session, start, display)
-    with closing(loop.recipe), session.stop.handling_signals():
-        hooks.fire("run_start", step=start.step)
-        try:
-            loop.run()
-        finally:
-            hooks.fire("run_end", step=loop.step)
-    export_run(session, loop.recipe, start.order.total_steps(session.settings.run))
+    loop, is_trained = _Loop(session, start, display), False
+    try:
+        with closing(loop.recipe), session.stop.handling_signals():
+            try:
+                hooks.fire("run_start", step=start.step)
+                loop.run()
+                is_trained = True
+            finally:
+                hooks.fire("run_end", step=loop.step)
+    except CallbackFailed:
+        if is_trained:
+            export_run(session, loop.recipe, loop.step)
+        raise
+    export_run(session, loop.recipe, start.order.total_steps(settings.run))
 
 
 class _Loop:
@@ -105,6 +111,7 @@ class _Loop:
         )
         self.step = start.step  # the last that finished
         self._merit: float | None = None  # of its validation
+        self._is_in_step = False
         self._before: list[Any] = []
         self._after: list[Any] = []
 
@@ -114,8 +121,9 @@ class _Loop:
         except KeyboardInterrupt:
             if not self._stop.is_abandonable:
                 raise
-        except Exception:
+        except Exception as error:
             is_between_updates, self._stop.is_abandonable = self._stop.is_abandonable, False
+            is_between_updates |= isinstance(error, CallbackFailed) and not self._is_in_step
             with suppress(RunError, OSError):  # a worker may be gone, and it is the first error that explains
                 self._saver.finish_after_error()
                 if is_between_updates:
@@ -143,10 +151,11 @@ class _Loop:
             began, step, metrics = time.monotonic(), self.step + 1, Metrics()
             rows_of = self._start.order.rows_of
             self._hooks.fire("step_start", step=step, metrics=metrics)
+            self._is_in_step = True
             with timed(metrics, "step"):
                 rows, next_rows = rows_of(step), rows_of(step + 1) if step < self._last_step else None
                 samples, step_metrics = self.recipe.step(step, rows, next_rows)
-            self.step, self._merit = step, None
+            self.step, self._merit, self._is_in_step = step, None, False
             if self._run.dump_rollouts and samples:
                 self._directory.dump("rollouts", step, samples)
             self._finish_step(metrics | step_metrics | {"training/epoch": self._start.order.epoch(step)}, samples)

@@ -28,7 +28,7 @@ class Reporter(Callback):
 
     def on_step_end(self, event: Event) -> None:
         with (event.directory / SAMPLES_FILE).open("a", encoding="utf-8") as file:
-            for sample in event.samples[:_SAMPLES]:
+            for sample in event.samples[:: max(-(-len(event.samples) // _SAMPLES), 1)]:
                 texts = {name: _shortened(sample[name]) for name in ("prompt", "response")}
                 file.write(json.dumps({"step": event.step, "score": sample["score"]} | texts) + "\n")
 
@@ -46,10 +46,11 @@ def report(arguments: Sequence[str]) -> None:
     """The `report` command."""
     parser = argparse.ArgumentParser("report", description=__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN")
-    parser.add_argument("--output", type=Path, help="default: report.html in the run, or for several in this folder")
+    parser.add_argument("--output", type=Path, help="a file or folder; default: the run, or for several this folder")
     parsed = parser.parse_args(arguments)
     runs = [History.read(name) for name in parsed.runs]
-    write_report(runs, file := parsed.output or (runs[0].folder if len(runs) == 1 else Path()) / "report.html")
+    place = parsed.output or (runs[0].folder if len(runs) == 1 else Path())
+    write_report(runs, file := place / "report.html" if place.is_dir() else place)
     print(f"The report is in {file.absolute()}")
 
 

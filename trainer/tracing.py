@@ -15,6 +15,10 @@ class Tracing(Callback):
         """By role. A trace is named after its pool's first."""
         self._pools = {pool: role for role, pool in reversed(list(pools.items()))}
 
+    def on_run_start(self, event: Event) -> None:
+        if absent := [step for step in event.settings["run"]["profile_steps"] if not 1 <= step <= event.total_steps]:
+            log.warning("run.profile_steps has %s, but the steps are 1 to %d.", absent, event.total_steps)
+
     def on_step_start(self, event: Event) -> None:
         for pool in self._pools if event.step in event.settings["run"]["profile_steps"] else ():
             broadcast(pool, Worker.begin_trace)

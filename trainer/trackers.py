@@ -22,7 +22,7 @@ _FAILURES_IN_A_ROW = 3  # after which a tracker is given up
 class _Writer(Protocol):
     def write(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, is_finished: bool) -> None: ...
 
 
 def _lasting_id(file: Path, new: Callable[[], str]) -> str:
@@ -46,7 +46,7 @@ class _TensorBoard:
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
 
-    def close(self) -> None:
+    def close(self, is_finished: bool) -> None:
         self._writer.close()
 
 
@@ -69,8 +69,8 @@ class _Wandb:
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log({**metrics, "step": step})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, is_finished: bool) -> None:
+        self._run.finish(exit_code=int(not is_finished))
 
 
 class _Mlflow:
@@ -80,6 +80,7 @@ class _Mlflow:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
         import mlflow
 
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
         self._client = mlflow.MlflowClient(
             os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{event.directory}/mlflow.db"
         )
@@ -108,8 +109,8 @@ class _Mlflow:
             self._id, [Metric(self._allowed(name), float(v), now_ms, step) for name, v in metrics.items()]
         )
 
-    def close(self) -> None:
-        self._client.set_terminated(self._id)
+    def close(self, is_finished: bool) -> None:
+        self._client.set_terminated(self._id, "FINISHED" if is_finished else "KILLED")
 
 
 _WRITERS: dict[str, Callable[[Event], _Writer]] = {"tensorboard": _TensorBoard, "wandb": _Wandb, "mlflow": _Mlflow}
@@ -145,6 +146,6 @@ class Tracker(Callback):
         writer, self._writer = self._writer, None
         try:
             if writer is not None:
-                writer.close()
+                writer.close(event.step >= event.total_steps)
         except Exception as error:
             log.warning("%s did not close. %s", self._name, brief(error))

@@ -18,10 +18,17 @@ def _key_positions(segment: Segment) -> Tensor:
     return torch.cat([torch.arange(run.start, run.stop) for run in (segment.prompt, segment.own)])
 
 
-class VarlenAttention(SegmentAttention):
-    """Flash attention for sequences of any lengths. Each response gets a copy of its prompt's keys and values."""
-
+class _OneCall(SegmentAttention):
     _indices: tuple[Tensor, ...] = ()
+
+    @property
+    def pairs(self) -> int:
+        """Flash kernels skip what is masked, and padding is no useful work."""
+        return sum(len(own) * len(prompt) + len(own) * (len(own) + 1) // 2 for own, prompt in self.segments)
+
+
+class VarlenAttention(_OneCall):
+    """Flash attention for sequences of any lengths. Each response gets a copy of its prompt's keys and values."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
         if query.dtype == torch.float32 or layer.softcap is not None or layer.sinks is not None:
@@ -45,13 +52,11 @@ class VarlenAttention(SegmentAttention):
         return output[None]
 
 
-class PaddedAttention(SegmentAttention):
+class PaddedAttention(_OneCall):
     """For a flash kernel that takes neither lengths nor a mask: whole sequences, padded on the right.
 
     Only attention sees the padding and the repeated prompts. Where they would be most of its work, it goes by segments.
     """
-
-    _indices: tuple[Tensor, ...] = ()
 
     @cached_property
     def _width(self) -> int:
@@ -60,10 +65,6 @@ class PaddedAttention(SegmentAttention):
     @cached_property
     def _is_worthwhile(self) -> bool:
         return len(self.segments) * self._width <= _MOST_PADDED_PER_TOKEN * self.segments[-1].own.stop
-
-    @property
-    def pairs(self) -> int:
-        return len(self.segments) * self._width**2 if self._is_worthwhile else super().pairs
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
         if not (self._is_worthwhile and self.is_plain(layer)):
