@@ -6,13 +6,15 @@ import math
 import random
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import tiny
-from harness import run_trainer, tiny_run
+from harness import ROOT, run_trainer, tiny_run
 
 import windlass
 from trainer.compare import compare
+from trainer.compose import compose
 from trainer.report import report
 
 HOSTILE = "</script><img src=x onerror=\"document.title='taken'\"><b>bold</b><!--/*SLOT*/"
@@ -136,3 +138,12 @@ def test_the_trackers_get_a_run_that_was_resumed(overrides, tmp_path, monkeypatc
     assert "val-core/rows/reward/mean_at_1" in client.get_run(run_id).data.metrics
     files = sorted(run.glob(f"wandb/offline-run-*/run-{(run / 'wandb_id').read_text()}.wandb"))
     assert all(any(repr(value).encode() in file.read_bytes() for file in files) for value in expected)
+
+
+@pytest.mark.parametrize(("preset", "curves"), [("quickstart", 1), ("sentiment", 2)])
+def test_the_shipped_baselines_cover_their_presets_steps(tmp_path, preset, curves, capsys):
+    files = sorted(map(str, ROOT.glob(f"docs/baselines/{preset}_*.jsonl")))
+    steps = list(range(compose([f"recipe={preset}"]).run.steps + 1))
+    assert [[line["step"] for line in tiny.read_rows(Path(file))] for file in files] == [steps] * 3
+    assert compare([shutil.copy(files[0], tmp_path), *files])
+    assert capsys.readouterr().out.count("agrees") == curves
