@@ -26,7 +26,8 @@ from framework.sampling import Backend, CacheSize
 from framework.settings import Settings
 
 USABLE_SHARE = 0.9  # the rest is for the allocator's gaps and the model's error
-_HEAP_GAPS = 0.65  # that glibc leaves between short-lived tensors, as a share of their size
+# What glibc's heap leaves unused, as a multiple of the short-lived tensors, and of the gradients made among them.
+_PASSING_GAPS, _GRADIENT_GAPS = 0.15, 1.5
 # Time, as a multiple of that without.
 _CHECKPOINTING_COST, _OFFLOAD_COST = 4 / 3, 1.15
 
@@ -85,7 +86,8 @@ class Fit:
             for own in () if with_optimizer else held.values():
                 del own["optimizer"]
         passing = sum(own.total() - own["kv_cache"] for own in busy.values())
-        gaps = int(_HEAP_GAPS * passing) * self.hardware.is_host
+        gradients = sum(self.models[role].idle()["optimizer"] // 2 for role in busy if role in self.models)
+        gaps = int(_PASSING_GAPS * passing + _GRADIENT_GAPS * gradients) * self.hardware.is_host
         return Phase(name, held | {"process": Counter(runtime=self.hardware.runtime_bytes + gaps)})
 
     @property

@@ -23,6 +23,8 @@ RUNS = [
     (GPT2, 1, "recipe=ppo data.max_prompt_tokens=192 rollout.max_new_tokens=32 data.rows_per_step=16"),
     (GPT2, 2, "recipe=ppo data.max_prompt_tokens=64 rollout.max_new_tokens=32 data.rows_per_step=16 "
               "algorithm.kl_reward_coef=0.05"),
+    (GPT2, 1, "recipe=sft data.max_tokens=1024 data.rows_per_step=2"),
+    (MODEL, 1, "recipe=pretrain data.max_tokens=1024 data.rows_per_step=1 model.lora.rank=16"),
 ]  # fmt: skip
 REWARD = "def score(solution_str, **_):\n    return sum(map(ord, solution_str)) % 100 / 100\n"
 
