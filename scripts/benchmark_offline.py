@@ -1,4 +1,4 @@
-"""Measure how pre-training scales with the corpus. docs/performance.md has the method."""
+"""Measure how pre-training scales with the corpus, and what packing gives SFT. docs/performance.md has the method."""
 
 import argparse
 import random
@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmark_process import run_python
+from benchmark_process import run_python, timed_steps
 from benchmark_workload import MODEL
 
 from framework.errors import InputError
@@ -43,17 +43,41 @@ def corpus_growth(text: Path, sizes: list[int], common: list[str], scratch: Path
     )
 
 
+def packing(conversations: Path, steps: int, common: list[str], scratch: Path) -> None:
+    rates = []
+    for name, fast_path in (("packed", "true"), ("padded", "false")):
+        settings = ["recipe=sft", f"data.train_files={conversations}", f"model.fast_path={fast_path}"]
+        folder = scratch / name
+        cost = run_python(["-m", "trainer", *common, *settings, f"run.steps={steps + 1}", f"run.dir={folder}"], folder)
+        tokens, trained, seconds = (
+            sum(step[metric] for step in timed_steps(folder))
+            for metric in ("perf/total_num_tokens", "train/tokens", "timing_s/step")
+        )
+        rates.append(tokens / seconds)
+        print(
+            f"{name}: {rates[-1]:.0f} tokens per second, {trained / seconds:.0f} of them trained, "
+            f"{cost.resident_gib:.1f} GiB",
+            flush=True,
+        )
+    print(f"Packed is {rates[0] / rates[1]:.2f} times as fast as padded.")
+
+
 def main(scratch: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--text", required=True, type=Path, help="a text file, from whose paragraphs the corpora are drawn"
-    )
+    parser.add_argument("--text", type=Path, help="a text file, from whose paragraphs the corpora are drawn")
     parser.add_argument("--megabytes", type=int, nargs=2, default=[50, 500], help="the two corpora's sizes")
+    parser.add_argument("--conversations", type=Path, help="a file for recipe=sft")
+    parser.add_argument("--steps", type=int, default=3, help="measured steps of SFT, after one to warm up")
     parser.add_argument("--launcher", choices=["ray", "inline"], default="ray")
     arguments = parser.parse_args()
+    if not (arguments.text or arguments.conversations) or arguments.steps < 1:
+        parser.error("give --text, --conversations or both, and at least one step")
     common = [f"model.path={find_model('model', MODEL).folder}", f"cluster.launcher={arguments.launcher}"]
     common.append("cluster.devices_per_node=1")
-    corpus_growth(arguments.text, arguments.megabytes, common, scratch)
+    if arguments.text:
+        corpus_growth(arguments.text, arguments.megabytes, common, scratch)
+    if arguments.conversations:
+        packing(arguments.conversations, arguments.steps, common, scratch)
 
 
 if __name__ == "__main__":
