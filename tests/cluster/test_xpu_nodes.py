@@ -22,6 +22,7 @@ def test_ppo_on_two_nodes_equals_one_process(cluster, layout, ppo, tmp_path):
     jobs.check_ppo_on_two_nodes_equals_one_process(cluster, layout, ppo, tmp_path)
 
 
+@pytest.mark.thorough
 def test_two_jobs_on_a_node_get_different_devices_and_stop_leaves_nothing(cluster, ppo, tmp_path):
     jobs.check_two_jobs_on_a_node_get_different_devices_and_stop_leaves_nothing(cluster, ppo, tmp_path)
 
