@@ -11,6 +11,8 @@ import windlass
 from framework.errors import InputError
 from framework.user_algorithms import find_algorithm
 
+pytestmark = pytest.mark.slow
+
 ALGORITHMS = [
     "grpo",
     "ppo",

@@ -14,6 +14,8 @@ from framework.errors import InputError
 from trainer.compose import compose
 from trainer.verl import translate
 
+pytestmark = pytest.mark.slow
+
 AHEAD = "rollout.max_staleness=1 cluster.pools.sampling.roles=rollout"
 PATHS = ["actor_rollout_ref.model.path=model", "data.train_files=train.parquet", "data.val_files=test.parquet"]
 GRPO = shlex.split("""
