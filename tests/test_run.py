@@ -17,6 +17,8 @@ import windlass
 from framework.settings_check import parse_settings
 from trainer.compose import compose
 
+pytestmark = pytest.mark.slow
+
 INLINE = "cluster.launcher=inline"
 
 
