@@ -178,7 +178,7 @@ def _capture_cuda(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
             call()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # a save may use the device
             output = call()
     torch.cuda.current_stream().wait_stream(stream)
 

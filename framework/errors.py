@@ -1,6 +1,7 @@
 """The errors that reach users as a message instead of a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 OUT_OF_MEMORY_ADVICE = "The `plan` command, given the run's settings, shows what takes the memory and what would fit."
@@ -37,3 +38,7 @@ def brief(error: BaseException) -> str:
     """Another library's error on one line, for use inside one of ours."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:400]}"
+
+
+def is_out_of_space(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

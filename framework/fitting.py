@@ -62,7 +62,7 @@ class Fit:
         phases = [self.computing(role, self.choices[role]) for role in reversed(list(self.models))]
         for role, model in self.models.items():
             if model.trains and self.offload:
-                gradients = Counter(gradients=model.idle()["optimizer"] // 2)
+                gradients = Counter(gradients=model.gradient_bytes)
                 phases.append(self._phase(f"{role} optimizer", {role: gradients}, with_optimizer=True))
         if self.sampler is None:
             return phases
@@ -86,7 +86,7 @@ class Fit:
             for own in () if with_optimizer else held.values():
                 del own["optimizer"]
         passing = sum(own.total() - own["kv_cache"] for own in busy.values())
-        gradients = sum(self.models[role].idle()["optimizer"] // 2 for role in busy if role in self.models)
+        gradients = sum(self.models[role].gradient_bytes for role in busy if role in self.models)
         gaps = int(_PASSING_GAPS * passing + _GRADIENT_GAPS * gradients) * self.hardware.is_host
         return Phase(name, held | {"process": Counter(runtime=self.hardware.runtime_bytes + gaps)})
 

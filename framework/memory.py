@@ -117,6 +117,10 @@ class ModelMemory:
     def saved_bytes(self) -> int:
         return 12 * self.trained // self.hardware.shards
 
+    @property
+    def gradient_bytes(self) -> int:
+        return 4 * self.trained // self.hardware.shards
+
     def idle(self) -> Bytes:
         model, shards = self.model, self.hardware.shards
         frozen = (model.parameters - self.trained) * (2 if model.is_stored_in_bf16 else self.hardware.itemsize)
@@ -134,7 +138,7 @@ class ModelMemory:
             return Counter(weights=gathered, activations=layer + head)
         if choice.checkpointing:
             saved = tokens * model.layers * model.width * itemsize + layer
-        gradients = 4 * self.trained // shards
+        gradients = self.gradient_bytes
         outside = model.outside_layers if self.trained == model.parameters else 0
         earlier = gradients if tokens < self.work.tokens(model.is_packed) else 0
         # Backward begins with the head's gradient. As it ends, that of the embeddings is reduced in fp32.

@@ -1,6 +1,5 @@
 """Hooks into a run. Our own display, warnings and measurements use them too."""
 
-import errno
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from framework.errors import InputError, RunError
+from framework.errors import InputError, RunError, is_out_of_space
 from framework.user_code import UserCode, their_traceback
 
 
@@ -112,7 +111,7 @@ class Hooks:
                     _require_numbers(event.metrics)
             except Exception as error:
                 self._failed.append(callback)
-                is_ours = isinstance(error, RunError) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT)
+                is_ours = isinstance(error, RunError) or is_out_of_space(error)
                 place = f"{type(callback).__name__}.on_{hook}"
                 errors.append(error if is_ours else CallbackFailed(f"{place} failed.\n{their_traceback(error)}"))
         if errors:

@@ -1,6 +1,5 @@
 """A run from start to end: the one loop over steps, for every recipe."""
 
-import errno
 import logging
 import signal
 import time
@@ -8,7 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from framework.errors import OutOfTime, RunError, WorkerLost, brief
+from framework.errors import OutOfTime, RunError, WorkerLost, brief, is_out_of_space
 from framework.metrics import Metrics, timed
 from framework.settings import Settings
 from trainer.advice import Advice
@@ -53,7 +52,7 @@ def run(settings: Settings) -> Path:
                     _train(session, start, display, callbacks)
                 return directory.path
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                if not is_out_of_space(error):
                     raise
                 raise RunError(f"{directory.path} is out of space. Free some, and resume. {brief(error)}") from None
             except WorkerLost as error:
