@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import plain
 import pytest
@@ -155,9 +156,11 @@ def test_that_test_fails_without_the_head_or_the_cache_reset(pool, tied, left_ou
 @pytest.mark.slow
 @both
 def test_two_ranks_feed_the_sampler(two_ranks, tied, backend):
-    """For vLLM they are also the two halves of one replica."""
+    """For vLLM they are also the two halves of one replica, which makes no files that another run could trip over."""
+    before = set(Path("/dev/shm").glob("*cpushm*"))
     sampler = sampler_on(two_ranks, tied, backend=backend, tensor_parallel_size=2 if backend == "vllm" else 1)
     assert difference_after_a_change(two_ranks, tied, sampler) < 1e-3
+    assert set(Path("/dev/shm").glob("*cpushm*")) == before
 
 
 @pytest.mark.vllm

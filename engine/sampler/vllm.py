@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from engine.devices import HOST
 from engine.pretrained import Pretrained
 from engine.sampler.interface import Abandoned, Bucket
 from engine.sampler.tokens import Responses
@@ -156,6 +157,8 @@ def close_vllm() -> None:
 def _engine(world: World, pretrained: Pretrained, dtype: torch.dtype, cache: CacheSize, backend: Backend) -> Any:
     import vllm
 
+    if world.torch_device == HOST:
+        _forgo_shared_memory()
     context = getattr(pretrained.stored.config.get_text_config(), "max_position_embeddings", None)
     options = {
         "dtype": dtype,
@@ -178,6 +181,14 @@ def _engine(world: World, pretrained: Pretrained, dtype: torch.dtype, cache: Cac
         "enforce_eager": not world.device.vllm_compiles,
     }
     return vllm.LLM(str(pretrained.source.folder), **options | dict(backend.options))
+
+
+def _forgo_shared_memory() -> None:
+    """The CPU's ranks then talk through gloo. Under an external launcher vLLM gives its files in /dev/shm the same name
+    in every run, so two runs would collide, and one that was killed would block all later ones."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
 
 
 def _params_for(params: SamplingParams, seed: int) -> Any:
