@@ -15,6 +15,7 @@ from engine.attention import fast_inputs
 from engine.kernels import KERNELS
 from engine.kernels.segments import Segment
 from framework.batch import Batch, ranges
+from framework.packing import opening_tokens
 
 
 @dataclass(frozen=True)
@@ -31,24 +32,25 @@ class Layout:
 
 
 def packed_layout(batch: Batch, device: torch.device, kernel: str = "segments") -> Layout:
-    """One row: each prompt once, followed by all its responses."""
-    responses = batch.responses()
-    ids, positions, segments = [], [], []
+    """One row: each prompt once, followed by all its responses. An opening that all prompts have is there once."""
+    prompts, responses = batch.prompts(), batch.responses()
+    ids, positions, segments = [], [], list[Segment]()
     scoring = [torch.empty(0)] * len(batch)
-    used = 0
-    for prompt, group in zip(batch.prompts(), batch.groups(), strict=True):
-        ids.append(prompt)
-        positions.append(torch.arange(len(prompt)))
-        shared = range(used, used := used + len(prompt))
+    used, opening = 0, range(opening_tokens(prompts))
+    for prompt, group in zip(prompts, batch.groups(), strict=True):
+        skipped, before = (len(opening), (opening,)) if opening and segments else (0, ())
+        ids.append(prompt[skipped:])
+        positions.append(torch.arange(skipped, len(prompt)))
+        shared = range(used, used := used + len(prompt) - skipped)
         for sequence in group:
             own = range(used, used := used + len(responses[sequence]) - 1)
             ids.append(responses[sequence][:-1])
             positions.append(torch.arange(len(own)) + len(prompt))
             scoring[sequence] = torch.cat([torch.tensor([shared[-1]]), torch.arange(own.start, own.stop)])
             if sequence == group[0]:
-                segments.append(Segment(range(shared.start, own.stop)))
+                segments.append(Segment(range(shared.start, own.stop), before))
             elif own:
-                segments.append(Segment(own, shared))
+                segments.append(Segment(own, (*before, shared)))
     attention = KERNELS[kernel](segments)
     inputs = fast_inputs(torch.cat(ids)[None].to(device), torch.cat(positions)[None].to(device), attention)
     return _layout(batch, inputs, torch.cat(scoring), attention.pairs, device)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.attention import Declined, use_fast_attention
+from engine.kernels import KERNELS
 from engine.layout import Layout, packed_layout, padded_layout
 from engine.logits import ChunkedHead, LogitTransform, log_probs_and_entropy
 from engine.lora import Adapter, is_adapter_weight, plain_name
@@ -74,7 +75,10 @@ class Network(nn.Module):
         self.path = path
 
     def micro_batches(self, batch: Batch, budget_tokens: int) -> list[list[int]]:
-        return (packing.pack if self.path.packed else packing.pack_padded)(batch, budget_tokens)
+        if not self.path.packed:
+            return packing.pack_padded(batch, budget_tokens)
+        free_tokens = 0 if KERNELS[self.path.kernel].copies_context else packing.opening_tokens(batch.prompts())
+        return packing.pack(batch, budget_tokens, free_tokens)
 
     def layout(self, batch: Batch, device: torch.device) -> Layout:
         return packed_layout(batch, device, self.path.kernel) if self.path.packed else padded_layout(batch, device)

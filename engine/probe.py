@@ -65,9 +65,9 @@ def probed_network(
     """A network on the fastest path that passes, and a note for each part that stays on the plain one."""
     network = build()
     if network.must_be_causal:
-        # Shared prompts, a response with no input of its own, and unequal lengths that every kernel still takes.
-        first, second, *responses = probe_tokens(network.model.config, [4, 3, 7, 6, 1, 6, 5])
-        batch = Batch.of([first, second], [responses[:3], responses[3:]])
+        # All kinds of sharing, a response with no input of its own, and unequal lengths that every kernel still takes.
+        opening, first, second, *responses = probe_tokens(network.model.config, [8, 4, 3, 7, 7, 1, 7, 7])
+        batch = Batch.of([opening + first, opening + second], [responses[:3], responses[3:]])
     else:
         batch = Batch.of(probe_tokens(network.model.config, [7, 4, 9, 3, 5, 6]), [[[0]]] * 6)
     network.take(Path(eager=True))

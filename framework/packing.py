@@ -1,13 +1,17 @@
-"""Dividing a batch among ranks and into micro-batches. Each function returns lists of sequence indices."""
+"""Dividing a batch among ranks and into micro-batches. The parts are lists of sequence indices."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
 
 from framework.batch import Batch
 
 # Attention's share of a token's cost matches that of the weights at about this context length.
 _BREAK_EVEN_TOKENS = 16384
+_SHORTEST_OPENING = 8  # sharing fewer tokens costs more in calls than it saves
 
 
 @dataclass
@@ -65,15 +69,28 @@ def _cost(context_tokens: int, new_tokens: int) -> float:
     return new_tokens * (1 + (context_tokens + new_tokens / 2) / _BREAK_EVEN_TOKENS)
 
 
-def pack(batch: Batch, budget_tokens: int) -> list[list[int]]:
-    """Micro-batches whose prompts and responses fit the budget. A sequence over the budget goes alone."""
+def opening_tokens(prompts: Sequence[Tensor | list[int]]) -> int:
+    """How many tokens all these prompts begin with, such as a system prompt's. Each keeps its last one to itself."""
+    shared = min(map(len, prompts)) - 1 if len(prompts) > 1 else 0
+    for prompt in prompts[1:]:
+        if len(unequal := np.flatnonzero(np.not_equal(np.asarray(prompt[:shared]), np.asarray(prompts[0][:shared])))):
+            shared = int(unequal[0])
+    return shared if shared >= _SHORTEST_OPENING else 0
+
+
+def pack(batch: Batch, budget_tokens: int, free_tokens: int = 0) -> list[list[int]]:
+    """Micro-batches whose prompts and responses fit the budget. A sequence over the budget goes alone.
+
+    Of a micro-batch's prompts, only one pays for the first `free_tokens`.
+    """
     bins: list[_Piece] = []
     for piece in sorted(_pieces(batch, budget_tokens), key=lambda piece: -piece.tokens):
-        target = next((found for found in bins if found.tokens + piece.tokens <= budget_tokens), None)
+        added = piece.tokens - free_tokens
+        target = next((found for found in bins if found.tokens + added <= budget_tokens), None)
         if target is None:
             bins.append(piece)
         else:
-            target.tokens += piece.tokens
+            target.tokens += added
             target.sequences += piece.sequences
     return [sorted(found.sequences) for found in bins]
 

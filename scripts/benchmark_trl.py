@@ -86,7 +86,8 @@ def sft(work: workload.Workload, model: str, rows: list[Any], recorder: Recorder
     if options.get("packing"):  # about as many tokens per step
         tokens = work.rows * fmean(len(row["input_ids"]) for row in rows)
         options["gradient_accumulation_steps"] = round(tokens / workload.MAX_TOKENS)
-    config = trl.SFTConfig(model_init_kwargs={"dtype": "float32"}, max_length=workload.MAX_TOKENS, **options)
+    options |= {"max_length": workload.MAX_TOKENS, "train_sampling_strategy": "sequential"}  # the rows that we time
+    config = trl.SFTConfig(model_init_kwargs={"dtype": "float32"}, **options)
     trainer = trl.SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), callbacks=[recorder])
     step = trainer.training_step
 
@@ -111,8 +112,9 @@ def main(name: str, variant: str, model: str, file: str, folder: str, dtype: str
         "max_steps": int(steps),
         "save_strategy": "no",
         "report_to": "none",
-        "gradient_checkpointing": False,
     }
+    if variant != "defaults":
+        options["gradient_checkpointing"] = False
     rows = [json.loads(line) for line in Path(file).read_text().splitlines()]
     build = {"grpo": grpo, "ppo": ppo, "sft": sft}[work.recipe]
     recorder = Recorder(Path(folder, "metrics.jsonl"))

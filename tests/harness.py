@@ -174,14 +174,15 @@ def gradient_error(module, found, prefix=""):
     )
 
 
-def random_batch(seed, *, prompts=4, samples=4, longest=14, vocabulary=40):
+def random_batch(seed, *, prompts=4, samples=4, longest=14, vocabulary=40, opening=0):
     rng = random.Random(seed)
 
     def tokens():
         return [rng.randrange(vocabulary) for _ in range(rng.randint(1, longest))]
 
     groups = [[tokens() for _ in range(rng.randint(1, samples))] for _ in range(prompts)]
-    return Batch.of([tokens() for _ in groups], groups)
+    shared = [rng.randrange(vocabulary) for _ in range(opening)]
+    return Batch.of([shared + tokens() for _ in groups], groups)
 
 
 def pairs_of(batch):

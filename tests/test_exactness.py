@@ -11,10 +11,10 @@ from harness import gradient_error, load, paths_of, recipe_on, record_updates, s
 FAMILIES = ["llama", "qwen3", "gemma2", "gpt2"]
 # One micro-batch; groups cut in pieces that repeat their prompt; a sequence at a time.
 BUDGETS = [4096, 60, 1]
-ROWS = [
-    {"prompt": "what is 1+1?", "answer": "2"},
-    {"prompt": "a", "answer": "flat"},
-    {"prompt": "a prompt far longer than the window of eight", "answer": "3"},
+ROWS = [  # with the template, they begin alike for long enough to share an opening
+    {"prompt": "> what is 1+1?", "answer": "2"},
+    {"prompt": "> a", "answer": "flat"},
+    {"prompt": "> a prompt far longer than the window of eight", "answer": "3"},
 ]
 TEMPERATURE = 0.8
 COMMON = [

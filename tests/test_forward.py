@@ -24,7 +24,7 @@ def test_windows_caps_scales_and_sinks_give_the_models_own_log_probs(pool, model
     role = role_on(pool, model(family), temperature=0.7, budget_tokens=50)
     assert paths_of(pool, "actor") == (True, True)
     for seed in range(3):
-        batch = random_batch(seed)
+        batch = random_batch(seed, opening=5 * seed)
         assert_near(role.infer(batch), plain.log_probs(tiny.eager(model(family)), pairs_of(batch), 0.7))
 
 

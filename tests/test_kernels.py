@@ -25,20 +25,22 @@ PLAIN = LayerAttention(0.3, None, None, None)
 
 
 def random_segments(rng, longest):
-    segments, used = [], 0
+    segments, used, before = [], 0, ()
     for _ in range(rng.randint(1, 3)):
         prompt = range(used, used + rng.randint(1, longest))
-        segments.append(Segment(range(used, used := prompt.stop + rng.randint(0, longest))))
+        segments.append(Segment(range(used, used := prompt.stop + rng.randint(0, longest)), before))
         for _ in range(rng.randint(0, 3)):
-            segments.append(Segment(range(used, used := used + rng.randint(1, longest)), prompt))
+            segments.append(Segment(range(used, used := used + rng.randint(1, longest)), (*before, prompt)))
+        before = before or (prompt[: rng.randint(1, len(prompt))],) * rng.randint(0, 1)
     return segments
 
 
 def by_one_mask(segments, query, key, value, layer):
     distances = torch.full((query.shape[2],) * 2, -1)
-    for own, prompt in segments:
-        order = torch.arange(len(prompt) + len(own))
-        distances[own.start : own.stop, [*prompt, *own]] = order[len(prompt) :, None] - order
+    for own, context in segments:
+        seen = [position for run in (*context, own) for position in run]
+        order = torch.arange(len(seen))
+        distances[own.start : own.stop, seen] = order[-len(own) :, None] - order
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
     hidden = (distances < 0) | (distances >= (layer.window or 10**6))
     return ((query @ key.mT * layer.scale).masked_fill(hidden, -torch.inf).softmax(-1) @ value).transpose(1, 2)
@@ -110,7 +112,7 @@ def test_varlen_is_one_call_with_the_right_bounds(window, monkeypatch):
 
 def test_torchs_varlen_takes_our_arguments():
     pytest.importorskip("torch.nn.attention.varlen")
-    attention = KERNELS["varlen"]([Segment(range(9)), Segment(range(9, 12), range(4))])
+    attention = KERNELS["varlen"]([Segment(range(9)), Segment(range(9, 12), (range(4),))])
     with FakeTensorMode():
         inputs = [torch.empty(1, heads, 12, 64, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
         output = attention.attend(*inputs, PLAIN)
@@ -122,7 +124,7 @@ def test_padded_is_one_call_without_a_mask_unless_padding_would_dominate(monkeyp
     calls, real = [], one_call.scaled_dot_product_attention
     monkeypatch.setattr(one_call, "scaled_dot_product_attention", lambda *a, **k: calls.append(len(a)) or real(*a, **k))
     for prompt in (4, 400):
-        responses = [Segment(range(prompt + first, prompt + first + 8), range(prompt)) for first in (8, 16)]
+        responses = [Segment(range(prompt + first, prompt + first + 8), (range(prompt),)) for first in (8, 16)]
         KERNELS["padded"]([Segment(range(prompt + 8)), *responses]).attend(*torch.ones(3, 1, 2, prompt + 24, 8), PLAIN)
     assert calls == [3]
 
@@ -167,7 +169,7 @@ def test_the_probe_really_calls_a_one_call_kernel(pool, model, monkeypatch, kern
 
 
 def test_one_call_kernels_count_only_the_pairs_that_are_seen():
-    segments = [Segment(range(4)), Segment(range(4, 6), range(3))]
+    segments = [Segment(range(4)), Segment(range(4, 6), (range(3),))]
     assert [KERNELS[name](segments).pairs for name in ("varlen", "padded")] == [(1 + 2 + 3 + 4) + (4 + 5)] * 2
 
 
@@ -230,7 +232,7 @@ def capture_by_recording(captures, call):
 def sampled(pool, folder, cache_bytes, **record):
     with_record(pool, **record)
     sampler = sampler_on(pool, folder, cache_bytes)
-    prompts = [prompt.tolist() for prompt in random_batch(3, prompts=6).prompts()]
+    prompts = [prompt.tolist() for prompt in random_batch(3, prompts=6, opening=8).prompts()]
     requests = [Request(prompt, list(range(10 * row, 11 * row + 1))) for row, prompt in enumerate(prompts)]
     groups = sampler.generate(requests, SamplingParams(24, end_ids=frozenset({1, 7, 12})))
     completions = [completion for group in groups for completion in group]

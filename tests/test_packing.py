@@ -7,8 +7,9 @@ import pytest
 import torch
 from harness import pairs_of, random_batch
 
+from engine.layout import packed_layout
 from framework.batch import Batch
-from framework.packing import pack, pack_padded, split_for_ranks
+from framework.packing import opening_tokens, pack, pack_padded, split_for_ranks
 
 
 def cases():
@@ -19,6 +20,10 @@ def cases():
 
 def tokens(batch):
     return len(batch.prompt_ids) + len(batch.response_ids_T)
+
+
+def inputs(batch):
+    return packed_layout(batch, torch.device("cpu")).inputs["input_ids"].numel()
 
 
 def assert_partition(parts, batch):
@@ -41,6 +46,22 @@ def test_micro_batches_hold_every_sequence_once_within_the_budget():
         parts = pack(batch, budget)
         assert_partition(parts, batch)
         assert all(len(part) == 1 or 0 < tokens(batch.select(part)) <= budget for part in parts)
+
+
+def test_an_opening_that_all_prompts_have_is_laid_out_and_paid_for_once():
+    for seed in range(150):
+        rng = random.Random(seed)
+        batch = random_batch(seed, prompts=rng.randint(2, 7), longest=5, vocabulary=2, opening=rng.randint(0, 20))
+        prompts = [prompt.tolist() for prompt in batch.prompts()]
+        common = max(n for n in range(min(map(len, prompts))) if all(p[:n] == prompts[0][:n] for p in prompts))
+        shared = common if common >= 8 else 0
+        whole = tokens(batch) - shared * (len(prompts) - 1)
+        assert opening_tokens(batch.prompts()) == opening_tokens(prompts) == shared
+        assert len(pack(batch, whole, shared)) == 1
+        assert inputs(batch) + len(batch) == whole
+        parts = pack(batch, budget := rng.randint(1, whole), shared)
+        assert_partition(parts, batch)
+        assert all(len(part) == 1 or inputs(batch.select(part)) + len(part) <= budget for part in parts)
 
 
 def test_a_group_that_fits_is_not_cut():

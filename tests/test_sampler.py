@@ -27,13 +27,14 @@ def ids_of(groups):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "gpt_oss", "lfm2"])
 def test_log_probs_are_the_models_at_the_temperature(pool, model, family):
-    groups = sampler_on(pool, model(family), THREE_SLOTS_BYTES).generate(REQUESTS, PARAMS)
+    sampler = sampler_on(pool, model(family), THREE_SLOTS_BYTES)
     assert sampler_is_batched(pool) == (family != "lfm2")
-    pairs = [
-        (request.prompt_ids, ids) for request, group in zip(REQUESTS, ids_of(groups), strict=True) for ids in group
-    ]
-    found = [log_prob for group in groups for completion in group for log_prob in completion.log_probs]
-    assert_near(found, plain.log_probs(tiny.eager(model(family)), pairs, 0.8))
+    for opening in ([], list(range(13, 24))):
+        requests = [Request(opening + request.prompt_ids, request.seeds) for request in REQUESTS]
+        groups = sampler.generate(requests, PARAMS)
+        pairs = [(one.prompt_ids, ids) for one, group in zip(requests, ids_of(groups), strict=True) for ids in group]
+        found = [log_prob for group in groups for completion in group for log_prob in completion.log_probs]
+        assert_near(found, plain.log_probs(tiny.eager(model(family)), pairs, 0.8))
 
 
 def test_greedy_equals_transformers(pool, model):

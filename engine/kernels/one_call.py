@@ -15,7 +15,7 @@ _MOST_PADDED_PER_TOKEN = 2
 
 
 def _key_positions(segment: Segment) -> Tensor:
-    return torch.cat([torch.arange(run.start, run.stop) for run in (segment.prompt, segment.own)])
+    return torch.cat([torch.arange(run.start, run.stop) for run in (*segment.context, segment.own)])
 
 
 class _OneCall(SegmentAttention):
@@ -24,11 +24,11 @@ class _OneCall(SegmentAttention):
     @property
     def pairs(self) -> int:
         """Flash kernels skip what is masked, and padding is no useful work."""
-        return sum(len(own) * len(prompt) + len(own) * (len(own) + 1) // 2 for own, prompt in self.segments)
+        return sum(len(s.own) * s.context_tokens + len(s.own) * (len(s.own) + 1) // 2 for s in self.segments)
 
 
 class VarlenAttention(_OneCall):
-    """Flash attention for sequences of any lengths. Each response gets a copy of its prompt's keys and values."""
+    """Flash attention for sequences of any lengths. Each segment gets a copy of its context's keys and values."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
         if query.dtype == torch.float32 or layer.softcap is not None or layer.sinks is not None:
@@ -71,7 +71,7 @@ class PaddedAttention(_OneCall):
             return super().attend(query, key, value, layer)
         if not self._indices:
             rows = torch.nn.utils.rnn.pad_sequence([_key_positions(s) for s in self.segments], batch_first=True)
-            own = [torch.arange(len(s.prompt), s.keys) + row * self._width for row, s in enumerate(self.segments)]
+            own = [torch.arange(s.context_tokens, s.keys) + row * self._width for row, s in enumerate(self.segments)]
             self._indices = rows.flatten().to(query.device), torch.cat(own).to(query.device)
         sources, results = self._indices
         query, key, value = (

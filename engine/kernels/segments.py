@@ -1,6 +1,6 @@
 """Attention over packed tokens with one call per sequence. It can do whatever a layer asks for."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,18 +9,24 @@ from engine.attention import LayerAttention, causal_attention
 
 
 class Segment(NamedTuple):
-    """A run of the packed input. Each of its tokens sees those before it in the run, and an earlier prompt."""
+    """A run of the packed input. Each of its tokens sees its context, and then those before it in the run."""
 
     own: range
-    prompt: range = range(0)  # the first tokens of an earlier segment
+    context: tuple[range, ...] = ()  # each is the first tokens of an earlier segment
+
+    @property
+    def context_tokens(self) -> int:
+        return sum(map(len, self.context))
 
     @property
     def keys(self) -> int:
-        return len(self.prompt) + len(self.own)
+        return self.context_tokens + len(self.own)
 
 
 class SegmentAttention:
     """The segments follow each other without gaps."""
+
+    copies_context: ClassVar[bool] = True  # whether backward keeps its keys and values once per segment
 
     def __init__(self, segments: list[Segment]) -> None:
         self.segments = segments
@@ -35,11 +41,10 @@ class SegmentAttention:
         sizes = [len(segment.own) for segment in self.segments]
         parts = zip(self.segments, query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
         outputs, earlier = [], {}
-        for (own, prompt), queries, keys, values in parts:
-            earlier[own.start] = keys, values
-            if prompt:
-                prompt_keys, prompt_values = (states[:, :, : len(prompt)] for states in earlier[prompt.start])
-                keys, values = torch.cat([prompt_keys, keys], 2), torch.cat([prompt_values, values], 2)
+        for (own, context), queries, *states in parts:
+            earlier[own.start] = states
+            seen = [[state[:, :, : len(run)] for state in earlier[run.start]] for run in context]
+            keys, values = (torch.cat(runs, 2) for runs in zip(*seen, states, strict=True)) if seen else states
             outputs.append(causal_attention(queries, keys, values, layer).transpose(1, 2))
         return torch.cat(outputs, 1)
 

@@ -22,8 +22,9 @@ _ROW_MULTIPLE, _COLUMN_MULTIPLE = 16, 32
 
 class _Tile(NamedTuple):
     queries: range
-    prompt: range
+    context: tuple[range, ...]
     own: range  # the other keys, which end with the queries' own
+    keys: int
     rows: int  # queries, after rounding
     columns: int  # keys, after rounding
 
@@ -31,26 +32,29 @@ class _Tile(NamedTuple):
         return per_token[:, self.queries.start : self.queries.start + self.rows].flatten(1, 2)
 
     def padded_keys(self, states: Tensor) -> Tensor:
-        own = states[:, self.own.start : self.own.start + self.columns - len(self.prompt)]
-        return torch.cat([states[:, self.prompt.start : self.prompt.stop], own], 1)
+        own = states[:, self.own.start : self.own.stop + self.columns - self.keys]
+        return torch.cat([*(states[:, run.start : run.stop] for run in self.context), own], 1)
 
     def put(self, per_token: Tensor, result: Tensor) -> None:
         """Later tiles overwrite what this one writes beyond its queries."""
         self.padded_queries(per_token).copy_(result)
 
     def add(self, sums: Tensor, per_key: Tensor) -> None:
-        if self.prompt:
-            sums[:, self.prompt.start : self.prompt.stop] += per_key[:, : len(self.prompt)]
-        sums[:, self.own.start : self.own.stop] += per_key[:, len(self.prompt) : len(self.prompt) + len(self.own)]
+        column = 0
+        for run in (*self.context, self.own):
+            sums[:, run.start : run.stop].add_(per_key[:, column : (column := column + len(run))])
 
 
 class TiledAttention(SegmentAttention):
+    copies_context = False
+
     def _tiles(self, row_multiple: int, column_multiple: int) -> Iterator[_Tile]:
-        for own, prompt in self.segments:
-            for first in range(0, len(own), _TILE_TOKENS):
+        for segment in self.segments:
+            for first in range(0, len(own := segment.own), _TILE_TOKENS):
                 queries, seen = own[first : first + _TILE_TOKENS], own[: first + _TILE_TOKENS]
-                rows, columns = len(queries), len(prompt) + len(seen)
-                yield _Tile(queries, prompt, seen, rows + -rows % row_multiple, columns + -columns % column_multiple)
+                rows, keys = len(queries), segment.context_tokens + len(seen)
+                rounded = rows + -rows % row_multiple, keys + -keys % column_multiple
+                yield _Tile(queries, segment.context, seen, keys, *rounded)
 
     @cached_property
     def _exact(self) -> list[_Tile]:
@@ -86,12 +90,15 @@ def _future(query: Tensor) -> Tensor:
     return mask.repeat_interleave(query.shape[2], 0)
 
 
-def _scores(tile: _Tile, queries: Tensor, keys: Tensor, scale: float, future: Tensor, offset: Tensor) -> Tensor:
-    """The offset is added before the product is rounded."""
-    scores = torch.baddbmm(offset, queries, keys.mT, alpha=scale)
-    last = scores[..., len(tile.prompt) + len(tile.own) - len(tile.queries) :]
+def _masked(tile: _Tile, scores: Tensor, future: Tensor) -> Tensor:
+    last = scores[..., tile.keys - len(tile.queries) :]
     last += future[: last.shape[1], : last.shape[2]]
     return scores
+
+
+def _weights(tile: _Tile, queries: Tensor, keys: Tensor, scale: float, future: Tensor, offset: Tensor) -> Tensor:
+    """The offset is added before the product is rounded."""
+    return _masked(tile, torch.baddbmm(offset, queries, keys.mT, alpha=scale), future).softmax(-1)
 
 
 class _Tiled(torch.autograd.Function):
@@ -106,9 +113,9 @@ class _Tiled(torch.autograd.Function):
         for tile in tiles:
             queries, keys, offset = tile.padded_queries(query).contiguous(), tile.padded_keys(key), query.new_zeros(())
             if query.dtype == torch.bfloat16:
-                offset = -_scores(tile, queries, keys, scale, future, offset).amax(-1, keepdim=True)
+                offset = _masked(tile, queries.bmm(keys.mT), future).amax(-1, keepdim=True).mul_(-scale)
                 tile.put(offsets, offset)
-            weights = _scores(tile, queries, keys, scale, future, offset).softmax(-1)
+            weights = _weights(tile, queries, keys, scale, future, offset)
             tile.put(output, weights @ tile.padded_keys(value))
         output = output[:, :tokens].transpose(0, 1).contiguous()
         ctx.save_for_backward(*inputs, offsets, output)
@@ -128,7 +135,7 @@ class _Tiled(torch.autograd.Function):
         for tile in ctx.tiles:
             queries, keys = tile.padded_queries(query).contiguous(), tile.padded_keys(key)
             d_outputs = tile.padded_queries(d_output).contiguous()
-            weights = _scores(tile, queries, keys, scale, future, tile.padded_queries(offsets)).softmax(-1)
+            weights = _weights(tile, queries, keys, scale, future, tile.padded_queries(offsets))
             weights[:, len(tile.queries) * query.shape[2] :] = 0
             d_scores = torch.baddbmm(tile.padded_queries(centres), d_outputs, tile.padded_keys(value).mT).mul_(weights)
             tile.put(d_query, d_scores @ keys)

@@ -16,6 +16,7 @@ from engine.sampler.graphs import CapturedSteps, Step
 from engine.sampler.prompt_cache import PromptCache
 from engine.sampler.tokens import Response, choose
 from framework.errors import InputError
+from framework.packing import opening_tokens
 from framework.sampling import LOGIT_COPIES, PREFILL_TOKENS, Request, SamplingParams
 
 
@@ -57,8 +58,11 @@ class BatchedDecoding:
         self._prefilled: deque[_Prefilled] = deque()
         self._running: list[_Sequence] = []  # by slot
 
+        self._opening: States = ()  # of the tokens that all prompts begin with
         self._prefill(1)  # which also shows what the model caches per token
         _, states, logits, _ = self._prefilled[0]
+        if shared := opening_tokens([request.prompt_ids for request, _ in groups]):
+            self._opening = tuple(state[:, :shared] for state in states)
         self._prompt_tokens = max(len(request.prompt_ids) for request, _ in groups)
         tokens, itemsize = (
             self._prompt_tokens + params.max_new_tokens,
@@ -125,10 +129,11 @@ class BatchedDecoding:
             groups.append(sequences)
             numbers.append(len(self._waiting))
             sequences_wanted -= len(sequences)
-        lengths = [len(prompt) for prompt in prompts]
-        ids = self._longs([token for prompt in prompts for token in prompt])
-        positions = self._longs([position for length in lengths for position in range(length)])
-        prefill = Prefill(lengths, self._record.attention)
+        skipped = self._opening[0].shape[1] if self._opening else 0
+        lengths = [len(prompt) - skipped for prompt in prompts]
+        ids = self._longs([token for prompt in prompts for token in prompt[skipped:]])
+        positions = self._longs([position for prompt in prompts for position in range(skipped, len(prompt))])
+        prefill = Prefill(lengths, self._record.attention, self._opening)
         self._before_pass()
         ends = self._longs(lengths).cumsum(0) - 1
         logits = self._model(**fast_inputs(ids[None], positions[None], prefill), logits_to_keep=ends).logits[0]

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from engine.attention import Attender, LayerAttention, masked_attention, visible
 from engine.kernels import KERNELS
@@ -14,19 +15,31 @@ States = tuple[Tensor, ...]  # a prompt's keys and values, layer by layer, as (h
 
 
 class Prefill:
-    """Attention over prompts laid end to end, which keeps their keys and values."""
+    """Attention over prompts laid end to end, which keeps their keys and values.
 
-    def __init__(self, lengths: list[int], kernel: str) -> None:
-        self._attention = KERNELS[kernel]([Segment(range(*ends)) for ends in pairwise([0, *accumulate(lengths)])])
-        self._lengths = lengths
-        self._states: list[Tensor] = []
+    If the states of an opening that they all have are given, the prompts come without it.
+    """
+
+    def __init__(self, lengths: list[int], kernel: str, opening: States) -> None:
+        self._lengths, self._opening, self._skipped = lengths, opening, opening[0].shape[1] if opening else 0
+        context = (range(self._skipped),) if opening else ()
+        own = [Segment(range(*ends), context) for ends in pairwise(accumulate(lengths, initial=self._skipped))]
+        self._attention = KERNELS[kernel]([*map(Segment, context), *own])
+        self._states: list[list[Tensor]] = []  # by layer, then by prompt
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
-        self._states += [key[0].contiguous(), value[0].contiguous()]  # as views they could keep the queries alive
-        return self._attention.attend(query, key, value, layer)
+        key, value = self._kept(key), self._kept(value)
+        query = pad(query, (0, 0, self._skipped, 0)) if self._opening else query  # a kernel wants a query per key
+        return self._attention.attend(query, key, value, layer)[:, self._skipped :]
+
+    def _kept(self, new: Tensor) -> Tensor:
+        """Keeps copies, since views could keep the queries alive. Returns the new states after the opening's."""
+        before = self._opening[len(self._states) : len(self._states) + 1]
+        self._states.append([torch.cat([*before, own], 1) for own in new[0].split(self._lengths, 1)])
+        return torch.cat([*before, new[0]], 1)[None] if before else new
 
     def per_prompt(self) -> list[States]:
-        return list(zip(*(state.split(self._lengths, 1) for state in self._states), strict=True))
+        return list(zip(*self._states, strict=True))
 
 
 class Cache(Protocol):

@@ -129,7 +129,8 @@ class NativeSampler:
     @torch.inference_mode()
     def _probe(self, dtype: torch.dtype) -> None:
         """Decode on the fast path, and compare the log-probs with the eager forward pass of each sequence alone."""
-        prompts = probe_tokens(self.model.config, [3, 8, 5])
+        opening, *rests = probe_tokens(self.model.config, [8, 3, 8, 5])
+        prompts = [opening + rest for rest in rests]
         requests = [Request(prompt, [seed]) for seed, prompt in enumerate(prompts)]
         if self._is_tuned and self._world.device.pack_linear:
             ids = torch.tensor(prompts[:1], device=self.model.device)
