@@ -126,7 +126,7 @@ class Benchmark:
         return _shown(f"{name}: TRL {release}, {variant}", Side(timed_steps(folder), cost))
 
     def _variants(self, name: str) -> list[str]:
-        return VARIANTS[name] if self._arguments.variants is None else self._arguments.variants
+        return dict(self._arguments.variants).get(name, VARIANTS[name])
 
     def _settings(self, work: Workload) -> list[str]:
         settings = {"recipe": work.recipe, "model.path": self._model, "model.dtype": self._dtype}
@@ -199,6 +199,13 @@ def _ratio(name: str, ours: Side, phase: str, theirs: Sequence[Side], peer: str)
         )
 
 
+def _part_and_variants(text: str) -> tuple[str, list[str]]:
+    part, _, variants = text.partition("=")
+    if part not in VARIANTS:
+        raise argparse.ArgumentTypeError(f"{part!r} is none of {', '.join(VARIANTS)}")
+    return part, variants.split(",") if variants else []
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
@@ -209,7 +216,9 @@ def parse_arguments() -> argparse.Namespace:
         "--dtype", choices=["bf16", "fp32"], help="of both sides; default: bf16 where the device has it"
     )
     parser.add_argument("--launcher", choices=["ray", "inline"], default="ray")
-    parser.add_argument("--variants", nargs="*", help=f"of the peer, of which the fastest counts; default: {VARIANTS}")
+    defaults = " ".join(f"{part}={','.join(variants)}" for part, variants in VARIANTS.items())
+    about = f"of the peer, of which the fastest counts; none leaves the peer out. Default: {defaults}"
+    parser.add_argument("--variants", nargs="+", type=_part_and_variants, default=[], metavar="PART=A,B", help=about)
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error("--steps has to be at least 1")
