@@ -55,6 +55,14 @@ def use_fast_attention(model: Any) -> None:
         raise Declined("it does not use transformers' attention interface")
 
 
+def plain_tokens(config: Any) -> float:
+    """Up to this length all layers' attention is only causal, as far as a config tells. For estimates of memory."""
+    config = config.get_text_config()
+    if getattr(config, "attn_logit_softcapping", None):
+        return 0
+    return getattr(config, "sliding_window", None) or torch.inf
+
+
 def fast_inputs(ids: Tensor, positions: Tensor, attender: Attender) -> dict[str, Any]:
     # Without a mask, transformers searches the ids and positions for padding and packing, and waits for the device.
     return {

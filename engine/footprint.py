@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
-from engine.attention import LayerAttention, fast_inputs, use_fast_attention
+from engine.attention import LayerAttention, fast_inputs, plain_tokens, use_fast_attention
 from engine.lora import Adapter, is_adapter_weight
 from engine.networks import backbone, blocks
 from engine.pretrained import classifier_class, plain_attention
@@ -92,6 +92,7 @@ def _measure(
         scores_per_pair=attender.scores,
         is_packed=is_packed,
         has_chunked_head=fast_path,
+        plain_tokens=plain_tokens(config),
     )
 
 

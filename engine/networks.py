@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from engine.attention import Declined, use_fast_attention
+from engine.attention import Declined, plain_tokens, use_fast_attention
 from engine.kernels import KERNELS
 from engine.layout import Layout, packed_layout, padded_layout
 from engine.logits import ChunkedHead, LogitTransform, log_probs_and_entropy
@@ -77,8 +77,9 @@ class Network(nn.Module):
     def micro_batches(self, batch: Batch, budget_tokens: int) -> list[list[int]]:
         if not self.path.packed:
             return packing.pack_padded(batch, budget_tokens)
-        free_tokens = 0 if KERNELS[self.path.kernel].copies_context else packing.opening_tokens(batch.prompts())
-        return packing.pack(batch, budget_tokens, free_tokens)
+        longest = max((batch.prompt_lengths_P[batch.prompt_of_S] + batch.response_lengths_S).tolist(), default=0)
+        copies = KERNELS[self.path.kernel].copies_context or longest > plain_tokens(self.model.config)
+        return packing.pack(batch, budget_tokens, 0 if copies else packing.opening_tokens(batch.prompts()))
 
     def layout(self, batch: Batch, device: torch.device) -> Layout:
         return packed_layout(batch, device, self.path.kernel) if self.path.packed else padded_layout(batch, device)

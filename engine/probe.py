@@ -18,6 +18,7 @@ from engine.networks import Network, Path, blocks
 from engine.world import World
 from framework.batch import Batch
 from framework.errors import InputError, brief
+from framework.packing import SHORTEST_OPENING
 from framework.sources import ModelSource
 
 # The mean difference allowed, as a share of how much the expected numbers vary from token to token.
@@ -66,10 +67,11 @@ def probed_network(
     network = build()
     if network.must_be_causal:
         # All kinds of sharing, a response with no input of its own, and unequal lengths that every kernel still takes.
-        opening, first, second, *responses = probe_tokens(network.model.config, [8, 4, 3, 7, 7, 1, 7, 7])
+        opening, first, second, *responses = probe_tokens(network.model.config, [SHORTEST_OPENING, 4, 3, 7, 7, 1, 7, 7])
         batch = Batch.of([opening + first, opening + second], [responses[:3], responses[3:]])
     else:
-        batch = Batch.of(probe_tokens(network.model.config, [7, 4, 9, 3, 5, 6]), [[[0]]] * 6)
+        opening, *rests = probe_tokens(network.model.config, [SHORTEST_OPENING, 12, 10, 13, 9, 11, 12])
+        batch = Batch.of([opening + rest for rest in rests], [[[0]]] * 6)
     network.take(Path(eager=True))
     expected = infer(network, batch)
     if not all(tensor.isfinite().all() for tensor in expected):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from engine.devices import CPU, HOST_BACKEND, Device, host_memory_bytes
+from engine.kernels import KERNELS
 from framework.flops import Flops
 from framework.memory import GIB, Hardware, driver_bytes
 from framework.settings import Settings
@@ -50,7 +51,8 @@ def describe_hardware(seat: Seat, settings: Settings, itemsize: int, *, is_here:
     if host_bytes is not None:
         limits.append(host_bytes if is_host else device.free_bytes(seat.workers_on_node))
     sizes = (itemsize, device.micro_batch_tokens, device.head_chunk_logits)
-    ways = (device.attention != "tiles", device.decodes_by_prompt, device.pack_linear is not None)
+    copies = KERNELS.get(device.attention, KERNELS["segments"]).copies_context
+    ways = (copies, device.decodes_by_prompt, device.pack_linear is not None)
     return Hardware(min(limits), host_bytes, is_host, seat.size, seat.shards, *sizes, *ways)
 
 

@@ -49,8 +49,12 @@ class Shape:
         return 2.0 * (extent.tokens * self.per_token + extent.pairs * self.per_pair)
 
 
-def sampling_extent(prompt_tokens: int, completions: Iterable[Completion]) -> Extent:
-    """The prompt counts once. A response's last token is never an input."""
+def sampling_extent(prompt_tokens: int, completions: Iterable[Completion], known_tokens: int = 0) -> Extent:
+    """The prompt counts once, without its first `known_tokens`, which another has computed.
+
+    A response's last token is never an input.
+    """
     decoded = [len(completion.tokens) - 1 for completion in completions]
-    pairs = prompt_tokens**2 + sum(tokens * prompt_tokens + tokens * (tokens + 1) // 2 for tokens in decoded)
-    return Extent(prompt_tokens + sum(decoded), pairs, 1 + sum(decoded))
+    new = prompt_tokens - known_tokens
+    pairs = new * prompt_tokens + sum(tokens * prompt_tokens + tokens * (tokens + 1) // 2 for tokens in decoded)
+    return Extent(new + sum(decoded), pairs, 1 + sum(decoded))

@@ -41,6 +41,7 @@ class Footprint:
     scores_per_pair: int  # of a query and a key, in all heads and layers whose attention has no flash kernel
     is_packed: bool
     has_chunked_head: bool
+    plain_tokens: float  # the longest sequence that meets no window or soft cap
 
 
 @dataclass(frozen=True)
@@ -149,9 +150,10 @@ class ModelMemory:
     def _saved(self, tokens: int) -> int:
         model, work = self.model, self.work
         per_token: float = model.saved_bytes_per_token + 10 * model.scores_per_pair * work.sequence_tokens
-        if model.is_packed and self.hardware.copies_prompt_keys and tokens > work.sequence_tokens:
+        copies = self.hardware.copies_prompt_keys or work.sequence_tokens > model.plain_tokens
+        if model.is_packed and copies and tokens > work.sequence_tokens:
             group_tokens = work.prompt_tokens + work.group_size * work.response_tokens
-            per_token += model.cached_bytes_per_token * (work.group_size - 1) * work.sequence_tokens / group_tokens
+            per_token += model.cached_bytes_per_token * work.group_size * work.sequence_tokens / group_tokens
         return int(tokens * per_token)
 
     def _head(self, tokens: int) -> int:

@@ -11,7 +11,7 @@ from framework.batch import Batch
 
 # Attention's share of a token's cost matches that of the weights at about this context length.
 _BREAK_EVEN_TOKENS = 16384
-_SHORTEST_OPENING = 8  # sharing fewer tokens costs more in calls than it saves
+SHORTEST_OPENING = 8  # sharing fewer tokens costs more in calls than it saves
 
 
 @dataclass
@@ -75,7 +75,7 @@ def opening_tokens(prompts: Sequence[Tensor | list[int]]) -> int:
     for prompt in prompts[1:]:
         if len(unequal := np.flatnonzero(np.not_equal(np.asarray(prompt[:shared]), np.asarray(prompts[0][:shared])))):
             shared = int(unequal[0])
-    return shared if shared >= _SHORTEST_OPENING else 0
+    return shared if shared >= SHORTEST_OPENING else 0
 
 
 def pack(batch: Batch, budget_tokens: int, free_tokens: int = 0) -> list[list[int]]:

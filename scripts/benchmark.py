@@ -217,7 +217,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--launcher", choices=["ray", "inline"], default="ray")
     defaults = " ".join(f"{part}={','.join(variants)}" for part, variants in VARIANTS.items())
-    about = f"of the peer, of which the fastest counts; none leaves the peer out. Default: {defaults}"
+    about = f"of the peer, of which the fastest counts; PART= leaves the peer out. Default: {defaults}"
     parser.add_argument("--variants", nargs="+", type=_part_and_variants, default=[], metavar="PART=A,B", help=about)
     arguments = parser.parse_args()
     if arguments.steps < 1:

@@ -47,6 +47,14 @@ def test_untrained_stretches_are_context_but_are_not_scored(pool, model, fast_pa
     assert_near(found, plain.log_probs(tiny.eager(model()), pairs_of(batch)) * trained)
 
 
+@pytest.mark.parametrize(("family", "passes"), [("llama", 1), ("gemma2", 4)])
+def test_an_opening_is_free_only_where_attention_keeps_one_copy_of_it(pool, model, family, passes):
+    pool.worker.world.device = replace(pool.device, attention="tiles")
+    role_on(pool, model(family))
+    batch = Batch.of([[*range(3, 33), last] for last in range(4)], [[[5, 6]]] * 4)
+    assert len(pool.worker.engines["actor"].network.micro_batches(batch, 50)) == passes
+
+
 def test_a_prompt_is_computed_once_and_nothing_is_padded():
     layout = packed_layout(Batch.of([[1, 2, 3], [4]], [[[5, 6], [7, 8, 9]], [[10]]]), torch.device("cpu"))
     assert layout.inputs["input_ids"].tolist() == [[1, 2, 3, 5, 7, 8, 4]]

@@ -33,6 +33,7 @@ from framework.checksums import Checksum
 from framework.errors import OUT_OF_MEMORY_ADVICE, OutOfMemory, RunError, brief
 from framework.flops import Flops, sampling_extent
 from framework.memory import Choice, Footprint, Hardware
+from framework.packing import opening_tokens
 from framework.rewards.classifier import ScoreScale
 from framework.sampling import Backend, CacheSize, Finished, Request, SamplingParams, response_text
 from framework.settings import Settings, TrainingSettings
@@ -198,6 +199,7 @@ class Worker:
             looked_at = time.monotonic()
             return self._stop_file.exists()
 
+        opening = opening_tokens([request.prompt_ids for request in requests])
         try:
             with suppress(Abandoned):
                 with metered(self.world) as usage, self._phase("rollout"):
@@ -206,7 +208,8 @@ class Worker:
                             request = requests[group.request]
                             for completion in group.completions:  # here, since the driver would take minutes for all
                                 completion.text = response_text(self._tokenizer, request, completion)
-                            extent = sampling_extent(len(request.prompt_ids), group.completions)
+                            known = opening if group.request else 0
+                            extent = sampling_extent(len(request.prompt_ids), group.completions, known)
                             self.world.flops = self.world.flops.plus(Flops(self._sampler_shape.forward(extent)))
                             yield group
                 yield usage

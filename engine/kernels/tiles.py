@@ -40,9 +40,9 @@ class _Tile(NamedTuple):
         self.padded_queries(per_token).copy_(result)
 
     def add(self, sums: Tensor, per_key: Tensor) -> None:
-        column = 0
-        for run in (*self.context, self.own):
-            sums[:, run.start : run.stop].add_(per_key[:, column : (column := column + len(run))])
+        runs = (*self.context, self.own)
+        for run, part in zip(runs, per_key[:, : self.keys].split([len(run) for run in runs], 1), strict=True):
+            sums[:, run.start : run.stop].add_(part)
 
 
 class TiledAttention(SegmentAttention):

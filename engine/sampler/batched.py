@@ -62,7 +62,7 @@ class BatchedDecoding:
         self._prefill(1)  # which also shows what the model caches per token
         _, states, logits, _ = self._prefilled[0]
         if shared := opening_tokens([request.prompt_ids for request, _ in groups]):
-            self._opening = tuple(state[:, :shared] for state in states)
+            self._opening = tuple(state[:, :shared].clone() for state in states)
         self._prompt_tokens = max(len(request.prompt_ids) for request, _ in groups)
         tokens, itemsize = (
             self._prompt_tokens + params.max_new_tokens,

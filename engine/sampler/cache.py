@@ -25,7 +25,7 @@ class Prefill:
         context = (range(self._skipped),) if opening else ()
         own = [Segment(range(*ends), context) for ends in pairwise(accumulate(lengths, initial=self._skipped))]
         self._attention = KERNELS[kernel]([*map(Segment, context), *own])
-        self._states: list[list[Tensor]] = []  # by layer, then by prompt
+        self._states: list[list[Tensor]] = []  # in the order of `States`, each by prompt
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
         key, value = self._kept(key), self._kept(value)
@@ -34,7 +34,7 @@ class Prefill:
 
     def _kept(self, new: Tensor) -> Tensor:
         """Keeps copies, since views could keep the queries alive. Returns the new states after the opening's."""
-        before = self._opening[len(self._states) : len(self._states) + 1]
+        before = [self._opening[len(self._states)]] if self._opening else []
         self._states.append([torch.cat([*before, own], 1) for own in new[0].split(self._lengths, 1)])
         return torch.cat([*before, new[0]], 1)[None] if before else new
 

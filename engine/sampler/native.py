@@ -21,6 +21,7 @@ from engine.sampler.plain import decode_plainly
 from engine.sampler.tokens import Response, Responses
 from engine.world import World
 from framework.errors import InputError
+from framework.packing import SHORTEST_OPENING
 from framework.sampling import Finished, Request, SamplingParams
 
 log = logging.getLogger("windlass")
@@ -129,7 +130,7 @@ class NativeSampler:
     @torch.inference_mode()
     def _probe(self, dtype: torch.dtype) -> None:
         """Decode on the fast path, and compare the log-probs with the eager forward pass of each sequence alone."""
-        opening, *rests = probe_tokens(self.model.config, [8, 3, 8, 5])
+        opening, *rests = probe_tokens(self.model.config, [SHORTEST_OPENING, 3, 12, 11])  # every kernel takes these
         prompts = [opening + rest for rest in rests]
         requests = [Request(prompt, [seed]) for seed, prompt in enumerate(prompts)]
         if self._is_tuned and self._world.device.pack_linear:
