@@ -77,7 +77,7 @@ class Network(nn.Module):
     def micro_batches(self, batch: Batch, budget_tokens: int) -> list[list[int]]:
         if not self.path.packed:
             return packing.pack_padded(batch, budget_tokens)
-        longest = max((batch.prompt_lengths_P[batch.prompt_of_S] + batch.response_lengths_S).tolist(), default=0)
+        longest = max(batch.sequence_lengths().tolist(), default=0)
         copies = KERNELS[self.path.kernel].copies_context or longest > plain_tokens(self.model.config)
         return packing.pack(batch, budget_tokens, 0 if copies else packing.opening_tokens(batch.prompts()))
 

@@ -84,6 +84,10 @@ class Batch:
     def responses(self) -> tuple[Tensor, ...]:
         return self.response_ids_T.split(self.response_lengths_S.tolist())
 
+    def sequence_lengths(self) -> Tensor:
+        """Of each response together with its prompt."""
+        return self.prompt_lengths_P[self.prompt_of_S] + self.response_lengths_S
+
     def groups(self) -> list[list[int]]:
         """For each prompt, the indices of its sequences."""
         groups: list[list[int]] = [[] for _ in range(len(self.prompt_lengths_P))]

@@ -97,14 +97,14 @@ def pack(batch: Batch, budget_tokens: int, free_tokens: int = 0) -> list[list[in
 
 def halved_budget(batch: Batch, budget_tokens: int) -> int | None:
     """One that makes the largest micro-batch smaller. None if that holds only what can't be divided."""
-    unpacked_tokens = int(batch.prompt_lengths_P[batch.prompt_of_S].sum()) + len(batch.response_ids_T)
+    unpacked_tokens = int(batch.sequence_lengths().sum())
     largest, indivisible = min(budget_tokens, unpacked_tokens), max(piece.tokens for piece in _pieces(batch, 0))
     return max(largest // 2, indivisible) if largest > indivisible else None
 
 
 def pack_padded(batch: Batch, budget_tokens: int) -> list[list[int]]:
     """Like `pack`, for the plain path: every sequence has its own prompt and is padded to the longest."""
-    lengths = (batch.prompt_lengths_P[batch.prompt_of_S] + batch.response_lengths_S).tolist()
+    lengths = batch.sequence_lengths().tolist()
     pieces = [(max(lengths[s] for s in piece.sequences), piece.sequences) for piece in _pieces(batch, 0)]
     bins: list[_Piece] = []  # whose tokens are those of the longest sequence
     for width, sequences in sorted(pieces, key=lambda piece: -piece[0]):
