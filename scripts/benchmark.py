@@ -60,7 +60,7 @@ class Benchmark:
         self._arguments, self._scratch, self._steps = arguments, scratch, arguments.steps + 1
         self._device, self._model = find_device("auto"), find_model("model", workload.MODEL).folder
         self._dtype = arguments.dtype or ("bf16" if self._device.has_bf16() else "fp32")
-        self._ours: dict[Workload, Side] = {}
+        self._ours: dict[tuple[Workload, tuple[str, ...]], Side] = {}
         versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "ray"))
         print(f"{self._device.describe(0)}, {psutil.cpu_count()} cores, {self._dtype}, {versions}", flush=True)
 
@@ -85,8 +85,15 @@ class Benchmark:
         _ratio("sampling", ours, "gen", theirs, "vLLM")
 
     def memory(self) -> None:
-        ours, theirs = self.windlass("grpo", WORKLOADS["grpo"]), self._trl("grpo", "defaults", version("trl"), {})
-        print(f"=> memory: {ours.cost.peak_gib / theirs.cost.peak_gib:.2f} of that of TRL as installed", flush=True)
+        """TRL as installed checkpoints its activations, which Windlass does only when it has to."""
+        theirs = self._trl("grpo", "defaults", version("trl"), {})
+        for name, *changes in (["grpo"], ["checkpointed", "actor.activation_checkpointing=true"]):
+            ours = self.windlass(name, WORKLOADS["grpo"], *changes)
+            print(
+                f"=> {name}: {ours.cost.peak_gib / theirs.cost.peak_gib:.2f} of the memory of TRL as installed, "
+                f"and {theirs.ms_per_token() / ours.ms_per_token():.2f} times as fast",
+                flush=True,
+            )
 
     def growth(self) -> None:
         work = WORKLOADS["grpo"]
@@ -103,20 +110,20 @@ class Benchmark:
                 flush=True,
             )
 
-    def windlass(self, name: str, work: Workload) -> Side:
-        if work not in self._ours:
+    def windlass(self, name: str, work: Workload, *changes: str) -> Side:
+        if (work, changes) not in self._ours:
             folder = self._scratch / f"windlass_{len(self._ours)}"
-            cost = run_python(["-m", "trainer", *self._settings(work), f"run.dir={folder}"], folder)
+            cost = run_python(["-m", "trainer", *self._settings(work), *changes, f"run.dir={folder}"], folder)
             steps = timed_steps(folder)
             for step in steps:
                 step["tokens"] = step.get("train/tokens") or step["response_length/mean"] * step["perf/samples"]
-            side = self._ours[work] = _shown(f"{name}: Windlass", Side(steps, cost))
+            side = self._ours[work, changes] = _shown(f"{name}: Windlass", Side(steps, cost))
             phases = [key[len("timing_s/") :] for key in steps[0] if key.startswith("timing_s/")]
             shares = {phase: side.ms_per_token(phase) / side.ms_per_token() for phase in phases if phase != "step"}
             outside = 1 - sum(step["perf/device_s"] for step in steps) / len(steps) / side.step_s()
             print("   " + ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items() if share >= 0.005))
             print(f"=> {name}: driver, Ray, rewards and weight transfer take {outside:.1%} of the step", flush=True)
-        return self._ours[work]
+        return self._ours[work, changes]
 
     def _trl(self, name: str, variant: str, release: str, environment: Mapping[str, str]) -> Side:
         work, folder = WORKLOADS[name], self._scratch / f"trl_{name}_{variant}"
