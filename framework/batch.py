@@ -145,6 +145,11 @@ class Batch:
             **{name: torch.from_numpy(np.concatenate([column[s] for s in spans])) for name, column in columns.items()},
         )
 
+    def without_columns(self) -> "Batch":
+        """The tokens alone, which is all that a forward pass reads."""
+        empty: dict[str, Any] = {field.name: None for field in fields(self) if field.default is None}
+        return replace(self, **empty)
+
     def distinct(self) -> tuple["Batch", Tensor]:
         """Equal prompts and equal sequences once each, and for each of this batch's tokens its index in that one."""
 

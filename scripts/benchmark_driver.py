@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,15 +41,14 @@ class MadeUpPool:
         self.size = self.devices_per_node = size
         self._random = np.random.default_rng(0)
 
-    def map(self, method: Callable[..., Any], arguments: Sequence[Any], timeout_s: float | None = None) -> list[Any]:
-        began = time.perf_counter()
-        answers = [self._answer(*own) if method is Worker.measured else {} for own in arguments]
-        self.seconds += time.perf_counter() - began
-        return answers
+    def map(self, method: Callable[..., Any], arguments: Iterable[Any], timeout_s: float | None = None) -> list[Any]:
+        return [self._answer(*own) if method is Worker.measured else {} for own in arguments]
 
     def _answer(self, method: Callable[..., Any], role: str, batch: Any, *_: Any) -> tuple[Any, Usage]:
-        tokens = len(batch.trained_T)
-        return (UpdateResult(1.0, {}, {}, tokens, 0) if method is Worker.update else -torch.rand(tokens)), Usage()
+        began, tokens = time.perf_counter(), len(batch.trained_T)
+        answer = UpdateResult(1.0, {}, {}, tokens, 0) if method is Worker.update else -torch.rand(tokens)
+        self.seconds += time.perf_counter() - began
+        return answer, Usage()
 
     def stream(self, method: Callable[..., Any], arguments: Sequence[Any]) -> Iterator[tuple[int, Finished]]:
         for rank, (requests, params, _) in enumerate(arguments):

@@ -67,6 +67,7 @@ def drive(job: Path) -> None:
 
     def watched(pool: RayPool, method: Callable[..., Any], arguments: Any, *rest: Any) -> Any:
         nonlocal under_way
+        arguments = list(arguments)
         aim(pool, arguments[0][0] if method is Worker.measured else method)
         try:
             return call(pool, method, arguments, *rest)

@@ -1,7 +1,9 @@
 """The fast path's forward pass, and the probe that guards it."""
 
 import itertools
+import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import plain
 import pytest
@@ -155,3 +157,18 @@ def test_a_critic_on_a_model_that_misnames_its_backbone(pool, model):
     role_on(pool, model("llama4_text"))
     assert paths_of(pool, "actor") == (False, True)
     assert role_on(pool, model("llama4_text"), "value").infer(Batch.of([[5, 6]], [[[8, 9]]])).tolist() == [0, 0]
+
+
+def test_a_forward_pass_is_sent_bare_tokens_a_share_at_a_time(pool, model):
+    role, batch, sent = role_on(pool, model()), random_batch(0, prompts=6), []
+    expected = role.infer(batch)
+
+    def in_turn(method, calls):
+        for call in calls:
+            assert call[2].values_T is None and all(share() is None for share in sent)
+            sent.append(weakref.ref(call[2]))
+            yield from pool.map(method, [call])
+
+    role.pool = SimpleNamespace(size=3, map=in_turn)
+    assert_near(role.infer(replace(batch, values_T=expected)), expected)
+    assert len(sent) == 3

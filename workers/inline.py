@@ -1,7 +1,7 @@
 """The inline launcher: one worker in the driver's own process."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
@@ -29,9 +29,9 @@ class InlinePool:
         self.worker = host.worker
 
     def map(
-        self, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]], timeout_s: float | None = None
+        self, method: Callable[..., T], arguments: Iterable[tuple[Any, ...]], timeout_s: float | None = None
     ) -> list[T]:
-        return [method(self.worker, *arguments[0])]
+        return [method(self.worker, *own) for own in arguments]
 
     def stream(
         self, method: Callable[..., Iterator[T]], arguments: Sequence[tuple[Any, ...]]

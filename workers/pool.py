@@ -1,7 +1,7 @@
 """A pool is one worker per device, called like one object. A site is where a launcher can start pools."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
@@ -20,9 +20,12 @@ class Pool(Protocol):
     seated: list[Seated]  # by rank
 
     def map(
-        self, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]], timeout_s: float | None = None
+        self, method: Callable[..., T], arguments: Iterable[tuple[Any, ...]], timeout_s: float | None = None
     ) -> list[T]:
-        """Run `method(worker, *arguments[rank])` on all ranks at once. The first error is raised."""
+        """Run `method(worker, *own)` on all ranks at once, each with its own arguments. The first error is raised.
+
+        A rank's arguments are sent before the next one's are asked for.
+        """
 
     def stream(
         self, method: Callable[..., Iterator[T]], arguments: Sequence[tuple[Any, ...]]

@@ -60,7 +60,7 @@ class RayPool:
         ]
 
     def map(
-        self, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]], timeout_s: float | None = None
+        self, method: Callable[..., T], arguments: Iterable[tuple[Any, ...]], timeout_s: float | None = None
     ) -> list[T]:
         calls = [host.run.remote(method, *own) for host, own in zip(self.hosts, arguments, strict=True)]
         return self._caller.results(self.named(calls), timeout_s)

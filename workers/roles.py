@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -70,7 +70,7 @@ class ModelRole:
     def infer(self, batch: Batch, method: Callable[..., Tensor] = Worker.infer) -> Tensor:
         """A policy's log-probs, a critic's values or a classifier's logits, with a row per response token."""
         shares = split_for_ranks(batch, self.pool.size)
-        parts = self._within_memory(method, [batch.select(share) for share in shares])
+        parts = self._within_memory(method, batch.without_columns(), shares)
         pieces: dict[int, Tensor] = {}
         for share, part in zip(shares, parts, strict=True):
             pieces |= zip(share, part.split(batch.response_lengths_S[share].tolist()), strict=True) if share else {}
@@ -79,24 +79,27 @@ class ModelRole:
     def update(self, batch: Batch, loss: LossFunction, lr: float) -> Update:
         shares = split_for_ranks(batch, self.pool.size)
         self.updates += 1
-        results = self._within_memory(Worker.update, [batch.select(share) for share in shares], loss, lr)
+        results = self._within_memory(Worker.update, batch, shares, loss, lr)
         tokens = max(sum(result.tokens for result in results), 1)
         metrics: Counter[str] = Counter()
         for result in results:
             metrics.update(result.terms | {name: total / tokens for name, total in result.token_sums.items()})
         return Update(results[0].grad_norm, dict(metrics), max(result.peak_bytes for result in results))
 
-    def _within_memory(self, method: Callable[..., T], shares: list[Batch], *arguments: Any) -> list[T]:
+    def _within_memory(
+        self, method: Callable[..., T], batch: Batch, shares: list[list[int]], *arguments: Any
+    ) -> list[T]:
         """Out of memory, the whole call is made again with a leaner choice, which stays."""
         while True:
             try:
-                calls = [(method, self.name, share, *arguments) for share in shares]
+                # One share at a time: together they are a second copy of the batch, in pages that are slow to get.
+                calls = ((method, self.name, batch.select(share), *arguments) for share in shares)
                 results, usages = zip(*self.pool.map(Worker.measured, calls), strict=True)
                 self._costs.append(Cost(self._phase_of(method), self.pool, list(usages)))
                 return list(results)
             except OutOfMemory as error:
                 cause = str(error)
-            choice = self._leaner(shares)
+            choice = self._leaner(map(batch.select, shares))
             if choice is None:
                 raise RunError(f"The {self.name} cannot compute in smaller pieces. {OUT_OF_MEMORY_ADVICE} {cause}")
             message = (
@@ -116,7 +119,7 @@ class ModelRole:
         role = "reference" if method is Worker.infer_at_start else self.name
         return {"actor": "old_log_prob", "reference": "ref", "critic": "values"}.get(role, role)
 
-    def _leaner(self, shares: list[Batch]) -> Choice | None:
+    def _leaner(self, shares: Iterable[Batch]) -> Choice | None:
         choice, training = self.spec.choice, self.spec.training
         if budgets := [b for share in shares if len(share) and (b := halved_budget(share, choice.budget_tokens))]:
             return replace(choice, budget_tokens=max(budgets))
