@@ -50,7 +50,7 @@ class Stop:
             if self.is_abandonable:
                 raise KeyboardInterrupt
             with suppress(OSError):  # not through a buffer, which the signal may have caught in use
-                os.write(2, b"Stopping after this update. Press Ctrl-C again to exit at once, without saving.\n")
+                os.write(2, b"Stopping after this step. Press Ctrl-C again to exit at once, without saving.\n")
         elif number == signal.SIGINT:
             self.is_abandonable = False
             raise KeyboardInterrupt
