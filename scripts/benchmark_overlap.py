@@ -1,4 +1,4 @@
-"""Measure how much of the shorter phase rollout.max_staleness=1 hides. docs/sampling.md has the method."""
+"""Measure how much of sampling and scoring rollout.max_staleness=1 hides. docs/sampling.md has the method."""
 
 import argparse
 import tempfile
@@ -36,11 +36,12 @@ def main(scratch: Path) -> None:
         for steps in (0, 1)
     )
     experience, learning = in_turn["gen"] + in_turn["reward"], in_turn["update_actor"]
-    hidden = (in_turn["step"] - ahead["step"]) / min(experience, learning)
+    # Not a difference of the two runs, between which the machine's speed drifts.
+    waited = ahead["gen"] + ahead["reward"]
     print(
         f"In turn: {in_turn['step']:.1f} s per step, {experience:.1f} for experience and {learning:.1f} for learning."
     )
-    print(f"Overlapped: {ahead['step']:.1f} s per step, which hides {hidden:.0%} of the shorter phase.")
+    print(f"Overlapped: {ahead['step']:.1f} s per step, of which it waits {waited:.1f} for experience.")
 
 
 if __name__ == "__main__":
