@@ -111,6 +111,17 @@ def test_a_reward_model_scores_in_ppo_as_it_did_in_training(device, model, train
 
 
 @pytest.mark.slow
+def test_eval_prints_each_metric_apart_from_its_name(model, tmp_path, capsys):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "one", "answer": "1", "data_source": "long" * 8}])
+    overrides = [f"data.val_files={rows}", "cluster.launcher=inline", f"run.dir={tmp_path}/eval"]
+    evaluate(compose(tiny_run(model(), rows, *overrides), "eval"), as_json=False)
+    printed = dict(line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("val"))
+    (stored,) = tiny.read_rows(tmp_path / "eval" / "metrics.jsonl")
+    assert any("long" * 8 in name for name in printed)
+    assert printed == {name: f"{value:.4f}" for name, value in stored.items() if name.startswith("val")}
+
+
+@pytest.mark.slow
 def test_eval_takes_the_template_and_limit_that_a_model_was_trained_with(model, train, evaluated, tmp_path):
     template = "model.chat_template='{% for m in messages %}{{ mark }}{{ m.content }}</s>{% endfor %}'"
     folder, steps = train("reward_model", model(), template, "model.chat_template_kwargs.mark=x", "data.max_tokens=12")

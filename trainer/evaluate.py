@@ -27,8 +27,9 @@ def evaluate(settings: Settings, as_json: bool) -> None:
             results, metrics = _validate(prepared)
             file = prepared.directory.dump("validation", 0, results)
             prepared.directory.append_metrics(0, metrics)
+        width = max(map(len, metrics), default=0)
         for name, value in metrics.items():
-            display.line(f"{name:<24}{value:.4f}", "bold" if name.startswith("val/") else "")
+            display.line(f"{name:<{width}}  {value:.4f}", "bold" if name.startswith("val/") else "")
         display.line(f"The result for each row is in {file}")
     if as_json:
         report = {"rows": len(prepared.inputs.val), "metrics": finite(metrics), "results": str(file)}
