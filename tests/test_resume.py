@@ -164,7 +164,7 @@ def test_what_would_mix_two_runs_is_refused_and_changes_nothing(command, model, 
     for overrides, complaint in [
         (command("sft", f"model.path={model('qwen3', seed=1)}"), "another model. "),
         (command("sft", f"data.train_files={other_rows}"), "another data"),
-        (command("dpo"), "another recipe"),
+        (command("dpo"), r"another recipe \(sft, not dpo\)"),
         (command("lora-sft"), "another adapter"),
         (command("sft", "run.seed=1"), "another order of the rows"),
         (command("sft", "run.steps=1"), "at step 2 already"),

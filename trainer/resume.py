@@ -23,6 +23,8 @@ log = logging.getLogger("windlass")
 
 # Without these the tensors of a checkpoint mean something else.
 _OF_THE_WEIGHTS = ("model", "adapter", "head")
+# The parts of an identity whose values tell a user something. Most others are digests.
+_READABLE = ("recipe", "number of training rows")
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,9 @@ def _own_checkpoint(identity: dict[str, Any], settings: Settings, directory: Run
     except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
         raise InputError(f"{name}: its {IDENTITY_FILE} or config.yaml cannot be read. {brief(error)}") from None
     if differing := _differing(stored, identity):
+        changes = [f"{key} ({stored[key]}, not {identity[key]})" if key in _READABLE else key for key in differing]
         raise InputError(
-            f"{name} holds a run with another {', and another '.join(differing)}. Name another directory; "
+            f"{name} holds a run with another {', and another '.join(changes)}. Name another directory; "
             "run.resume_from can start it from this one's checkpoint."
         )
     checkpoint = newest_whole(directory.path)
