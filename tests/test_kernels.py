@@ -79,7 +79,7 @@ def test_the_devices_kernel_in_bf16(pool):
 def test_tiles_do_not_round_large_scores_to_bf16():
     """Some models' keys have a large part in common. Rounded, scores of 100 would put the weights off by a fifth."""
     ours, flash = (errors(kernel, 0, torch.bfloat16, key_offset=80.0) for kernel in ("tiles", "segments"))
-    assert ours[0] < 0.01 and (ours < 3 * flash).all()
+    assert ours.max() < 0.01 and (ours < 3 * flash).all()
 
 
 def varlen_by_its_documentation(calls):

@@ -130,6 +130,8 @@ class _Tiled(torch.autograd.Function):
         # By a score, the loss changes by its weight times (d_output . its value - d_output . output).
         centres = -(grads[0].float() * output).sum(-1, keepdim=True).to(output.dtype)
         d_output, centres = _with_room(grads[0].transpose(0, 1)), _with_room(centres.transpose(0, 1))
+        # A row's changes sum to 0, so what all keys have in common would only magnify their rounding in d_query.
+        common = inputs[1].mean(1, keepdim=True) if key.dtype == torch.bfloat16 else 0
         d_query = torch.empty_like(query)
         d_key, d_value = torch.zeros_like(key, dtype=torch.float32), torch.zeros_like(value, dtype=torch.float32)
         for tile in ctx.tiles:
@@ -138,7 +140,7 @@ class _Tiled(torch.autograd.Function):
             weights = _weights(tile, queries, keys, scale, future, tile.padded_queries(offsets))
             weights[:, len(tile.queries) * query.shape[2] :] = 0
             d_scores = torch.baddbmm(tile.padded_queries(centres), d_outputs, tile.padded_keys(value).mT).mul_(weights)
-            tile.put(d_query, d_scores @ keys)
+            tile.put(d_query, d_scores @ keys.sub_(common))
             tile.add(d_key, d_scores.mT @ queries)
             tile.add(d_value, weights.mT @ d_outputs)
         return d_query[:, :tokens].mul_(scale), d_key[:, :tokens].mul_(scale), d_value[:, :tokens], None, None
