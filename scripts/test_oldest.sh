@@ -10,5 +10,5 @@ import re, tomllib
 for requirement in tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]:
     print("==".join(re.match(r"([\w-]+).*?>=([\d.]+)", requirement).groups()))
 PYTHON
-python -m pip install --quiet --constraint .venv-oldest/oldest.txt --editable ".[ipex]" pytest
+python -m pip install --quiet --constraint .venv-oldest/oldest.txt --editable ".[ipex,tensorboard]" pytest pytest-xdist
 exec scripts/loopback.sh python -m pytest -m "not slow" "$@"
