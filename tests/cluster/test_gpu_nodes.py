@@ -40,11 +40,11 @@ def test_a_run_goes_on_without_a_node_that_is_lost(cluster, ppo, tmp_path):
         "    return varied(*arguments)\n"
     )
     ppo += ["reward.function=waits.py:score", "reward.timeout_s=300"]
-    layout = ["cluster.nodes=2", "cluster.min_nodes=1", "cluster.devices_per_node=1", "cluster.start_timeout_s=40"]
+    # The restart waits out this limit. It also bounds the workers' imports, which can take a minute on a busy machine.
+    layout = ["cluster.nodes=2", "cluster.min_nodes=1", "cluster.devices_per_node=1", "cluster.start_timeout_s=90"]
     job = jobs.Job(cluster, tmp_path, [*ppo, *layout, "run.save_every=1", f"run.dir={tmp_path}/run"], wait=False)
-    wait_for(
-        lambda: (tmp_path / "run/rollouts/step_2.jsonl").exists() and list(tmp_path.glob("run/checkpoints/step_1"))
-    )
+    before_the_third_step = [tmp_path / "run/rollouts/step_2.jsonl", tmp_path / "run/checkpoints/step_1"]
+    wait_for(lambda: all(path.exists() for path in before_the_third_step), 400)
     cluster.nodes[0].close()
     (tmp_path / "lost").touch()
     output = cluster.job("logs", "--follow", job.id).stdout
