@@ -159,6 +159,9 @@ def _cpu_has_bf16() -> bool:
 
 def _pack_cpu_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """Given a plain weight, oneDNN rearranges it in each product, which at few rows takes as long as the product."""
+    is_bf16 = weight.dtype == torch.bfloat16
+    if not torch.backends.mkldnn.is_available() or (is_bf16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return lambda rows: torch.nn.functional.linear(rows, weight, bias)
     packed, multiply = torch.ops.mkldnn._reorder_linear_weight(weight, 32), torch.ops.mkldnn._linear_pointwise.default
     return lambda rows: multiply(rows, packed, bias, "none", [], "")
 

@@ -113,6 +113,35 @@ def test_the_doctors_checks_pass_on_the_device(ranks, dtype):
         assert notes == []
 
 
+def test_a_cpu_whose_onednn_lacks_bf16_multiplies_unpacked():
+    code = (
+        "import torch; from engine.devices import CPU\n"
+        "weight, bias = torch.arange(6).view(2, 3).bfloat16(), torch.ones(2).bfloat16()\n"
+        "print(CPU.pack_linear(weight, bias)(torch.ones(1, 3).bfloat16()).tolist())"
+    )
+    old_cpu = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    result = subprocess.run([sys.executable, "-c", code], env=old_cpu, capture_output=True, text=True)
+    assert result.stdout == "[[4.0, 13.0]]\n", result.stderr
+
+
+def test_a_torch_without_onednn_multiplies_unpacked(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(torch.ops, "mkldnn", None)
+    assert CPU.pack_linear(torch.arange(6.0).view(2, 3), None)(torch.ones(1, 3)).tolist() == [[3, 12]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "has_bf16", "warns"), [("bf16", False, True), ("bf16", True, False), ("auto", False, False)]
+)
+def test_emulated_bf16_is_warned_of(model, tmp_path, monkeypatch, capsys, dtype, has_bf16, warns):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "one"}, {"prompt": "two"}])
+    overrides = ["cluster.launcher=inline", "cluster.device=cpu", f"model.dtype={dtype}", "run.steps=1"]
+    windlass.train(tiny_run(model(), rows, *overrides, f"run.dir={tmp_path}/run"))
+    assert ("Warning: model.dtype=bf16" in capsys.readouterr().out) == warns
+
+
 def test_the_doctor_finds_attention_that_ignores_the_prompt(pool, monkeypatch):
     monkeypatch.setattr("engine.attention.causal_lower_right", lambda queries, keys: None)
     assert selftest.attention_error(pool.worker.world, "fp32") > 0.1

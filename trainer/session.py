@@ -75,6 +75,12 @@ class Prepared:
             seated = [entry for pool in pools.values() for entry in pool.seated]
             for note in dict.fromkeys(note for entry in seated for note in entry.notes):
                 log.info("%s", note)
+            if settings.model.dtype == "bf16" and not all(all(broadcast(p, Worker.has_bf16)) for p in pools.values()):
+                log.warning(
+                    "model.dtype=bf16 is emulated on a %s device that lacks it, which can be many times slower than "
+                    "fp32. model.dtype=auto avoids that.",
+                    plan.device.name,
+                )
             require_shared(pools.values(), directory.path)
             directory.stop_file.unlink(missing_ok=True)
             for pool in pools.values():

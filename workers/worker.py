@@ -88,6 +88,9 @@ class Worker:
     def vllm_version(self) -> str | None:
         return vllm_version()
 
+    def has_bf16(self) -> bool:
+        return self.world.device.has_bf16()
+
     def hardware(self, settings: Settings, is_capped: bool) -> Hardware:
         """If it is capped, the device from here on keeps within `cluster.device_memory_gib`."""
         world = self.world
