@@ -159,6 +159,7 @@ cluster:
   pools: {}                     # further pools, as NAME: {roles: [...], nodes: 1, devices_per_node: 1}
   start_timeout_s: 120.0        # how long to wait for the nodes, and for each stage of the workers' start
   heartbeat_timeout_s: 120.0    # a worker that gives no sign of life for this long counts as lost
+  stall_timeout_s: 600.0        # so does one that has work, and finishes no pass or decoding round for this long
   min_nodes: null               # how few nodes a restart may go on with; null: it needs them all
   optimize_device_cache: null   # true: free the allocator's cache after each phase; null: false
   optimize_cuda_cache: null     # deprecated spellings of optimize_device_cache

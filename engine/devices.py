@@ -17,6 +17,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from engine.host_limits import free_host_bytes, usable_cores
 from engine.ipex import load_ipex
 
 HOST_BACKEND = "gloo"
@@ -42,15 +43,6 @@ def interface_environment(address: str) -> dict[str, str]:
 def is_out_of_memory(error: BaseException) -> bool:
     has_the_words = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
     return has_the_words or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
-def host_memory_bytes() -> int:
-    """All that this machine has, or its container."""
-    limits = [psutil.virtual_memory().total]
-    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # no such controller, or no limit
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
 
 
 def _recent_peak_bytes(device: torch.device) -> int:
@@ -128,11 +120,7 @@ class Device:
 
 def _bind_cpu(index: int, workers_on_node: int) -> torch.device:
     # Ray gives an actor one thread, whatever the machine has.
-    process = psutil.Process()
-    cores = psutil.cpu_count(logical=False) or 1
-    if hasattr(process, "cpu_affinity"):
-        cores = min(cores, len(process.cpu_affinity()))
-    torch.set_num_threads(max(cores // workers_on_node, 1))
+    torch.set_num_threads(max(usable_cores() // workers_on_node, 1))
     if platform.libc_ver()[0] == "glibc":
         # By default each large tensor is mapped afresh and pays a fault for every page. Reuse freed memory instead,
         # and hand back only what exceeds 2 GiB at the top of the heap.
@@ -251,7 +239,7 @@ CPU = Device(
     bind=_bind_cpu,
     has_bf16=_cpu_has_bf16,
     synchronize=lambda: None,
-    free_bytes=lambda workers_on_node: psutil.virtual_memory().available // workers_on_node,
+    free_bytes=lambda workers_on_node: free_host_bytes() // workers_on_node,
     empty_cache=_empty_cpu_cache,
     describe=_describe_cpu,
     # glibc's per-thread cache keeps the scraps that aligning a tensor leaves, which cuts the heap into unusable gaps.

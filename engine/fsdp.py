@@ -18,6 +18,7 @@ from engine.lora import is_adapter_weight, plain_name
 from engine.networks import Network
 from engine.pretrained import Pretrained
 from engine.probe import probed_network
+from engine.progress import note_progress
 from engine.shape import shape_of
 from engine.sharding import adopt, fill, shard, sharded_modules, stays_whole
 from engine.world import World
@@ -208,6 +209,7 @@ class FsdpEngine:
             return parameters[name].detach().full_tensor()
 
         for name in names:
+            note_progress()
             if adapter is None:  # cast first, which halves what the ranks exchange
                 yield name, parameters[name].detach().to(self.dtype).full_tensor()
             else:
@@ -215,7 +217,10 @@ class FsdpEngine:
 
     def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The model's parameters that the optimizer has, gathered one at a time."""
-        return ((name, p.detach().full_tensor()) for name, p in self._parameters().items() if p.requires_grad)
+        for name, parameter in self._parameters().items():
+            if parameter.requires_grad:
+                yield name, parameter.detach().full_tensor()
+                note_progress()
 
     def _parameters(self) -> dict[str, Any]:
         return {plain_name(name): parameter for name, parameter in self.network.model.named_parameters()}
@@ -230,6 +235,7 @@ class FsdpEngine:
         """The network's output with a row for every response token."""
         device = self._world.torch_device
         output = network(layout := network.layout(batch, device))
+        note_progress()
         if batch is not _FILLER:
             self._count(layout, network.path.chunked_head)
         if batch.trained_T.all():

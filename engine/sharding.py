@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from engine.networks import Network, blocks
+from engine.progress import note_progress
 from engine.world import World
 
 
@@ -70,3 +71,4 @@ def fill(network: Network, weights: dict[str, Tensor], world: World) -> None:
         rows = -(-len(parameter) // world.shards)
         first = world.rank % world.shards * rows
         parameter.to_local().copy_(weights[name][first : first + rows])
+        note_progress()

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from engine.devices import CPU, HOST_BACKEND, Device, host_memory_bytes
+from engine.devices import CPU, HOST_BACKEND, Device
+from engine.host_limits import host_memory_bytes
 from engine.kernels import KERNELS
 from framework.flops import Flops
 from framework.memory import GIB, Hardware, driver_bytes

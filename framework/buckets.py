@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 BUCKET_BYTES = 2**28
+BUCKETS_IN_FLIGHT = 2  # between two pools
 
 
 def layer_of(name: str) -> str:

@@ -264,6 +264,7 @@ class ClusterSettings(_Group):
     pools: dict[str, PoolSettings]
     start_timeout_s: Seconds
     heartbeat_timeout_s: Seconds
+    stall_timeout_s: Seconds
     min_nodes: Count | None
     optimize_device_cache: bool | None
     optimize_cuda_cache: bool | None

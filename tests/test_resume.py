@@ -24,7 +24,6 @@ from trainer.checkpoints import checkpoint_paths
 from trainer.export import export_checkpoint
 from trainer.learner import Learner
 from trainer.rundir import RunDirectory
-from workers.pool import broadcast
 from workers.worker import Worker
 
 PPO = ["recipe=ppo", "algorithm.kl_reward_coef=0.1", "algorithm.kl_target=0.01", "algorithm.kl_horizon_sequences=20"]
@@ -131,13 +130,12 @@ def test_a_signal_or_a_bug_in_the_reward_saves_the_step_before(command, tmp_path
     assert "Changed since the last start: actor.lr, from 0.01 to 0.5" in capsys.readouterr().out
 
 
-def test_the_stop_file_ends_sampling(pool, model, tmp_path, monkeypatch):
+def test_an_interrupted_worker_gives_up_sampling(pool, model, monkeypatch):
     monkeypatch.setattr("workers.worker._SECONDS_BETWEEN_LOOKS", 0)
     sampler_on(pool, model())
-    broadcast(pool, Worker.watch, tmp_path / "stop")
     call = (Worker.generate, [([Request([3], [0])], SamplingParams(9), True)])
     assert len(list(pool.stream(*call))) == 2  # the group, and what it cost
-    (tmp_path / "stop").touch()
+    monkeypatch.setattr(pool.worker, "_is_interrupted", lambda: True)
     assert list(pool.stream(*call)) == []
 
 

@@ -228,7 +228,7 @@ def test_weights_reach_another_pool_whole_in_several_buckets(started, pool, monk
     monkeypatch.setattr("framework.buckets.BUCKET_BYTES", 10_000)
     with started("actor.lr=1e-2") as (recipe, roles, _):
         roles.rollout.pool, buckets, relay = copy.copy(pool), [], pool.relay
-        pool.relay = lambda call, *rest: buckets.append(call[-1]) or relay(call, *rest)
+        pool.relay = lambda legs, to: relay([buckets.append(leg.send.keywords["names"]) or leg for leg in legs], to)
         recipe.step(1, [0, 1])
         roles.rollout.follow(roles.actor)
     sampler = {f"model.{name}": weight.cpu() for name, weight in pool.worker.sampler.model.named_parameters()}

@@ -90,7 +90,7 @@ class Experience:
             ]
             scoring.add(group, [_reward_call(sample) for sample in groups[group]])
         if len(groups) < len(requests):
-            raise RunError("Sampling was given up, since the run directory holds a file that asks for a stop.")
+            raise RunError("Sampling was given up, since the run is stopping.")
         scoring.finish()
         return Draw(
             [sample for group in sorted(groups) for sample in groups[group]],

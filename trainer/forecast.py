@@ -12,7 +12,7 @@ from engine.registry import find_device, known_devices
 from engine.sampler.choice import NEWEST_VLLM, choose_backend, vllm_version
 from engine.world import Seat, describe_hardware
 from framework.adapters import find_adapter
-from framework.buckets import BUCKET_BYTES
+from framework.buckets import BUCKET_BYTES, BUCKETS_IN_FLIGHT
 from framework.errors import InputError
 from framework.fitting import Fit, fit_pool, work_of
 from framework.memory import WORKER_BYTES, Footprint, driver_bytes
@@ -143,7 +143,7 @@ def _host_bytes(settings: Settings, shape: PoolShape, fit: Fit) -> dict[str, int
         "offload": workers * fit.offloaded_bytes,
         "checkpoint_staging": staging,
         "export_beyond_staging": max(stored * actor.model.parameters - staging, 0) if actor else 0,
-        "object_store": (batch + relays * BUCKET_BYTES) * (settings.cluster.launcher == "ray"),
+        "object_store": (batch + relays * BUCKETS_IN_FLIGHT * BUCKET_BYTES) * (settings.cluster.launcher == "ray"),
     }
 
 

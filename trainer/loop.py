@@ -204,8 +204,8 @@ class _Loop:
         if self.step == 0:
             return
         log.info("Saving step %d.", self.step)
-        with suppress(OSError):
-            self._directory.stop_file.touch()  # the workers may still be sampling
+        if sampling := self._session.roles.pools.get("rollout"):
+            sampling.interrupt_sampling()
         self._saver.begin(self._state())
         self._saver.finish()
         if self._saver.saved_step < self.step:

@@ -55,7 +55,6 @@ class RunDirectory:
         except OSError as error:
             raise InputError(f"run.dir={name}: cannot write there. {brief(error)}") from None
         self._name, self._metrics = name, self.path / "metrics.jsonl"
-        self.stop_file = self.path / f".stop-{uuid.uuid4().hex}"  # once it exists, the workers give up sampling
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -65,7 +64,6 @@ class RunDirectory:
             log.warning("run.dir has no file locks, so nothing keeps a second run out of it. %s", brief(error))
 
     def close(self) -> None:
-        self.stop_file.unlink(missing_ok=True)
         self._lock.close()
 
     def has_results(self) -> bool:

@@ -82,9 +82,6 @@ class Prepared:
                     plan.device.name,
                 )
             require_shared(pools.values(), directory.path)
-            directory.stop_file.unlink(missing_ok=True)
-            for pool in pools.values():
-                broadcast(pool, Worker.watch, directory.stop_file)
             directory.write_settings(settings, plan, sorted({entry.device_model for entry in seated}), identity)
             by_role = {role: pools[shape.name] for shape in plan.pools for role in shape.roles}
             roles = Roles(by_role, settings, self.inputs, trains=self.trains, leaner=self.leaner)

@@ -72,7 +72,11 @@ class Host:
 
     def join(self) -> None:
         world = World(self._seat, self._torch_device, self._store or dist.HashStore())
-        self.worker = Worker(world, frees_cache=any(self._cluster.cache_choices.values()))
+        self.worker = Worker(world, any(self._cluster.cache_choices.values()), self.is_interrupted)
+
+    def is_interrupted(self) -> bool:
+        """Return whether the driver wants sampling given up. In the driver's own process, a signal does that."""
+        return False
 
     def run(self, method: Callable[..., T], *arguments: Any) -> T:
         return method(self.worker, *arguments)

@@ -11,7 +11,7 @@ from framework.settings import ClusterSettings
 from workers.host import Host
 from workers.nodes import Node
 from workers.placement import Plan
-from workers.pool import Pool, environment
+from workers.pool import Leg, Pool, environment
 
 T = TypeVar("T")
 
@@ -41,8 +41,12 @@ class InlinePool:
     def abandon(self) -> None:
         """It has one thread."""
 
-    def relay(self, call: tuple[Any, ...], target: Any, method: Callable[..., None], *arguments: Any) -> None:
-        method(target.worker, call[0](self.worker, *call[1:]), *arguments)
+    def interrupt_sampling(self) -> None:
+        """Whatever stopped the driver has stopped its sampling too."""
+
+    def relay(self, legs: Iterable[Leg], target: Any) -> None:
+        for send, receive in legs:
+            receive(target.worker, send(self.worker))
 
 
 class InlineSite:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from engine.devices import Device
 from workers.host import Seated
@@ -11,6 +11,13 @@ from workers.nodes import Node
 from workers.placement import Plan
 
 T = TypeVar("T")
+
+
+class Leg(NamedTuple):
+    """One part of a transfer between pools. Both functions take a worker first."""
+
+    send: Callable[..., Any]
+    receive: Callable[..., None]
 
 
 class Pool(Protocol):
@@ -35,8 +42,11 @@ class Pool(Protocol):
     def abandon(self) -> None:
         """End another thread's wait for this pool, which is of no use afterwards."""
 
-    def relay(self, call: tuple[Any, ...], target: Any, method: Callable[..., None], *arguments: Any) -> None:
-        """Run a call, a method and its arguments, on all ranks. Rank 0's result goes to `method` on all of `target`."""
+    def interrupt_sampling(self) -> None:
+        """Make the workers give up sampling, now and from here on."""
+
+    def relay(self, legs: Iterable[Leg], target: Any) -> None:
+        """Run each leg's `send` on all ranks, and its `receive` on all of `target` with what rank 0 returned."""
 
 
 class Site(Protocol):

@@ -45,6 +45,16 @@ def start_heartbeat(timeout_s: float) -> None:
     threading.Thread(target=beat, daemon=True).start()
 
 
+def interrupt(host: Any) -> None:
+    """The request goes through Ray's head, since a busy worker takes no call and NFS shows a new file late."""
+    internal_kv._internal_kv_put(f"{host._actor_id.hex()}/interrupted", "1", namespace=_NAMESPACE)
+
+
+def is_interrupted() -> bool:
+    key = f"{ray.get_runtime_context().get_actor_id()}/interrupted"
+    return internal_kv._internal_kv_exists(key, namespace=_NAMESPACE)
+
+
 class Caller:
     """Once it has lost a worker it waits for nothing more, since the others may be stuck in a collective."""
 

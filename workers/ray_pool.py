@@ -1,6 +1,6 @@
 """A pool as Ray actors in a placement group, one per device."""
 
-import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,33 +8,31 @@ from typing import Any, TypeVar
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from engine.devices import Device, interface_environment, loopback_environment
+from engine.devices import interface_environment, loopback_environment
 from engine.world import Seat
+from framework.buckets import BUCKETS_IN_FLIGHT
 from framework.errors import InputError, RunError, brief
 from framework.settings import ClusterSettings
 from workers.host import Host, Seated
 from workers.placement import Plan
-from workers.ray_calls import Caller, Late, Target, start_heartbeat
+from workers.pool import Leg
+from workers.ray_calls import Caller, Late, Target, interrupt, is_interrupted, start_heartbeat
+from workers.variables import drivers_interfaces, process_environment
 
 T = TypeVar("T")
 
 
-def process_environment(devices: Iterable[Device]) -> dict[str, str]:
-    """What a process needs from its start: Ray's and glibc's variables, and those that the user gave the driver."""
-    ours = {name: value for device in devices for name, value in device.environment.items()}
-    ours["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "0"  # Ray would hide devices from a worker with a custom resource
-    return {
-        n: os.environ.get(n, value) for n, value in ours.items() if n.startswith(("RAY_", "GLIBC_")) or n in os.environ
-    }
-
-
 class _RayHost(Host):
-    def take_assigned_device(self, resource: str | None, is_private: bool) -> Seated:
+    def take_assigned_device(self, resource: str | None, is_private: bool, interfaces: Mapping[str, str]) -> Seated:
         """A private Ray knows nothing of other runs on its machine, so its choice of device is not used."""
         start_heartbeat(self._cluster.heartbeat_timeout_s)
         assigned = None if is_private else ray.get_runtime_context().get_accelerator_ids().get(resource or "")
         network = loopback_environment() if is_private else interface_environment(ray.util.get_node_ip_address())
-        return self.take_device({**self._seat.device.environment, **network}, assigned[0] if assigned else None)
+        defaults = {**self._seat.device.environment, **network, **interfaces}
+        return self.take_device(defaults, assigned[0] if assigned else None)
+
+    def is_interrupted(self) -> bool:
+        return is_interrupted()
 
 
 class RayPool:
@@ -74,13 +72,22 @@ class RayPool:
     def abandon(self) -> None:
         self._caller.give_up("The run is ending.")
 
-    def relay(self, call: tuple[Any, ...], target: "RayPool", method: Callable[..., None], *arguments: Any) -> None:
-        """Through Ray's object store, not the driver. If rank 0 fails, so do the calls that wait for its result."""
-        sent = [host.run.remote(*call) for host in self.hosts]
-        others = self.named(sent)
-        del others[sent[0]]
-        received = target.named([host.run.remote(method, sent[0], *arguments) for host in target.hosts])
-        self._caller.results(others | received, None)
+    def interrupt_sampling(self) -> None:
+        for host in self.hosts:
+            interrupt(host)
+
+    def relay(self, legs: Iterable[Leg], target: "RayPool") -> None:
+        """The results go through Ray's object store, not the driver. The next is made while one travels."""
+        travelling: deque[dict[Any, Target]] = deque()
+        for send, receive in legs:
+            sent = [host.run.remote(send) for host in self.hosts]
+            others = self.named(sent)
+            del others[sent[0]]  # if rank 0 fails, so do the calls that wait for its result
+            travelling.append(others | target.named([host.run.remote(receive, sent[0]) for host in target.hosts]))
+            if len(travelling) == BUCKETS_IN_FLIGHT:
+                self._caller.results(travelling.popleft(), None)
+        for calls in travelling:
+            self._caller.results(calls, None)
 
     def named(self, calls: Sequence[Any]) -> dict[Any, Target]:
         """One call per rank, each with how a message names its worker."""
@@ -110,7 +117,7 @@ def start_pools(pools: Mapping[str, RayPool], timeout_s: float, private_folder: 
         stage(
             "start and take a device",
             "Check the device's driver there, or raise cluster.start_timeout_s.",
-            lambda name, host: host.take_assigned_device.remote(pools[name].resource, is_private),
+            lambda name, host: host.take_assigned_device.remote(pools[name].resource, is_private, drivers_interfaces()),
         )
     )
     for pool in pools.values():

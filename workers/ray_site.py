@@ -17,7 +17,8 @@ from framework.settings import ClusterSettings
 from workers.nodes import Node, this_node
 from workers.placement import Plan, PoolShape, TooSmall, plan_on
 from workers.pool import Pool
-from workers.ray_pool import RayPool, process_environment, start_pools
+from workers.ray_pool import RayPool, start_pools
+from workers.variables import process_environment
 
 log = logging.getLogger("windlass")
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from engine.meter import Usage
 from framework.buckets import bucketed
 from framework.packing import balance
 from framework.sampling import Backend, CacheSize, Completion, Finished, Request, SamplingParams
-from workers.pool import Pool, broadcast
+from workers.pool import Leg, Pool, broadcast
 from workers.roles import ModelRole
 from workers.worker import ModelSpec, Worker
 
@@ -67,7 +68,7 @@ class RolloutRole:
         if actor.pool is self.pool:
             broadcast(self.pool, Worker.load_sampler_from, actor.name, buckets)
         else:
-            for names in buckets:
-                call = (Worker.host_weights, actor.name, names)
-                actor.pool.relay(call, self.pool, Worker.load_sampler, names is buckets[-1])
+            senders = [partial(Worker.host_weights, role=actor.name, names=names) for names in buckets]
+            receivers = [partial(Worker.load_sampler, is_last=names is buckets[-1]) for names in buckets]
+            actor.pool.relay(map(Leg, senders, receivers), self.pool)
         self._updates = actor.updates

@@ -22,7 +22,7 @@ from engine.networks import Classifier, Network, Policy, Scorer, Value
 from engine.offload import Offload
 from engine.pretrained import Pretrained
 from engine.sampler.choice import vllm_version
-from engine.sampler.interface import Abandoned, Bucket, Sampler
+from engine.sampler.interface import Abandoned, Sampler
 from engine.sampler.native import NativeSampler
 from engine.sampler.vllm import VllmSampler, close_vllm
 from engine.shape import shape_of
@@ -38,6 +38,7 @@ from framework.rewards.classifier import ScoreScale
 from framework.sampling import Backend, CacheSize, Finished, Request, SamplingParams, response_text
 from framework.settings import Settings, TrainingSettings
 from framework.sources import ModelSource, quiet_transformers
+from workers.weights import HostWeight
 
 T = TypeVar("T")
 
@@ -62,13 +63,13 @@ class ModelSpec:
 
 
 class Worker:
-    def __init__(self, world: World, frees_cache: bool) -> None:
+    def __init__(self, world: World, frees_cache: bool, is_interrupted: Callable[[], bool]) -> None:
         quiet_transformers()
         self.world, self._frees_cache = world, frees_cache
         self.engines: dict[str, FsdpEngine] = {}
         self._shards: dict[str, Shards] = {}
         self._offload = Offload()
-        self._stop_file: Path | None = None
+        self._is_interrupted = is_interrupted
         self._sampler: Sampler | None = None
 
     @property
@@ -192,15 +193,15 @@ class Worker:
     def generate(
         self, requests: Sequence[Request], params: SamplingParams, answers: bool
     ) -> Iterator[Finished | Usage]:
-        """The last item is what it cost. Gives up once the stop file exists: a save may be waiting behind this call."""
+        """The last item is what it cost. An interrupted pool gives up, since a save may be waiting behind this call."""
         looked_at = time.monotonic()
 
         def is_abandoned() -> bool:
             nonlocal looked_at
-            if self._stop_file is None or time.monotonic() - looked_at < _SECONDS_BETWEEN_LOOKS:
+            if time.monotonic() - looked_at < _SECONDS_BETWEEN_LOOKS:
                 return False
             looked_at = time.monotonic()
-            return self._stop_file.exists()
+            return self._is_interrupted()
 
         opening = opening_tokens([request.prompt_ids for request in requests])
         try:
@@ -219,9 +220,6 @@ class Worker:
         except OutOfMemory as error:  # no rank of the actor waits for this one, so the run can still save
             raise RunError(f"Sampling does not fit. {OUT_OF_MEMORY_ADVICE} {error}") from None
 
-    def watch(self, stop_file: Path) -> None:
-        self._stop_file = stop_file
-
     def load_sampler_from(self, role: str, buckets: list[list[str]]) -> None:
         with self._phase(role, "rollout"):
             gathered = (list(self.engines[role].model_weights(names)) for names in buckets)
@@ -231,15 +229,15 @@ class Worker:
         engine = self.engines[role]
         return {name: size * engine.dtype.itemsize for name, size in engine.changing_weights(whole_layers).items()}
 
-    def host_weights(self, role: str, names: list[str]) -> Bucket:
-        """On rank 0. Between pools they go by way of the host: XPU has no IPC handles."""
+    def host_weights(self, role: str, names: list[str]) -> list[HostWeight]:
+        """Only rank 0 returns the weights. Between pools they go by way of the host, since XPU has no IPC handles."""
         with self._holding(role):
             weights = self.engines[role].model_weights(names)
-            return [(name, weight.cpu()) for name, weight in weights if self.world.rank == 0]
+            return [HostWeight.of(name, weight) for name, weight in weights if self.world.rank == 0]
 
-    def load_sampler(self, bucket: Bucket, is_last: bool) -> None:
+    def load_sampler(self, bucket: list[HostWeight], is_last: bool) -> None:
         with self._holding("rollout"):
-            self.sampler.load_weights([bucket], is_last)
+            self.sampler.load_weights([[(weight.name, weight.tensor()) for weight in bucket]], is_last)
 
     def export(self, role: str, spec: ModelSpec, destination: Destination) -> None:
         engine = self.engines[role]

@@ -14,6 +14,7 @@ from engine.attention import use_fast_attention
 from engine.devices import Device, is_out_of_memory
 from engine.pretrained import Pretrained, plain_attention
 from engine.probe import objection, probe_tokens, require_close
+from engine.progress import note_progress
 from engine.sampler.batched import BatchedDecoding
 from engine.sampler.interface import Abandoned, Bucket
 from engine.sampler.linears import linear_groups, packed_linears
@@ -76,6 +77,7 @@ class NativeSampler:
         for bucket in buckets:
             for name, weight in bucket:
                 self.model.get_parameter(name).copy_(weight)
+            note_progress()
         self._world.device.synchronize()
 
     def weight_tensors(self) -> Iterable[Tensor]:
@@ -89,6 +91,7 @@ class NativeSampler:
         self, requests: Sequence[Request], params: SamplingParams, is_abandoned: Callable[[], bool]
     ) -> Iterator[Finished]:
         def look(*_: object) -> None:
+            note_progress()
             if is_abandoned():
                 raise Abandoned
 

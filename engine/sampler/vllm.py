@@ -14,6 +14,7 @@ from torch import Tensor
 
 from engine.devices import HOST
 from engine.pretrained import Pretrained
+from engine.progress import note_progress
 from engine.sampler.interface import Abandoned, Bucket
 from engine.sampler.tokens import Responses
 from engine.sampler.vllm_weights import WeightLoader
@@ -86,6 +87,7 @@ class VllmSampler:
             for step in count(1):
                 if not running:
                     return
+                note_progress()
                 if step % _STEPS_BETWEEN_VOTES == 0 and self._any_rank(is_abandoned()):
                     raise Abandoned
                 if self._take(engine.step(), running):
@@ -124,6 +126,7 @@ class VllmSampler:
         self._wake("weights")  # the cache sleeps on, and leaves its room to the actor's gathers
         for bucket in buckets:
             self._weights.load(bucket)
+            note_progress()
         if is_last:
             self._weights.finish()
             if not self._llm.reset_prefix_cache():

@@ -1,0 +1,30 @@
+"""Which environment variables a Ray worker gets from the driver."""
+
+import os
+from collections.abc import Iterable
+
+from engine.devices import Device
+
+_FORWARDED = ("NCCL_", "GLOO_", "CCL_", "HCCL_", "FI_", "VLLM_", "PYTORCH_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_")
+# Ray shows a worker's variables on its dashboard, so secrets stay behind. So does what identifies one process or node.
+_KEPT_BACK = ("_KEY", "_TOKEN", "_HOST_IP", "_HOSTID", "_IF_IP", "_LOCAL_RANK", "_LOCAL_SIZE")
+_INTERFACES = ("_IFNAME", "_IFACE", "_HCA")
+
+
+def _forwarded() -> dict[str, str]:
+    return {n: value for n, value in os.environ.items() if n.startswith(_FORWARDED) and not n.endswith(_KEPT_BACK)}
+
+
+def process_environment(devices: Iterable[Device]) -> dict[str, str]:
+    """Return the variables that a worker's process starts with. They replace its node's own."""
+    ours = {name: value for device in devices for name, value in device.environment.items()}
+    ours["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "0"  # Ray would hide devices from a worker with a custom resource
+    needed_at_start = {
+        n: os.environ.get(n, value) for n, value in ours.items() if n.startswith(("RAY_", "GLIBC_")) or n in os.environ
+    }
+    return needed_at_start | {name: value for name, value in _forwarded().items() if not name.endswith(_INTERFACES)}
+
+
+def drivers_interfaces() -> dict[str, str]:
+    """Return the variables that name network interfaces. Nodes differ in those, so a node's own value comes first."""
+    return {name: value for name, value in _forwarded().items() if name.endswith(_INTERFACES)}
