@@ -1,5 +1,6 @@
 """One rank's part of saving and loading what an engine trains, with torch.distributed.checkpoint."""
 
+import json
 import threading
 import warnings
 from collections.abc import Iterator
@@ -57,7 +58,9 @@ class Shards:
                 dcp.save(state, storage_writer=writer, process_group=self._group)
                 rank = self._world.rank
                 files = [*folder.glob(f"__{rank}_*"), *([folder / ".metadata"] if rank == 0 else [])]
-                self._saving.set_result({file.name: checksum(file) for file in files})
+                checksums = {file.name: checksum(file) for file in files}
+                receipt_file(folder, rank).write_text(json.dumps(checksums))
+                self._saving.set_result(checksums)
         except RunError as error:
             self._saving.set_exception(error)
 
@@ -73,6 +76,11 @@ class Shards:
             state[_WEIGHTS + plain_name(name)] = parameter.detach()
             state |= {f"{kind}/{plain_name(name)}": tensor for kind, tensor in own.items()}
         return state
+
+
+def receipt_file(folder: Path, rank: int) -> Path:
+    """Return the file that a rank writes last, with the checksums of its other files."""
+    return folder / f"receipt_{rank}.json"
 
 
 def saved_weights(folder: Path, prefix: str) -> Iterator[tuple[str, Tensor]]:

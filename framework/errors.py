@@ -24,7 +24,7 @@ class OutOfMemory(RunError):
 
 
 class OutOfTime(RunError):
-    """The run has saved and stopped, to stay within its time limit. The command exits with status 75."""
+    """The run has stopped for its time limit, and can be resumed. The command exits with status 75."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -19,11 +19,12 @@ import torch
 from harness import REWARDS, ROOT, assert_near, pool_of, run_trainer, running_out, tiny_run, wait_for
 
 import windlass
-from trainer.checkpoints import newest_whole
+from trainer.checkpoints import checkpoint_paths, newest_whole
 from trainer.roles import Roles
 from workers.pool import broadcast
 
 pytestmark = pytest.mark.slow
+HANGS = REWARDS.with_name("user_hangs.py")
 
 
 @pytest.fixture
@@ -54,6 +55,7 @@ def training(overrides, folder):
         driver = psutil.Popen(
             command,
             cwd=folder,
+            env=os.environ | {"TROUBLE": str(folder)},
             stdout=output,
             stderr=output,
             start_new_session=True,
@@ -110,7 +112,52 @@ def test_a_worker_that_dies_or_hangs_is_replaced_until_the_restarts_are_used_up(
     assert re.search(r"(?s)The worker of rank \d .* lost.*Starting new workers.*Error: .*hangs.*used up", output), (
         output
     )
-    assert "Traceback" not in output
+    assert "Traceback" not in output and "is in the state 'stopped'" in output
+
+
+def log_of(folder):
+    return (folder / "run" / "log.txt").read_text()
+
+
+def wait_for_new_workers(folder, restarts):
+    """Wait until they have taken a step."""
+    wait_for(lambda: re.search(rf"(?s)(Starting new workers.*?){{{restarts}}} step +\d+/", log_of(folder)))
+
+
+@pytest.mark.parametrize("trouble", ["holds the GIL", pytest.param("waits", marks=pytest.mark.thorough)])
+def test_a_stuck_rank_is_replaced_and_a_signal_to_the_whole_group_saves(overrides, tmp_path, trouble):
+    overrides += [f"algorithm.loss={HANGS}:stuck_loss", "cluster.stall_timeout_s=10", "run.save_every=1"]
+    with training(overrides, tmp_path) as (driver, family):
+        wait_for(lambda: checkpoint_paths(tmp_path / "run"))
+        (tmp_path / f"loss {trouble}").touch()
+        wait_for_new_workers(tmp_path, 1)
+        family += driver.children(recursive=True)
+        driver.terminate()  # as `timeout` does
+        os.killpg(driver.pid, signal.SIGTERM)
+        assert driver.wait(120) == 143
+        assert alive(family) == []
+    log = log_of(tmp_path)
+    stacks = dict(re.findall(r"(?s)The stacks of rank (\d) (.*?)(?=Warning: )", log))
+    assert stacks.keys() == {"0", "1"}, log
+    assert sorted("in stuck_loss" in stack for stack in stacks.values()) == [False, True]
+    assert all("in update" in stack for stack in stacks.values())
+    assert re.search(r"(?s)no progress for cluster.stall_timeout_s=10.*go on after step [1-9].*Saving step", log)
+    assert log.count("Starting new workers") == 1 and "The driver is stuck" not in log
+    assert newest_whole(tmp_path / "run").state.step == tiny.read_rows(tmp_path / "run" / "metrics.jsonl")[-1]["step"]
+
+
+@pytest.mark.parametrize("fault", ["suspend", pytest.param("kill", marks=pytest.mark.thorough)])
+def test_a_lost_head_is_replaced_and_nothing_outlives_a_killed_driver(overrides, tmp_path, fault):
+    overrides += ["cluster.devices_per_node=1", "cluster.heartbeat_timeout_s=8", "run.save_every=1"]
+    with training(overrides, tmp_path) as (driver, family):
+        getattr(next(process for process in alive(family) if process.name() == "gcs_server"), fault)()
+        wait_for_new_workers(tmp_path, 1)
+        family += driver.children(recursive=True)
+        scratch = next(process.cwd() for process in alive(family) if process.name() == "raylet")
+        driver.kill()
+        wait_for(lambda: not alive(family), 15)
+    assert not os.path.exists(scratch)
+    assert re.search(r"(?s)Ray's head \(GCS\) has not answered.*go on after step [1-9]", log_of(tmp_path))
 
 
 @pytest.mark.vllm

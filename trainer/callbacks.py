@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from engine.progress import note_progress
 from framework.errors import InputError, RunError, is_out_of_space
 from framework.user_code import UserCode, their_traceback
 
@@ -98,6 +99,7 @@ class Hooks:
         self.callbacks: list[Callback] = []
         self.event = Event(0, 0, Path(), {})
         self._failed: list[Callback] = []
+        self.was_interrupted = False  # within a callback
 
     def fire(self, hook: str, **changes: Any) -> None:
         event, errors = replace(replace(self.event, metrics={}), **changes), list[Exception]()
@@ -108,7 +110,12 @@ class Hooks:
                 try:
                     getattr(callback, f"on_{hook}")(event)
                 finally:
+                    note_progress()
                     _require_numbers(event.metrics)
+            except KeyboardInterrupt:
+                self.was_interrupted = True
+                self._failed.append(callback)
+                raise
             except Exception as error:
                 self._failed.append(callback)
                 is_ours = isinstance(error, RunError) or is_out_of_space(error)

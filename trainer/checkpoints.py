@@ -3,7 +3,10 @@
 import json
 import logging
 import re
+import shutil
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,9 +71,24 @@ class Checkpoint:
 
 
 def checkpoint_paths(run: Path) -> list[Path]:
-    """The newest first."""
+    """Return the newest first. A save whose folder could not be renamed counts too, and is known by its state file."""
     paths = [path for path in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name)]
-    return sorted(paths, key=lambda path: -int(path.name.removeprefix("step_")))
+    unnamed = [file.parent for file in run.glob(f"checkpoints/step_*.partial/{STATE_FILE}")]
+    paths += [path for path in unnamed if re.fullmatch(r"step_\d+\.\w+\.partial", path.name)]
+    return sorted(paths, key=lambda path: -step_of(path))
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step_").partition(".")[0])
+
+
+def remove_checkpoint(path: Path) -> None:
+    """It stops being a checkpoint first, so that a kill can't leave half of one."""
+    with suppress(OSError):  # not every file system can rename a folder
+        path = path.rename(path.with_name(f"pruned.{uuid.uuid4().hex[:8]}.partial"))
+    with suppress(OSError):
+        (path / STATE_FILE).unlink()
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def newest_whole(run: Path) -> Checkpoint | None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from engine.meter import Usage
+from engine.progress import bounded_wait
 from framework.batch import Batch, joined
 from framework.data.prompts import Prompt
 from framework.errors import RunError
@@ -103,7 +104,7 @@ class Experience:
         """The weighted sum of the functions' scores, the model's and the overlong penalty."""
         samples, reward, metrics = draw.samples, self.settings.reward, Metrics()
         self.roles.costs.append(Cost("gen", self.roles.rollout.pool, draw.usages))
-        with self.stop.abandonable():
+        with self.stop.abandonable(), bounded_wait():  # by reward.timeout_s
             outcomes = draw.scoring.outcomes()
         weights = {name: term.weight for name, term in self.rewards.terms.items()}
         if self.roles.reward is not None and (codec := self.inputs.reward_model) is not None:

@@ -1,7 +1,6 @@
 """A run from start to end: the one loop over steps, for every recipe."""
 
 import logging
-import signal
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -19,11 +18,12 @@ from trainer.report import Reporter
 from trainer.resume import Start, find_start, rewind
 from trainer.rundir import Records
 from trainer.saver import Saver
-from trainer.session import Session, prepared_session
+from trainer.session import Prepared, Session, prepared_session
 from trainer.stopping import Stop
 from trainer.throughput import Throughput
 from trainer.tracing import Tracing
 from trainer.trackers import Tracker
+from trainer.watchdog import watching_the_driver
 from workers.pool import broadcast
 from workers.roles import NeedsLeanerWorkers
 from workers.worker import Worker
@@ -45,26 +45,35 @@ def run(settings: Settings) -> Path:
             return directory.path
         if settings.run.dir is None:
             log.info("To resume it, run the same command with run.dir=%s", directory.path)
-        restarts, is_restart = 0, False
-        while True:
-            try:
-                with prepared.with_workers(stop, start.identity, is_restart=is_restart) as session:
-                    _train(session, start, display, callbacks)
-                return directory.path
-            except OSError as error:
-                if not is_out_of_space(error):
-                    raise
-                raise RunError(f"{directory.path} is out of space. Free some, and resume. {brief(error)}") from None
-            except WorkerLost as error:
-                if stop.signal is not None:
-                    raise
-                log.warning("%s", error)
-                earlier, start, is_restart = start, find_start(settings, inputs, directory), True
-                restarts *= start.step <= earlier.step
-                restarts += not isinstance(error, NeedsLeanerWorkers)  # each is leaner, so those end by themselves
-                if restarts > settings.run.max_restarts:
-                    raise RunError(f"{error} run.max_restarts={settings.run.max_restarts} is used up.") from None
-                log.info("Starting new workers, to go on after step %d.", start.step)
+        with watching_the_driver(stop, settings.cluster.stall_timeout_s, directory.path / "log.txt"):
+            _train_with_restarts(prepared, start, stop, display, callbacks)
+        return directory.path
+
+
+def _train_with_restarts(prepared: Prepared, start: Start, stop: Stop, display: Display, added: list[Callback]) -> None:
+    settings, directory = prepared.settings, prepared.directory
+    restarts, is_restart = 0, False
+    while True:
+        try:
+            with prepared.with_workers(stop, start.identity, is_restart=is_restart) as session:
+                return _train(session, start, display, added)
+        except OSError as error:
+            if not is_out_of_space(error):
+                raise
+            raise RunError(f"{directory.path} is out of space. Free some, and resume. {brief(error)}") from None
+        except WorkerLost as error:
+            if stop.signal is not None:
+                raise
+            log.warning("%s", error)
+            earlier, start, is_restart = start, find_start(settings, prepared.inputs, directory), True
+            stop.has_saved |= start.step > earlier.step
+            restarts *= start.step <= earlier.step
+            restarts += not isinstance(error, NeedsLeanerWorkers)  # each is leaner, so those end by themselves
+            if restarts > settings.run.max_restarts:
+                raise RunError(f"{error} run.max_restarts={settings.run.max_restarts} is used up.") from None
+            if stop.is_overtime:
+                raise stop.overtime_error(str(error)) from None
+            log.info("Starting new workers, to go on after step %d.", start.step)
 
 
 def _train(session: Session, start: Start, display: Display, added: list[Callback]) -> None:
@@ -79,7 +88,7 @@ def _train(session: Session, start: Start, display: Display, added: list[Callbac
     )
     loop, is_trained = _Loop(session, start, display), False
     try:
-        with closing(loop.recipe), session.stop.handling_signals():
+        with closing(loop), session.stop.handling_signals():
             try:
                 hooks.fire("run_start", step=start.step)
                 loop.run()
@@ -105,19 +114,24 @@ class _Loop:
             if start.continues:
                 self.recipe.restore(start.checkpoint.state.recipe)
         self.recipe.begin()
-        self._saver = Saver(
-            self._directory, session.roles.trained, self._run, start.step if start.is_own else 0, self._hooks
-        )
+        saved_step = start.step if start.is_own else 0
+        self._saver = Saver(self._directory, session.roles.trained, self._run, saved_step, self._hooks, self._stop)
         self.step = start.step  # the last that finished
         self._merit: float | None = None  # of its validation
         self._is_in_step = False
         self._before: list[Any] = []
         self._after: list[Any] = []
 
+    def close(self) -> None:
+        self._saver.close()
+        self.recipe.close()
+
     def run(self) -> None:
         try:
             self._steps()
         except KeyboardInterrupt:
+            if self._stop.was_stuck and self._hooks.was_interrupted and not self._is_in_step:
+                self._save_now()
             if not self._stop.is_abandonable:
                 raise
         except Exception as error:
@@ -132,7 +146,7 @@ class _Loop:
             self._saver.finish()
         if self._stop.signal is not None:
             self._save_now()
-            raise KeyboardInterrupt if self._stop.signal == signal.SIGINT else SystemExit(128 + self._stop.signal)
+            raise KeyboardInterrupt
         if self._session.settings.algorithm.is_online and self._before is not self._after:
             self._display.before_and_after(self._before, self._after)
 

@@ -15,9 +15,10 @@ import yaml
 from framework.errors import InputError, brief
 from framework.schedules import RowOrder
 from framework.settings import Settings
-from trainer.checkpoints import Checkpoint, checkpoint_paths, find_checkpoint, newest_whole
+from trainer.checkpoints import Checkpoint, checkpoint_paths, find_checkpoint, newest_whole, remove_checkpoint, step_of
 from trainer.inputs import Inputs
 from trainer.rundir import IDENTITY_FILE, RunDirectory
+from trainer.unfinished import complete_whole_saves
 
 log = logging.getLogger("windlass")
 
@@ -62,7 +63,7 @@ def identity_of(settings: Settings, inputs: Inputs) -> dict[str, Any]:
 
 
 def find_start(settings: Settings, inputs: Inputs, directory: RunDirectory) -> Start:
-    """Changes nothing in the directory."""
+    """Changes nothing in the directory, except that a whole save without a name gets one."""
     identity, data = identity_of(settings, inputs), settings.data
     checkpoint = _own_checkpoint(identity, settings, directory) if directory.has_results() else None
     is_own = continues = checkpoint is not None
@@ -89,9 +90,12 @@ def find_start(settings: Settings, inputs: Inputs, directory: RunDirectory) -> S
 def rewind(directory: RunDirectory, start: Start) -> None:
     """Make the directory what it was at the start's step, so that every later one is written once."""
     for path in checkpoint_paths(directory.path):
-        if int(path.name.removeprefix("step_")) > start.step:
-            path.rename(path.with_suffix(f".{uuid.uuid4().hex[:8]}.damaged"))
-    for path in directory.path.glob("checkpoints/*.partial"):
+        if step_of(path) > start.step:
+            try:
+                path.rename(path.with_suffix(f".{uuid.uuid4().hex[:8]}.damaged"))
+            except OSError:  # not every file system can rename a folder
+                remove_checkpoint(path)
+    for path in set(directory.path.glob("checkpoints/*.partial")) - set(checkpoint_paths(directory.path)):
         shutil.rmtree(path, ignore_errors=True)
     directory.drop_steps_after(start.step if start.is_own else -1)
 
@@ -111,6 +115,7 @@ def _own_checkpoint(identity: dict[str, Any], settings: Settings, directory: Run
             f"{name} holds a run with another {', and another '.join(changes)}. Name another directory; "
             "run.resume_from can start it from this one's checkpoint."
         )
+    complete_whole_saves(directory.path)
     checkpoint = newest_whole(directory.path)
     if checkpoint is None and directory.exported_step() is not None:
         raise InputError(f"{name} holds a finished run without a checkpoint to go on from. Name another directory.")

@@ -1,37 +1,49 @@
 """Saving a run's checkpoints, one at a time, and pruning them."""
 
 import logging
-import os
 import shutil
 import sys
+import threading
 import time
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from engine.progress import slow_work
+from framework.checksums import Checksum
 from framework.errors import InputError, RunError, brief
 from framework.settings import RunSettings
 from trainer.callbacks import Hooks
-from trainer.checkpoints import STATE_FILE, Checkpoint, State, checkpoint_paths
+from trainer.checkpoints import STATE_FILE, Checkpoint, State, checkpoint_paths, remove_checkpoint
 from trainer.rundir import RunDirectory, write_atomically
+from trainer.stopping import Stop
+from trainer.unfinished import UnfinishedSave
 from workers.roles import ModelRole
 
 log = logging.getLogger("windlass")
 
 _AUTO_INTERVAL_S = 600.0
 _PATIENCE_S = 300.0
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 class Saver:
     def __init__(
-        self, directory: RunDirectory, roles: Sequence[ModelRole], settings: RunSettings, step: int, hooks: Hooks
+        self,
+        directory: RunDirectory,
+        roles: Sequence[ModelRole],
+        settings: RunSettings,
+        step: int,
+        hooks: Hooks,
+        stop: Stop,
     ) -> None:
         """`step` needs no saving."""
         self._directory, self._roles, self._settings = directory, roles, settings
-        self._hooks = hooks
+        self._hooks, self._stop = hooks, stop
         self._folder = directory.path / "checkpoints"
-        self._pending: tuple[Path, State] | None = None
+        self._pending: UnfinishedSave | None = None
+        self._watcher: threading.Thread | None = None
+        self._stops_watching = threading.Event()
         self.saved_step, self._begun_at = step, time.monotonic()
         self.longest_s = 0.0  # from the beginning of a save until it was seen to be done
 
@@ -46,16 +58,31 @@ class Saver:
         return every > 0 and (is_last or step % every == 0)
 
     def begin(self, state: State) -> None:
-        """The workers write in the background. The checkpoint gets its name in `finish`."""
+        """The workers write in the background, and a thread makes the result a checkpoint as soon as it is whole."""
         self.finish()
-        if state.step > self.saved_step:
-            # A name of its own, since the workers of a driver that died may still be writing.
-            partial = self._folder / f"step_{state.step}.{uuid.uuid4().hex[:8]}.partial"
-            self._begun_at = time.monotonic()
-            self._hooks.fire("save_start", step=state.step)
-            for role in self._roles:
-                role.begin_save(partial / role.name)
-            self._pending = partial, state
+        if state.step <= self.saved_step:
+            return
+        self._begun_at = time.monotonic()
+        self._hooks.fire("save_start", step=state.step)
+        try:
+            with slow_work():
+                self._directory.sync_metrics()
+                save = UnfinishedSave.begin(self._folder, state, {role.name: role.pool.size for role in self._roles})
+        except OSError as error:
+            log.warning("Step %d is not saved: %s", state.step, brief(error))
+            return
+        for role in self._roles:
+            role.begin_save(save.path / role.name)
+        self._stops_watching.clear()
+        self._watcher = threading.Thread(target=self._watch, args=(save,), daemon=True)
+        self._watcher.start()
+        self._pending = save
+
+    def close(self) -> None:
+        """Stop the thread. If the workers still finish the save, the next start finds it."""
+        self._stops_watching.set()
+        if self._watcher is not None:
+            self._watcher.join()
 
     def set_merit(self, checkpoint: Checkpoint, merit: float | None) -> None:
         """Of a step that was saved before it was validated."""
@@ -70,29 +97,36 @@ class Saver:
 
     def finish(self, *, wait: bool = True) -> None:
         """A save that failed is told and removed, and leaves the earlier ones as they were."""
-        if self._pending is None:
+        if (save := self._pending) is None:
             return
-        partial, state = self._pending
         if not wait and not all(role.is_saved() for role in self._roles):
             return
-        self._pending = None
+        self._pending, step = None, save.state.step
         outcomes = {role.name: role.saved_files() for role in self._roles}
-        try:
-            for name, outcome in outcomes.items():
-                if isinstance(outcome, str):
-                    raise RunError(outcome)
-                state.files |= {f"{name}/{file}": dict(sums) for file, sums in outcome.items()}  # type: ignore[arg-type]
-            self._directory.sync_metrics()
-            write_atomically(partial / STATE_FILE, state.model_dump_json(indent=1))
-            partial.rename(self._folder / f"step_{state.step}")
-            _sync_folder(self._folder)
-        except (RunError, OSError) as error:
-            log.warning("Step %d is not saved: %s", state.step, error if isinstance(error, RunError) else brief(error))
-            shutil.rmtree(partial, ignore_errors=True)
-            return
-        self.saved_step, self.longest_s = state.step, max(self.longest_s, time.monotonic() - self._begun_at)
-        self._prune()
-        self._hooks.fire("save_end", step=state.step)
+        with slow_work():
+            self.close()
+            try:
+                if self.saved_step < step:  # NFS may show the receipts late, so these come from the workers themselves
+                    self._complete(save, _files_of(outcomes))
+            except (RunError, OSError) as error:
+                log.warning("Step %d is not saved: %s", step, error if isinstance(error, RunError) else brief(error))
+                shutil.rmtree(save.path, ignore_errors=True)
+                return
+            self._prune()
+        self._hooks.fire("save_end", step=step)
+
+    def _watch(self, save: UnfinishedSave) -> None:
+        """It reads only files, since the workers and the driver's main thread may be busy or stuck."""
+        while not self._stops_watching.wait(_SECONDS_BETWEEN_LOOKS):
+            if (files := save.written_files()) is not None:
+                with suppress(OSError):  # `finish` tries again, and reports it
+                    self._complete(save, files)
+                return
+
+    def _complete(self, save: UnfinishedSave, files: dict[str, Checksum]) -> None:
+        save.complete(files)
+        self.saved_step, self.longest_s = save.state.step, max(self.longest_s, time.monotonic() - self._begun_at)
+        self._stop.has_saved = True
 
     def _merits(self) -> dict[Path, float]:
         merits = {}
@@ -106,13 +140,14 @@ class Saver:
         merits = self._merits()
         best = max(merits, key=merits.__getitem__, default=None)
         for path in checkpoint_paths(self._directory.path)[self._settings.keep_checkpoints or sys.maxsize :]:
-            if path != best:  # renamed first, so that a kill can't leave half of it under its name
-                shutil.rmtree(path.rename(path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")), ignore_errors=True)
+            if path != best:
+                remove_checkpoint(path)
 
 
-def _sync_folder(folder: Path) -> None:
-    """So that the new name is on the disk before older checkpoints leave it. Not every file system can."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    with suppress(OSError):
-        os.fsync(descriptor)
-    os.close(descriptor)
+def _files_of(outcomes: dict[str, dict[str, Checksum] | str]) -> dict[str, Checksum]:
+    files = {}
+    for role, outcome in outcomes.items():
+        if isinstance(outcome, str):
+            raise RunError(outcome)
+        files |= {f"{role}/{name}": checksum for name, checksum in outcome.items()}
+    return files

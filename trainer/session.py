@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from engine.progress import bounded_wait
 from framework.memory import Choice
 from framework.rewards.builtin import function_for
 from framework.rewards.scoring import RewardFunctions
@@ -69,7 +70,8 @@ class Prepared:
     ) -> Iterator[Session]:
         settings, directory = self.settings, self.directory
         with open_site(settings.cluster, _role_names(settings, self.trains)) as site:
-            plan = site.plan(may_shrink=is_restart)
+            with bounded_wait():  # by cluster.start_timeout_s
+                plan = site.plan(may_shrink=is_restart)
             log.info("Starting %s.", plan)
             pools = site.start(plan)
             seated = [entry for pool in pools.values() for entry in pool.seated]

@@ -8,7 +8,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
+from framework.errors import OutOfTime, RunError
+from framework.guardian import STOP_SIGNALS
+
 _SAVE_MARGIN_S = 30.0  # until a save has been timed
+_INTERRUPT = signal.SIGURG  # which does nothing while it has no handler
 
 
 class Stop:
@@ -18,17 +22,33 @@ class Stop:
         self.longest_step_s = 0.0
         # Stays set if an error ends such a phase: no weight has then changed since the last finished step.
         self.is_abandonable = False
+        self.is_training = False
+        self.has_saved = False  # whether this process has added a checkpoint
+        self.was_stuck = False  # whether the driver was interrupted because it was stuck, and so may still save
+        self._is_interrupt_due = False
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:
+        """Within this, a signal waits for the end of the step. A KeyboardInterrupt leaves as what caused it."""
         self.is_abandonable = False
         with ExitStack() as stack:
-            is_main = threading.current_thread() is threading.main_thread()
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ():
-                if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):  # ignored, as under nohup
-                    stack.callback(signal.signal, number, handler)
-                    signal.signal(number, self._on_signal)
-            yield
+            if threading.current_thread() is threading.main_thread():
+                for number in STOP_SIGNALS:
+                    if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):  # ignored, as under nohup
+                        stack.callback(signal.signal, number, handler)
+                        signal.signal(number, self._on_signal)
+                stack.callback(signal.signal, _INTERRUPT, signal.signal(_INTERRUPT, self._on_interrupt))
+            self.is_training = True
+            try:
+                yield
+            except KeyboardInterrupt:
+                if self.signal not in (None, signal.SIGINT):
+                    raise SystemExit(128 + self.signal) from None
+                if self.signal is None and self.was_stuck:
+                    raise self.overtime_error("The driver was stuck.") from None
+                raise
+            finally:
+                self.is_training = False
 
     @contextmanager
     def abandonable(self) -> Iterator[None]:
@@ -39,18 +59,43 @@ class Stop:
         yield
         self.is_abandonable = False
 
+    def interrupt(self, *, may_save: bool) -> None:
+        """From another thread, raise KeyboardInterrupt in the main one, even if it is in a blocking system call."""
+        if self.is_training:
+            self.was_stuck, self._is_interrupt_due = may_save, True
+            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+
     def would_overrun(self, save_s: float) -> bool:
         """Never before the first step, or a run with too short a limit would be requeued for ever."""
         needed_s = 1.2 * self.longest_step_s + (save_s or _SAVE_MARGIN_S)
         return self._deadline is not None and self.longest_step_s > 0 and time.monotonic() + needed_s > self._deadline
 
+    @property
+    def is_overtime(self) -> bool:
+        return self._deadline is not None and time.monotonic() > self._deadline
+
+    def overtime_error(self, cause: str) -> RunError:
+        """Return how a run ends that hung past its time limit. It asks to be requeued only if it got somewhere."""
+        if self.has_saved:
+            return OutOfTime(f"{cause} run.time_limit_s has passed.")
+        return RunError(f"{cause} run.time_limit_s has passed, and no new checkpoint was saved.")
+
+    def overtime_status(self) -> int:
+        return os.EX_TEMPFAIL if self.has_saved else 1
+
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        """The watchdog judges whether a further SIGTERM or SIGHUP is a second request, since it knows when it came."""
         if self.signal is None:
             self.signal = number
             if self.is_abandonable:
                 raise KeyboardInterrupt
             with suppress(OSError):  # not through a buffer, which the signal may have caught in use
-                os.write(2, b"Stopping after this step. Press Ctrl-C again to exit at once, without saving.\n")
+                os.write(2, b"Stopping after this step. A second Ctrl-C or signal exits at once, without saving.\n")
         elif number == signal.SIGINT:
-            self.is_abandonable = False
+            self.is_abandonable = self.was_stuck = False
+            raise KeyboardInterrupt
+
+    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
+        if self._is_interrupt_due:
+            self.is_abandonable = self._is_interrupt_due = False
             raise KeyboardInterrupt

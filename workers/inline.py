@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any, TypeVar
 
 from engine.devices import loopback_environment
+from engine.progress import count_compiling_as_slow, slow_work
 from engine.world import Seat
 from framework.settings import ClusterSettings
 from workers.host import Host
 from workers.nodes import Node
 from workers.placement import Plan
-from workers.pool import Leg, Pool, environment
+from workers.pool import Leg, Pool, environment, is_slow
 
 T = TypeVar("T")
 
@@ -26,12 +27,14 @@ class InlinePool:
         host = stack.enter_context(closing(Host(Seat(plan.device), cluster)))
         self.seated = [host.take_device({}, None)]
         host.join()
+        count_compiling_as_slow()
         self.worker = host.worker
 
     def map(
         self, method: Callable[..., T], arguments: Iterable[tuple[Any, ...]], timeout_s: float | None = None
     ) -> list[T]:
-        return [method(self.worker, *own) for own in arguments]
+        with slow_work() if is_slow(method) else nullcontext():
+            return [method(self.worker, *own) for own in arguments]
 
     def stream(
         self, method: Callable[..., Iterator[T]], arguments: Sequence[tuple[Any, ...]]

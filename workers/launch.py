@@ -40,9 +40,9 @@ def open_site(cluster: ClusterSettings, roles: Collection[str]) -> Iterator[Site
         address, local = cluster_address(cluster), None
         if address is None:
             plan = plan_here(cluster, roles)
-            local = plan, stack.enter_context(private_ray(plan.nodes[0].resources))
+            local = plan, stack.enter_context(private_ray(plan.nodes[0].resources, cluster))
         else:
-            stack.enter_context(joined_ray(address, cluster.start_timeout_s))
+            stack.enter_context(joined_ray(address, cluster))
         from workers.ray_site import RaySite
 
         yield RaySite(cluster, roles, local)

@@ -9,6 +9,7 @@ from engine.devices import Device
 from workers.host import Seated
 from workers.nodes import Node
 from workers.placement import Plan
+from workers.worker import Worker
 
 T = TypeVar("T")
 
@@ -57,6 +58,11 @@ class Site(Protocol):
 
     def start(self, plan: Plan) -> dict[str, Pool]:
         """The pools by name. They last as long as the site."""
+
+
+def is_slow(method: Callable[..., Any]) -> bool:
+    """Return whether a call may go for minutes without a pass, decoding round or weight, as loading and saving do."""
+    return method not in (Worker.measured, Worker.generate, Worker.load_sampler_from)
 
 
 def broadcast(pool: Pool, method: Callable[..., T], *arguments: Any, timeout_s: float | None = None) -> list[T]:

@@ -9,14 +9,16 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from engine.devices import interface_environment, loopback_environment
+from engine.progress import count_compiling_as_slow
 from engine.world import Seat
 from framework.buckets import BUCKETS_IN_FLIGHT
 from framework.errors import InputError, RunError, brief
 from framework.settings import ClusterSettings
 from workers.host import Host, Seated
 from workers.placement import Plan
-from workers.pool import Leg
-from workers.ray_calls import Caller, Late, Target, interrupt, is_interrupted, start_heartbeat
+from workers.pool import Leg, is_slow
+from workers.ray_calls import Caller, Late
+from workers.ray_heartbeat import Target, Watch, interrupt, is_interrupted, start_heartbeat
 from workers.variables import drivers_interfaces, process_environment
 
 T = TypeVar("T")
@@ -25,11 +27,15 @@ T = TypeVar("T")
 class _RayHost(Host):
     def take_assigned_device(self, resource: str | None, is_private: bool, interfaces: Mapping[str, str]) -> Seated:
         """A private Ray knows nothing of other runs on its machine, so its choice of device is not used."""
-        start_heartbeat(self._cluster.heartbeat_timeout_s)
+        start_heartbeat(self._cluster)
         assigned = None if is_private else ray.get_runtime_context().get_accelerator_ids().get(resource or "")
         network = loopback_environment() if is_private else interface_environment(ray.util.get_node_ip_address())
         defaults = {**self._seat.device.environment, **network, **interfaces}
         return self.take_device(defaults, assigned[0] if assigned else None)
+
+    def join(self) -> None:
+        super().join()
+        count_compiling_as_slow()
 
     def is_interrupted(self) -> bool:
         return is_interrupted()
@@ -40,7 +46,7 @@ class RayPool:
         self.device, self.size, self.resource = plan.device, len(seats), plan.resource
         self.devices_per_node = seats[0].ranks_per_node
         self.seated: list[Seated] = []
-        self._caller = Caller(cluster.heartbeat_timeout_s)
+        self._caller, self._cluster = Caller(), cluster
         node_ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
         nodes = {entry["NodeID"]: entry for entry in ray.nodes()}
         self.nodes = [nodes[node_ids[seat.rank // seat.ranks_per_node]] for seat in seats]
@@ -56,45 +62,50 @@ class RayPool:
             ).remote(seat, cluster)
             for seat in seats
         ]
+        self._targets = [
+            Target(host, f"rank {rank} on {node['NodeManagerHostname']} ({node['NodeManagerAddress']})")
+            for rank, (host, node) in enumerate(zip(self.hosts, self.nodes, strict=True))
+        ]
 
     def map(
         self, method: Callable[..., T], arguments: Iterable[tuple[Any, ...]], timeout_s: float | None = None
     ) -> list[T]:
         calls = [host.run.remote(method, *own) for host, own in zip(self.hosts, arguments, strict=True)]
-        return self._caller.results(self.named(calls), timeout_s)
+        return self._caller.results(
+            self.named(calls), Watch(self._targets, self._cluster, is_slow=is_slow(method)), timeout_s
+        )
 
     def stream(
         self, method: Callable[..., Iterator[T]], arguments: Sequence[tuple[Any, ...]]
     ) -> Iterator[tuple[int, T]]:
         calls = [host.stream.remote(method, *own) for host, own in zip(self.hosts, arguments, strict=True)]
-        return self._caller.arrivals(self.named(calls), None)
+        return self._caller.arrivals(self.named(calls), Watch(self._targets, self._cluster, is_slow=is_slow(method)))
 
     def abandon(self) -> None:
         self._caller.give_up("The run is ending.")
 
     def interrupt_sampling(self) -> None:
-        for host in self.hosts:
-            interrupt(host)
+        for target in self._targets:
+            interrupt(target)
 
     def relay(self, legs: Iterable[Leg], target: "RayPool") -> None:
         """The results go through Ray's object store, not the driver. The next is made while one travels."""
         travelling: deque[dict[Any, Target]] = deque()
+        receivers = [Target(host, f"the sampler's {name}") for host, name in target._targets]
+        watch = Watch([*self._targets, *receivers], self._cluster, is_slow=False)  # either pool may wait for the other
         for send, receive in legs:
             sent = [host.run.remote(send) for host in self.hosts]
             others = self.named(sent)
             del others[sent[0]]  # if rank 0 fails, so do the calls that wait for its result
-            travelling.append(others | target.named([host.run.remote(receive, sent[0]) for host in target.hosts]))
+            travelling.append(others | {one.host.run.remote(receive, sent[0]): one for one in receivers})
             if len(travelling) == BUCKETS_IN_FLIGHT:
-                self._caller.results(travelling.popleft(), None)
+                self._caller.results(travelling.popleft(), watch)
         for calls in travelling:
-            self._caller.results(calls, None)
+            self._caller.results(calls, watch)
 
     def named(self, calls: Sequence[Any]) -> dict[Any, Target]:
         """One call per rank, each with how a message names its worker."""
-        return {
-            call: Target(host, f"rank {rank} on {node['NodeManagerHostname']} ({node['NodeManagerAddress']})")
-            for rank, (call, host, node) in enumerate(zip(calls, self.hosts, self.nodes, strict=True))
-        }
+        return dict(zip(calls, self._targets, strict=True))
 
 
 def start_pools(pools: Mapping[str, RayPool], timeout_s: float, private_folder: Path | None) -> None:
@@ -106,7 +117,7 @@ def start_pools(pools: Mapping[str, RayPool], timeout_s: float, private_folder: 
             named = pool.named([call(name, host) for host in pool.hosts])
             calls |= {started: Target(host, f"{name} {worker}") for started, (host, worker) in named.items()}
         try:
-            return Caller(None).results(calls, timeout_s)
+            return Caller().results(calls, None, timeout_s)
         except Late as error:
             raise InputError(f"Asked {len(calls)} worker(s) to {goal}. {error} {advice}") from None
         except ray.exceptions.RayTaskError as error:

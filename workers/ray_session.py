@@ -1,22 +1,25 @@
 """Joining a Ray cluster, or starting a private one that stays on this machine and leaves nothing behind."""
 
 import logging
-import os
 import secrets
 import signal
 import site
 import socket
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, chdir, contextmanager, suppress
+from contextlib import ExitStack, chdir, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
-
-import psutil
+from typing import TYPE_CHECKING, Any
 
 from framework.errors import InputError, brief
+from framework.guardian import Guardian
+from framework.settings import ClusterSettings
 from workers.pool import environment
+
+if TYPE_CHECKING:
+    from workers.ray_head import HeadWatch
 
 # Ray reads some of these on import, so it is imported below, once they are set.
 _ALWAYS = {
@@ -29,20 +32,23 @@ _PRIVATE = {
     "RAY_enable_worker_prestart": "0",  # ours have an environment of their own, so these would sit idle
     "RAY_prestart_worker_first_driver": "0",
     "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
+    "SPT_NOENV": "1",  # Ray's process titles would overwrite the environment, by which the guardian finds them
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "86400",  # Ray would end the driver, which can start a new head instead
 }
 _TOKEN = secrets.token_hex(32)  # Ray reads it once per process
 _ANSWER_TIMEOUT_S = 15.0
+_SIGN_OFF_S = 0.5
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"  # how a conversation with Ray's head begins
 
 
 @contextmanager
-def private_ray(resources: Mapping[str, float]) -> Iterator[Path]:
+def private_ray(resources: Mapping[str, float], cluster: ClusterSettings) -> Iterator[Path]:
     """Yields a folder that lasts as long as it does."""
-    with _session(_PRIVATE | {"RAY_AUTH_TOKEN": _TOKEN}) as scratch:
+    with _session(_PRIVATE | {"RAY_AUTH_TOKEN": _TOKEN}, cluster) as (scratch, guardian, watch):
         # Unless this file is in its home, Ray's head asks the cloud metadata addresses where it is running.
         (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
         home = str(Path.home())
-        with environment({"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase()}):
+        with environment({"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase(), **guardian.mark}), _shielding():
             _init(
                 "local",
                 scratch,
@@ -53,24 +59,39 @@ def private_ray(resources: Mapping[str, float]) -> Iterator[Path]:
                 runtime_env={"env_vars": {"HOME": home}},
                 _temp_dir=str(scratch),
             )
-        yield scratch
+        with watch.asking():
+            yield scratch
 
 
 @contextmanager
-def joined_ray(address: str, timeout_s: float) -> Iterator[None]:
+def _shielding() -> Iterator[None]:
+    """Processes that start within this never get SIGTERM or SIGHUP, which leaves the driver workers to save with.
+
+    `timeout`, containers and schedulers signal a whole process group or job. Ray does the same for SIGINT.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGHUP))
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def joined_ray(address: str, cluster: ClusterSettings) -> Iterator[None]:
     if "://" in address:
         raise InputError(
             f"The address {address} (cluster.address or RAY_ADDRESS) is for Ray's job server or client. Submit the "
             "command there with `ray job submit`, or run it on a node and give the head's HOST:PORT."
         )
-    with _session({}) as scratch:
+    with _session({}, cluster) as (scratch, _, watch):
         if address != "auto":
-            _require_answer(address, min(timeout_s, _ANSWER_TIMEOUT_S))
+            _require_answer(address, min(cluster.start_timeout_s, _ANSWER_TIMEOUT_S))
         try:
             _init(address, scratch)
         except Exception as error:  # Ray's own errors share no narrower base
             raise InputError(f"cluster.address={address}: cannot join a Ray cluster there. {brief(error)}") from None
-        yield
+        with watch.asking():
+            yield
 
 
 def _require_answer(address: str, timeout_s: float) -> None:
@@ -97,17 +118,20 @@ def _require_answer(address: str, timeout_s: float) -> None:
 
 
 @contextmanager
-def _session(variables: Mapping[str, str]) -> Iterator[Path]:
+def _session(variables: Mapping[str, str], cluster: ClusterSettings) -> Iterator[tuple[Path, Guardian, "HeadWatch"]]:
     with ExitStack() as stack:
         stack.enter_context(environment({**_ALWAYS, **variables}))
         # Not $TMPDIR, which may be too long for the paths of Ray's sockets.
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory("", "windlass-", "/tmp", True)))
         import ray
 
+        from workers.ray_head import HeadWatch
+
         if ray.is_initialized():
             raise InputError("This process has already called ray.init. Windlass has to make that call itself.")
-        stack.callback(_shut_down, {child.pid for child in psutil.Process().children()}, scratch)
-        yield scratch
+        watch = stack.enter_context(closing(HeadWatch(cluster.heartbeat_timeout_s)))
+        stack.callback(_shut_down, guardian := Guardian(scratch))
+        yield scratch, guardian, watch
 
 
 def _init(address: str, scratch: Path, **options: Any) -> None:
@@ -115,25 +139,26 @@ def _init(address: str, scratch: Path, **options: Any) -> None:
 
     on_terminate = signal.getsignal(signal.SIGTERM)
     # Ray would put the working directory, with a user's engine.py, first on the workers' import path.
-    with chdir(scratch):
-        ray.init(address, logging_level=logging.ERROR, **options)
-    with suppress(ValueError):  # off the main thread, where Ray has not replaced the handler either
-        signal.signal(signal.SIGTERM, on_terminate)
+    try:
+        with chdir(scratch):
+            ray.init(address, logging_level=logging.ERROR, **options)
+    except SystemExit as error:  # Ray's handler exits with the signal's bare number
+        raise SystemExit(128 + signal.SIGTERM if error.code == signal.SIGTERM else error.code) from None
+    finally:
+        with suppress(ValueError):  # off the main thread, where Ray has not replaced the handler either
+            signal.signal(signal.SIGTERM, on_terminate)
 
 
-def _shut_down(older_children: set[int], scratch: Path) -> None:
-    """`ray.shutdown` neither waits for workers and agents nor knows the processes of a start that was interrupted."""
+def _shut_down(guardian: Guardian) -> None:
+    """The guardian kills a private Ray's processes, once the driver has had a moment to sign off.
+
+    `ray.shutdown` would wait for ever for a head that hangs. It neither waits for workers and agents, nor knows the
+    processes of a start that was interrupted.
+    """
     import ray
 
-    ours = []
-    for child in psutil.Process(os.getpid()).children():
-        with suppress(psutil.Error):
-            if child.pid not in older_children and str(scratch) in " ".join(child.cmdline()):
-                ours += [child, *child.children(recursive=True)]
+    (killing := threading.Timer(_SIGN_OFF_S, guardian.close)).start()
     try:
         ray.shutdown()
     finally:
-        for process in ours:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(ours, timeout=3)
+        killing.join()

@@ -8,15 +8,12 @@ Only an async function has use for the other sockets.
 """
 
 import asyncio
-import ctypes
 import importlib.util
 import inspect
 import math
 import os
 import signal
 import sys
-import threading
-import time
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
@@ -119,13 +116,6 @@ def _failure(error: BaseException) -> str:
     return "it raised an error.\n" + "".join(report.format()).rstrip()
 
 
-def _end_with(parent: int) -> None:
-    """A call that hangs must not outlive a driver that was killed."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)
-
-
 def _serve_plainly(function: _Function, connection: Connection) -> None:
     """Outside any event loop, since a plain function may start one of its own."""
     loop = asyncio.new_event_loop()  # one for all calls, since clients that the user keeps are bound to it
@@ -175,9 +165,6 @@ def _serve(file: Path, name: str, connections: list[Connection]) -> None:
 
 
 if __name__ == "__main__":
-    if sys.platform == "linux":  # PR_SET_PDEATHSIG, for a call that never lets the thread below run
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     try:
         _serve(Path(sys.argv[1]), sys.argv[2], [Connection(int(number)) for number in sys.argv[3:]])
     except (EOFError, ConnectionError):  # the driver is gone

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from framework.errors import InputError, RunError, suggest
+from framework.guardian import Guardian
 from framework.rewards import builtin
 from framework.settings import RewardSettings, RewardTerm
 
@@ -59,12 +60,13 @@ def _locate(key: str, function: str) -> tuple[Path, str]:
 class _Process:
     """Each of its lanes carries one call at a time."""
 
-    def __init__(self, file: Path, name: str, lanes: int) -> None:
+    def __init__(self, file: Path, name: str, lanes: int, guardian: Guardian) -> None:
         self._lanes, theirs = zip(*(Pipe() for _ in range(lanes)), strict=True)
         numbers = [end.fileno() for end in theirs]
         # -P keeps our folder off its import path. In a session of its own, it can be ended with its children.
         self._popen = subprocess.Popen(
             [sys.executable, "-P", "-u", Path(__file__).with_name("child.py"), file, name, *map(str, numbers)],
+            env=os.environ | guardian.mark,
             pass_fds=numbers,
             stdin=subprocess.DEVNULL,
             start_new_session=True,
@@ -100,7 +102,9 @@ class RewardFunction:
 
     def __init__(self, key: str, term: RewardTerm, settings: RewardSettings) -> None:
         self._key, self._kwargs, self._settings = f"{key}={term.function}", term.kwargs, settings
-        self._target = (*_locate(self._key, term.function), -(-settings.concurrency // settings.processes))
+        file, name = _locate(self._key, term.function)
+        self._guardian = Guardian()  # a call that hangs, and whatever it has started, must not outlive the driver
+        self._target = (file, name, -(-settings.concurrency // settings.processes), self._guardian)
         self._idle: SimpleQueue[tuple[int, int]] = SimpleQueue()  # lanes, each with its process's number
         self._threads = ThreadPoolExecutor(settings.processes)
         self._lock, self._restarting, self._is_closed = threading.Lock(), threading.Lock(), False
@@ -123,6 +127,7 @@ class RewardFunction:
             self._threads.shutdown(wait=False, cancel_futures=True)
             for process in self._processes:
                 process.end()
+        self._guardian.close()
         self._threads.shutdown()
 
     def submit(self, calls: Sequence[RewardCall]) -> list[Future[list[Outcome]]]:
