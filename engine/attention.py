@@ -4,14 +4,20 @@ A model describes each layer's attention in two places: the mask that it asks fo
 Both are read here, and anything that is not understood declines the model.
 """
 
+import math
+import warnings
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
+
+from framework.memory import BLOCK_SCORES
 
 IMPLEMENTATION = "windlass"
 
@@ -120,22 +126,66 @@ AttentionMaskInterface.register(IMPLEMENTATION, _CausalMask)
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
-    """Attention in one sequence, whose last tokens are the queries."""
+    """Attention in sequences of one length, whose last tokens are the queries. Backward keeps no scores."""
+    is_square, sizes = query.shape[2] == key.shape[2], (query.shape[1], key.shape[1], key.shape[3], value.shape[3])
+    if layer.is_plain_within(key.shape[2]) and has_fused_kernel(query.device, query.dtype, *sizes, is_square):
+        return _sdpa(query, key, value, layer.scale)
+    return _in_blocks(query, key, value, layer)
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Flash kernels take no mask tensor, and XPU's of torch 2.10 and 2.11 only inputs that are contiguous alike."""
+    query, key, value = (states.transpose(1, 2).contiguous().transpose(1, 2) for states in (query, key, value))
     queries, keys = query.shape[2], key.shape[2]
-    if layer.is_plain_within(keys):
-        # No mask tensor, so that flash kernels apply.
-        bias = causal_lower_right(queries, keys) if queries < keys else None
-        return scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            bias,
-            is_causal=bias is None,
-            scale=layer.scale,
-            enable_gqa=query.shape[1] != key.shape[1],
-        )
-    positions = torch.arange(keys, device=query.device)
-    return masked_attention(query, key, value, visible(positions[None, -queries:], keys, layer.window), layer)
+    bias = causal_lower_right(queries, keys) if queries < keys else None
+    return scaled_dot_product_attention(
+        query, key, value, bias, is_causal=bias is None, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
+    )
+
+
+@cache
+def has_fused_kernel(
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: int,
+    key_heads: int,
+    key_size: int,
+    value_size: int,
+    is_square: bool,
+) -> bool:
+    """Find out by a trial whether SDPA does without a tensor of all scores, which it otherwise makes without a word."""
+    queries, keys, saved = 19 if is_square else 11, 19, list[torch.Size]()
+    shapes = [(heads, queries, key_size), (key_heads, keys, key_size), (key_heads, keys, value_size)]
+    noting = torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor.shape), lambda nothing: nothing
+    )
+    with torch.inference_mode(False), torch.enable_grad(), noting, warnings.catch_warnings(action="ignore"):
+        query, key, value = (torch.zeros(2, *shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes)
+        _sdpa(query, key, value, 1.0)
+    return (2, heads, queries, keys) not in saved
+
+
+def _in_blocks(query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
+    """Take a block of queries at a time, with only the keys that they see. Backward computes its scores again."""
+    batch, heads, queries, _ = query.shape
+    keys, outputs = key.shape[2], []
+    window = min(layer.window or keys, keys)
+    rows = max(BLOCK_SCORES // (batch * heads), 1)  # times the keys that they see, which are at most window + rows
+    rows = max(rows // keys, (math.isqrt(window**2 + 4 * rows) - window) // 2, 1)
+    for first, block in zip(range(keys - queries, keys, rows), query.split(rows, 2), strict=True):
+        seen = slice(max(first - window + 1, 0), first + block.shape[2])
+        arguments = (block, key[:, :, seen], value[:, :, seen], layer)
+        if torch.is_grad_enabled():
+            outputs.append(checkpoint(_block, *arguments, use_reentrant=False, preserve_rng_state=False))
+        else:
+            outputs.append(_block(*arguments))
+    return torch.cat(outputs, 2)
+
+
+def _block(query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
+    keys = key.shape[2]
+    positions = torch.arange(keys - query.shape[2], keys, device=query.device)
+    return masked_attention(query, key, value, visible(positions[None], keys, layer.window), layer)
 
 
 def visible(positions_BQ: Tensor, keys: int, window: int | None) -> Tensor:

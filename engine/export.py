@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from engine.devices import HOST
 from engine.lora import Adapter
 from engine.pretrained import Pretrained
 
@@ -23,13 +24,19 @@ def write_model(
     adapter: Adapter | None,
     computed_in: torch.dtype,
     destination: Destination,
+    device: torch.device = HOST,
 ) -> None:
-    """`weights` are those that were trained: all of the model's, or the adapter's and a head's."""
+    """`weights` are those that were trained: all of the model's, or the adapter's and a head's.
+
+    An adapter is merged on `device`, and only the weights that it changes are touched.
+    """
     if adapter is not None:
-        trained, source = {name: weight.cpu() for name, weight in weights}, pretrained.source
+        trained, source = {name: weight.to(device) for name, weight in weights}, pretrained.source
         if destination.adapter is not None:
-            adapter.save(trained, destination.adapter, source.name if source.revision else str(source.folder))
-        bases = ((name, trained.get(name, base.detach())) for name, base in pretrained.stored.named_parameters())
-        weights = ((name, adapter.merged(name, base, trained.__getitem__)) for name, base in bases)
+            on_host = {name: weight.cpu() for name, weight in trained.items()}
+            adapter.save(on_host, destination.adapter, source.name if source.revision else str(source.folder))
+        changed = trained.keys() | set(adapter.adapted_weights)
+        bases = ((n, trained.get(n, base.detach())) for n, base in pretrained.stored.named_parameters() if n in changed)
+        weights = ((name, adapter.merged(name, base.to(device), trained.__getitem__)) for name, base in bases)
         computed_in = torch.float32  # the run never rounded these sums
     pretrained.save_with(weights, destination.model, computed_in, as_fp32=destination.as_fp32)

@@ -88,6 +88,7 @@ def _measure(
         saved_bytes_per_token=saved or _SAVED_PER_WIDTH * len(layers) * width * dtype.itemsize,
         is_guess=not saved,
         cached_bytes_per_token=attender.cached_bytes,
+        heads=heads,
         cached_heads=getattr(text, "num_key_value_heads", None) or heads or 1,
         scores_per_pair=attender.scores,
         is_packed=is_packed,

@@ -17,13 +17,13 @@ from engine.layout import Layout
 from engine.lora import is_adapter_weight, plain_name
 from engine.networks import Network
 from engine.pretrained import Pretrained
-from engine.probe import probed_network
+from engine.probe import probe
 from engine.progress import note_progress
 from engine.shape import shape_of
 from engine.sharding import adopt, fill, shard, sharded_modules, stays_whole
 from engine.world import World
 from framework.adapters import AdapterSpec
-from framework.batch import Batch
+from framework.batch import Batch, sent_to
 from framework.buckets import layer_of
 from framework.flops import Extent, Flops
 from framework.losses import Loss
@@ -61,23 +61,20 @@ class FsdpEngine:
         fast_path: bool,
         adapter: AdapterSpec | None = None,
         compiles: bool = False,
+        tuning_tokens: int = 0,
     ) -> None:
         self._world, self._choice, self.dtype = world, choice, dtype
         self._make_network, self._adapter, self.trains = make_network, adapter, training is not None
         self._max_grad_norm = training.max_grad_norm if training else None
         is_stored_in_bf16 = all(parameter.dtype == torch.bfloat16 for parameter in pretrained.stored.parameters())
         self._frozen_dtype, self._hollow = torch.bfloat16 if is_stored_in_bf16 else dtype, pretrained.hollow(dtype)
-
-        def build() -> Network:
-            network = self._skeleton()
-            fill(network, network.initial_weights(pretrained.stored), world)
-            return network
-
-        self.network, self.notes = probed_network(
-            build, self._infer, pretrained.source, world, dtype, fast_path, compiles
-        )
+        self.network = self._skeleton()
+        fill(self.network, self.network.initial_weights(pretrained.stored), world)
         # In the midst of a pass the network's own names lead to gathered copies.
         self._tensors: dict[str, Tensor] = dict(self.network.named_parameters(remove_duplicate=False))
+        self.notes = probe(
+            self, pretrained.source, world, fast_path, compiles, min(tuning_tokens, choice.budget_tokens)
+        )
         self._starting_adapter = [shard.clone() for shard in self._adapter_shards()]
         if training is not None:
             self.optimizer = torch.optim.AdamW(
@@ -96,14 +93,16 @@ class FsdpEngine:
         self._shape = shape_of(network.model)
         return network
 
-    def renew(self, choice: Choice) -> None:
-        """After a pass that raised, from which FSDP2 does not recover: the same weights in new modules.
+    def renew(self, choice: Choice | None = None) -> None:
+        """Put the same weights into new modules, since FSDP2 does not recover from a pass that raised.
 
-        The gradients so far go with the old ones.
+        The gradients so far go with the old modules.
         """
-        self._choice, path = choice, self.network.path
+        self._choice, path = choice or self._choice, self.network.path
         buffers = dict(self.network.named_buffers(remove_duplicate=False))
         del self.network
+        with torch.enable_grad():  # autograd keeps the rest of a failed backward pass until it runs another
+            torch.ones((), requires_grad=True).backward()
         gc.collect()
         self.network = self._skeleton()
         adopt(self.network, self._tensors | buffers)
@@ -118,7 +117,7 @@ class FsdpEngine:
 
     def infer(self, batch: Batch) -> Tensor:
         """The network's result for each response token, on the host; 0 where a token is not trained."""
-        return self._infer(self.network, batch, outputs=1)[0]
+        return self.outputs(batch, count=1)[0]
 
     @torch.no_grad()
     def infer_at_start(self, batch: Batch) -> Tensor:
@@ -136,16 +135,16 @@ class FsdpEngine:
         return [parameter.detach().to_local() for name, parameter in parameters if is_adapter_weight(name)]
 
     @torch.no_grad()
-    def _infer(self, network: Network, batch: Batch, outputs: int | None = None) -> list[Tensor]:
-        columns: list[Tensor] = []
-        for sequences in self._passes(network, batch):
-            output = self._forward(network, batch.select(sequences) if sequences else _FILLER)[:outputs]
-            columns = columns or [torch.zeros(len(batch.response_ids_T), *part.shape[1:]) for part in output]
-            if sequences:
-                for column, part in zip(columns, output, strict=True):
-                    column[batch.tokens_of(sequences)] = part.float().cpu()
-        for module in sharded_modules(network):
+    def outputs(self, batch: Batch, count: int | None = None) -> list[Tensor]:
+        """Return the first `count` outputs, or all. The host reads them only after the last pass."""
+        passes = self._passes(batch)
+        outputs = [self._forward(self.network, batch.select(own) if own else _FILLER)[:count] for own in passes]
+        for module in sharded_modules(self.network):
             module.reshard()
+        columns = [torch.zeros(len(batch.response_ids_T), *part.shape[1:]) for part in outputs[0]]
+        for sequences, output in zip(passes, outputs, strict=True):
+            for column, part in zip(columns, output, strict=True) if sequences else ():
+                column[batch.tokens_of(sequences)] = part.float().cpu()
         return columns
 
     def update(
@@ -154,12 +153,13 @@ class FsdpEngine:
         """One optimizer step on the gradient of the loss, summed over all ranks' micro-batches."""
         terms: dict[str, Any] = defaultdict(float)
         token_sums: dict[str, Any] = defaultdict(float)
-        passes = self._passes(self.network, batch)
+        passes = self._passes(batch)
         root: Any = self.network
         for number, sequences in enumerate(passes, start=1):
             if self._world.size == 1:  # with nothing to exchange, weights and gradients stay where they are
                 root.set_requires_gradient_sync(number == len(passes))
                 root.set_reshard_after_backward(number == len(passes) or not stays_whole(root, self._world))
+            root.set_requires_all_reduce(number == len(passes))  # hybrid sharding crosses nodes once per update
             if not sequences:
                 (self._forward(self.network, _FILLER)[0].sum() * 0).backward()
                 continue
@@ -225,9 +225,9 @@ class FsdpEngine:
     def _parameters(self) -> dict[str, Any]:
         return {plain_name(name): parameter for name, parameter in self.network.model.named_parameters()}
 
-    def _passes(self, network: Network, batch: Batch) -> list[list[int]]:
+    def _passes(self, batch: Batch) -> list[list[int]]:
         """This rank's micro-batches, then empty ones up to the most that any rank has, and at least one."""
-        micro_batches = network.micro_batches(batch, self._choice.budget_tokens)
+        micro_batches = self.network.micro_batches(batch, self._choice.budget_tokens)
         count = max(1, *self._world.gather(len(micro_batches)))
         return micro_batches + [[]] * (count - len(micro_batches))
 
@@ -240,7 +240,7 @@ class FsdpEngine:
             self._count(layout, network.path.chunked_head)
         if batch.trained_T.all():
             return output
-        rows = batch.trained_T.nonzero()[:, 0].to(device)
+        rows = sent_to(batch.trained_T.nonzero()[:, 0], device)
         tokens = len(batch.trained_T)
         return type(output)(*(part.new_zeros(tokens, *part.shape[1:]).index_copy(0, rows, part) for part in output))
 

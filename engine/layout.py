@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from engine.attention import fast_inputs
 from engine.kernels import KERNELS
 from engine.kernels.segments import Segment
-from framework.batch import Batch, ranges
+from framework.batch import Batch, ranges, sent_to
 from framework.packing import opening_tokens
 
 
@@ -52,7 +52,7 @@ def packed_layout(batch: Batch, device: torch.device, kernel: str = "segments") 
             elif own:
                 segments.append(Segment(own, (*before, shared)))
     attention = KERNELS[kernel](segments)
-    inputs = fast_inputs(torch.cat(ids)[None].to(device), torch.cat(positions)[None].to(device), attention)
+    inputs = fast_inputs(sent_to(torch.cat(ids)[None], device), sent_to(torch.cat(positions)[None], device), attention)
     return _layout(batch, inputs, torch.cat(scoring), attention.pairs, device)
 
 
@@ -66,11 +66,10 @@ def padded_layout(batch: Batch, device: torch.device, pad_id: int = 0) -> Layout
     ids = pad_sequence(rows, batch_first=True, padding_value=pad_id)
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
     prompt_ends = torch.arange(len(rows)) * ids.shape[1] + batch.prompt_lengths_P[batch.prompt_of_S] - 1
-    inputs = {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
+    inputs = {"input_ids": sent_to(ids, device), "attention_mask": sent_to(mask, device)}
     return _layout(batch, inputs, ranges(prompt_ends, batch.response_lengths_S), ids.numel() * ids.shape[1], device)
 
 
 def _layout(batch: Batch, inputs: dict[str, Any], positions_T: Tensor, pairs: int, device: torch.device) -> Layout:
-    return Layout(
-        inputs, positions_T[batch.trained_T].to(device), batch.response_ids_T[batch.trained_T].to(device), pairs
-    )
+    positions_N, targets_N = positions_T[batch.trained_T], batch.response_ids_T[batch.trained_T]
+    return Layout(inputs, sent_to(positions_N, device), sent_to(targets_N, device), pairs)

@@ -26,7 +26,6 @@ class Path:
 
     packed: bool = False  # our attention over unpadded tokens and shared prompts; else the model's own, padded
     chunked_head: bool = False  # our head on the trained positions; else the model's own logits
-    eager: bool = False  # the model's own attention in its simplest form, for the probe to compare with
     kernel: str = "segments"  # of packed attention
     compiled: bool = False  # the blocks, but for attention
 
@@ -65,7 +64,7 @@ class Network(nn.Module):
         if path.packed:
             use_fast_attention(self.model)
         else:
-            self.model.set_attn_implementation("eager" if path.eager else self._plain_attention)
+            self.model.set_attn_implementation(self._plain_attention)
         if path.compiled != self.path.compiled:
             for block in blocks(self.model):  # only `forward`, so that FSDP2's and checkpointing's hooks stay outside
                 if path.compiled:

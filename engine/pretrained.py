@@ -3,6 +3,7 @@
 import copy
 import shutil
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,11 @@ import transformers
 from torch import Tensor
 from transformers.modeling_layers import GenericForSequenceClassification
 
+from engine.progress import note_progress
 from framework.errors import InputError
 from framework.sources import ModelSource
+
+_ROUNDED_AT_A_TIME = 2**22  # numbers, each of which takes some 30 bytes meanwhile
 
 
 class Pretrained:
@@ -69,14 +73,19 @@ class Pretrained:
         self, weights: Iterable[tuple[str, Tensor]], folder: Path, computed_in: torch.dtype, *, as_fp32: bool
     ) -> None:
         """Write the model with these fp32 parameters, each in the dtype that the source has it in, or as it is."""
-        generator = torch.Generator().manual_seed(0)
+        generator_on = cache(lambda device: torch.Generator(device).manual_seed(0))
         for name, weight in weights:
             parameter = self.stored.get_parameter(name)
             dtype = torch.float32 if as_fp32 else parameter.dtype
             if dtype in (torch.float32, computed_in):  # just what the run computed with
-                parameter.data = weight.to("cpu", dtype, copy=True)
+                parameter.data = weight.to(dtype, copy=True).cpu()
             else:
-                parameter.data = _rounded_without_bias(weight.cpu(), dtype, generator)
+                parts, generator = weight.reshape(-1).split(_ROUNDED_AT_A_TIME), generator_on(weight.device)
+                rounded = torch.cat([_rounded_without_bias(part, dtype, generator) for part in parts])
+                parameter.data = rounded.view(weight.shape).cpu()
+            note_progress()
+        for parameter in self.stored.parameters() if as_fp32 else ():
+            parameter.data = parameter.data.float()
         if not self.stored.can_generate():
             self.stored.save_pretrained(folder)
             return
@@ -116,7 +125,8 @@ def _rounded_without_bias(weight: Tensor, dtype: torch.dtype, generator: torch.G
     nearest = weight.to(dtype)
     excess = weight - nearest
     other = nearest.nextafter(excess.sign().to(dtype) * torch.finfo(dtype).max)
-    takes_other = torch.rand(weight.shape, generator=generator) * (other.float() - nearest).abs() < excess.abs()
+    draws = torch.rand(weight.shape, generator=generator, device=weight.device)
+    takes_other = draws * (other.float() - nearest).abs() < excess.abs()
     return torch.where(takes_other, other, nearest)
 
 

@@ -39,6 +39,11 @@ def find_device(name: str) -> Device:
     return _DEVICES[name]
 
 
+def unusable_accelerators() -> list[str]:
+    """Return a sentence for each kind of accelerator that this machine has and torch does not find."""
+    return [why for device in known_devices() if not device.count() and (why := device.why_absent())]
+
+
 def find_engine(strategy: str, device: Device) -> type["FsdpEngine"]:
     return _ENGINES[strategy, device.name]()
 

@@ -15,8 +15,10 @@ import transformers
 from torch import Tensor
 
 from engine.attention import LayerAttention, causal_attention
-from engine.devices import HOST
+from engine.devices import HOST, restart_peak
 from engine.fsdp import FsdpEngine
+from engine.kernels import KERNELS
+from engine.kernels.segments import Segment
 from engine.meter import mean_seconds
 from engine.networks import Policy
 from engine.pretrained import Pretrained
@@ -29,6 +31,8 @@ from framework.memory import Choice
 from framework.sampling import Request, SamplingParams
 from framework.settings import TrainingSettings
 from framework.sources import find_model
+
+LONG_TOKENS = 8192
 
 # torch renamed these in 2.13.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -85,6 +89,23 @@ def attention_error(world: World, dtype_setting: str) -> float:
         ours = [found, *torch.autograd.grad(found.float().square().sum(), copies)]
         errors += map(_error, ours, [expected, *torch.autograd.grad(expected.square().sum(), inputs)])
     return max(errors)
+
+
+def long_attention_bytes(world: World, dtype_setting: str) -> tuple[int, int]:
+    """Return the peak memory of the device's kernel on two long responses, and what their scores would take in fp32."""
+    dtype, device = world.compute_dtype(dtype_setting), world.torch_device
+    size = 16 if device == HOST else 128  # a CPU would take a minute for heads of the usual size
+    prompt = range(LONG_TOKENS - 256)
+    segments = [Segment(range(LONG_TOKENS)), Segment(range(LONG_TOKENS, LONG_TOKENS + 256), (prompt,))]
+    shapes = [(1, LONG_TOKENS + 256, heads, size) for heads in (8, 2, 2)]
+    inputs = [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
+    restart_peak(device)
+    before = restart_peak(device)
+    query, key, value = (states.transpose(1, 2) for states in inputs)
+    attention = KERNELS.get(world.device.attention, KERNELS["segments"])(segments)
+    attention.attend(query, key, value, LayerAttention(size**-0.5, None, None, None)).sum().backward()
+    world.device.synchronize()
+    return restart_peak(device) - before, 4 * 8 * LONG_TOKENS**2
 
 
 def _small_model(family: str, **options: Any) -> tuple[Any, Pretrained]:

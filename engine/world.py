@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from engine.devices import CPU, HOST_BACKEND, Device
 from engine.host_limits import host_memory_bytes
@@ -17,6 +18,8 @@ from framework.memory import GIB, Hardware, driver_bytes
 from framework.settings import Settings
 
 T = TypeVar("T")
+
+_LEAST_COLLECTIVE_TIMEOUT_S = 1800.0
 
 
 @dataclass(frozen=True)
@@ -52,28 +55,38 @@ def describe_hardware(seat: Seat, settings: Settings, itemsize: int, *, is_here:
     if host_bytes is not None:
         limits.append(host_bytes if is_host else device.free_bytes(seat.workers_on_node))
     sizes = (itemsize, device.micro_batch_tokens, device.head_chunk_logits)
-    copies = KERNELS.get(device.attention, KERNELS["segments"]).copies_context
-    ways = (copies, device.decodes_by_prompt, device.pack_linear is not None)
+    kernel = KERNELS.get(device.attention, KERNELS["segments"])
+    ways = (kernel.copies_context, device.decodes_by_prompt, device.pack_linear is not None, kernel.most_padding)
     return Hardware(min(limits), host_bytes, is_host, seat.size, seat.shards, *sizes, *ways)
 
 
 class World:
-    def __init__(self, seat: Seat, torch_device: torch.device, store: dist.Store) -> None:
+    def __init__(self, seat: Seat, torch_device: torch.device, store: dist.Store, stall_timeout_s: float = 0) -> None:
         self.device, self.rank, self.size, self.torch_device = seat.device, seat.rank, seat.size, torch_device
         self.seat, self.shards = seat, seat.shards
         self.flops, self.waited_s = Flops(), 0.0  # so far, on this rank
-        dist.init_process_group(seat.device.process_group, store=store, rank=seat.rank, world_size=seat.size)
-        sizes = {"replicate": self.size // self.shards} if self.shards < self.size else {}
-        sizes["shard"] = self.shards
-        self.mesh = init_device_mesh(torch_device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        # The driver should notice a stall first: it shows the ranks' stacks, and XCCL enforces no limit at all.
+        self._timeout = timedelta(seconds=max(2 * stall_timeout_s, _LEAST_COLLECTIVE_TIMEOUT_S))
+        dist.init_process_group(
+            seat.device.process_group, timeout=self._timeout, store=store, rank=seat.rank, world_size=seat.size
+        )
+        self.mesh = self._new_mesh()
         self._host_group = self.new_host_group()
         # Device libraries connect on first use. If they can't, that should show now, under the start's time limit.
         for group in self.mesh.get_all_groups():
             dist.all_reduce(torch.zeros(1, device=torch_device), group=group)
         self.device.synchronize()
 
+    def _new_mesh(self) -> DeviceMesh:
+        if self.shards == self.size:
+            return init_device_mesh(self.torch_device.type, (self.size,), mesh_dim_names=("shard",))
+        # The groups that a mesh makes for itself would not have our time limit.
+        ranks = torch.arange(self.size).view(-1, self.shards)
+        groups = [dist.new_subgroups_by_enumeration(rows.tolist(), self._timeout)[0] for rows in (ranks.T, ranks)]
+        return DeviceMesh.from_group(groups, self.torch_device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
     def new_host_group(self) -> Any:
-        return dist.new_group(backend=HOST_BACKEND)
+        return dist.new_group(backend=HOST_BACKEND, timeout=self._timeout)
 
     def close(self, close_other_users: Callable[[], None]) -> None:
         # torch gives a composite group without NCCL no default back end, and then warns of that as it destroys it.

@@ -30,6 +30,11 @@ def joined(parts: Sequence[Any], dtype: type) -> Tensor:
     return torch.from_numpy(np.concatenate([*parts, []], dtype=dtype, casting="unsafe"))
 
 
+def sent_to(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a host tensor to the device. A plain copy would first wait for all the work that is queued there."""
+    return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
 def _is_plain(values: Tensor) -> bool:
     return values.is_cpu and values.ndim == 1 and not values.requires_grad and values.dtype != torch.bfloat16
 
@@ -99,7 +104,8 @@ class Batch:
         """Each sequence's value on each of its tokens."""
         if _is_plain(values_S):
             return torch.from_numpy(values_S.numpy().repeat(self.response_lengths_S.numpy()))
-        return values_S.repeat_interleave(self.response_lengths_S)
+        # Without the size, torch would wait for the device to add up the lengths.
+        return values_S.repeat_interleave(self.response_lengths_S, output_size=len(self.response_ids_T))
 
     def totals(self, values_T: Tensor) -> Tensor:
         """Each sequence's sum over its tokens, or its count of those that are true."""
@@ -165,7 +171,7 @@ class Batch:
         return distinct, distinct.tokens_of(places)
 
     def to(self, device: torch.device) -> "Batch":
-        return replace(self, **{name: tensor.to(device) for name, tensor in self._tensors().items()})
+        return replace(self, **{name: sent_to(tensor, device) for name, tensor in self._tensors().items()})
 
     def _tensors(self) -> dict[str, Any]:
         return {field.name: value for field in fields(self) if isinstance(value := getattr(self, field.name), Tensor)}

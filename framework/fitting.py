@@ -28,8 +28,9 @@ from framework.settings import Settings
 USABLE_SHARE = 0.9  # the rest is for the allocator's gaps and the model's error
 # What glibc's heap leaves unused, as a multiple of the short-lived tensors, and of the gradients made among them.
 _PASSING_GAPS, _GRADIENT_GAPS = 0.15, 1.5
-# Time, as a multiple of that without.
-_CHECKPOINTING_COST, _OFFLOAD_COST = 4 / 3, 1.15
+_CHECKPOINTING_COST = 4 / 3  # time, as a multiple of that without
+# What a device computes while a byte crosses PCIe: 125 TFLOP/s beside 25 GB/s, as assumed for an A100.
+_FLOPS_PER_COPIED_BYTE = 5000
 
 
 @dataclass(frozen=True)
@@ -99,9 +100,34 @@ class Fit:
         return int(USABLE_SHARE * self.hardware.memory_bytes)
 
     @property
+    def drops_sampler_weights(self) -> bool:
+        """An actor in the same pool that trains all weights sends them all, so the sampler's need no host copy."""
+        actor = self.models.get("actor")
+        sends_all = actor is not None and actor.trained == actor.model.parameters
+        return sends_all and self._sampler_leaves
+
+    @property
+    def _sampler_leaves(self) -> bool:
+        sampler = self.sampler
+        return sampler is not None and (sampler.backend.sleeps or (self.offload and not sampler.is_paged))
+
+    @property
+    def copied_bytes(self) -> int:
+        """What crosses between host and device in a step. Weights come twice: for a forward pass, and to be trained."""
+        has_company = len(self.models) + (self.sampler is not None) > 1
+        copied = 0
+        for model in self.models.values() if self.offload else ():
+            idle = model.idle()
+            copied += (4 if model.trains else 1) * idle["weights"] * has_company
+            copied += 2 * idle["optimizer"] * model.work.times_per_step
+        if self.sampler and self._sampler_leaves and not self.drops_sampler_weights:
+            copied += 2 * self.sampler.weight_bytes
+        return copied
+
+    @property
     def offloaded_bytes(self) -> int:
         moved = [model.idle().total() for model in self.models.values()] if self.offload else []
-        if self.sampler and (self.sampler.backend.sleeps or (self.offload and not self.sampler.is_paged)):
+        if self.sampler and self._sampler_leaves and not self.drops_sampler_weights:
             moved.append(self.sampler.weight_bytes)
         return sum(moved)
 
@@ -142,10 +168,13 @@ def budget_key(role: str) -> str:
 
 
 def work_of(role: str, settings: Settings, ranks: int, *, is_update: bool) -> Work:
-    data, rollout = settings.data, settings.rollout
+    data, rollout, times = settings.data, settings.rollout, 1
+    if is_update:
+        own = getattr(settings, role)
+        times = own.epochs_per_step * -(-data.rows_per_step // (own.rows_per_update or data.rows_per_step))
     if not settings.algorithm.is_online:
         has_pairs = settings.algorithm.loss in PAIR_LOSSES
-        return Work(-(-data.rows_per_step // ranks), 1 + has_pairs, 1, data.max_tokens - 1, whole_groups=has_pairs)
+        return Work(-(-data.rows_per_step // ranks), 1 + has_pairs, 1, data.max_tokens - 1, has_pairs, times)
     rows, new_tokens = data.rows_per_step, rollout.max_new_tokens
     if is_update:
         rows = min(getattr(settings, role).rows_per_update or rows, rows)
@@ -153,7 +182,7 @@ def work_of(role: str, settings: Settings, ranks: int, *, is_update: bool) -> Wo
         new_tokens = max(new_tokens, settings.val.max_new_tokens or 0)
     sequences = -(-rows * rollout.samples_per_prompt // ranks)
     group_size = 1 if role == "reward" else min(rollout.samples_per_prompt, sequences)
-    return Work(sequences / group_size, group_size, data.max_prompt_tokens, new_tokens)
+    return Work(sequences / group_size, group_size, data.max_prompt_tokens, new_tokens, times_per_step=times)
 
 
 def fit_pool(
@@ -242,8 +271,15 @@ def _lasting_cache_bytes(fit: Fit, settings: Settings) -> int:
 
 
 def _step_cost(fit: Fit) -> float:
-    """Updates and sampling count alike. Decoding takes as long as the number of turns in which sequences get slots."""
+    """Return a step's time, as a multiple of that of one role's updates.
+
+    Sampling counts like those, and grows with the number of turns in which sequences get slots.
+    """
     costs = [_cost(fit.choices[role], fit.hardware) for role, model in fit.models.items() if model.trains]
     if fit.sampler:
         costs.append(max(fit.sampler.work.sequences * fit.sampler.slot_bytes / fit.cache_bytes, 1) ** 0.5)
-    return max(sum(costs), 1) * _OFFLOAD_COST**fit.offload
+    flops = [
+        6 * model.model.parameters * model.work.tokens(model.model.is_packed) * model.work.times_per_step
+        for model in fit.models.values()
+    ]
+    return max(sum(costs), 1) + _FLOPS_PER_COPIED_BYTE * fit.copied_bytes / max(flops, default=1)

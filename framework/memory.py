@@ -9,6 +9,7 @@ from framework.settings import Settings
 
 GIB = 2**30
 WORKER_BYTES = GIB // 2  # of host memory, for Python and its libraries
+BLOCK_SCORES = 2**26  # that exist at a time, in attention that has no fused kernel
 _VLLM_BLOCK_TOKENS = 128  # the largest of its devices' defaults
 _VLLM_MOST_SEQUENCES = 1024
 KINDS = ("weights", "gradients", "optimizer", "activations", "sampler", "kv_cache", "runtime")
@@ -37,8 +38,9 @@ class Footprint:
     saved_bytes_per_token: int  # that all layers keep for backward
     is_guess: bool  # that figure, since the model did not run without data
     cached_bytes_per_token: int  # keys and values
+    heads: int
     cached_heads: int
-    scores_per_pair: int  # of a query and a key, in all heads and layers whose attention has no flash kernel
+    scores_per_pair: int  # of a query and a key, in all heads and layers that the plain path computes eagerly
     is_packed: bool
     has_chunked_head: bool
     plain_tokens: float  # the longest sequence that meets no window or soft cap
@@ -59,6 +61,7 @@ class Hardware:
     copies_prompt_keys: bool = True  # for each response, in training
     decodes_in_fp32: bool = False
     packs_weights: bool = False  # in a copy, while it samples
+    attention_padding: float = 0.0  # as a share of the tokens
 
     @property
     def runtime_bytes(self) -> int:
@@ -75,6 +78,7 @@ class Work:
     prompt_tokens: int
     response_tokens: int
     whole_groups: bool = False
+    times_per_step: int = 1
 
     @property
     def sequence_tokens(self) -> int:
@@ -127,34 +131,46 @@ class ModelMemory:
         frozen = (model.parameters - self.trained) * (2 if model.is_stored_in_bf16 else self.hardware.itemsize)
         return Counter(weights=(4 * self.trained + frozen) // shards, optimizer=8 * self.trained // shards)
 
+    def pass_tokens(self, choice: Choice) -> int:
+        return min(max(choice.budget_tokens, self.work.smallest_micro_batch), self.work.tokens(self.model.is_packed))
+
     def busy(self, choice: Choice) -> Bytes:
         """What comes on top in an update, or for a frozen model in a forward pass."""
         model, itemsize, shards = self.model, self.hardware.itemsize, self.hardware.shards
-        tokens = min(max(choice.budget_tokens, self.work.smallest_micro_batch), self.work.tokens(model.is_packed))
+        tokens = self.pass_tokens(choice)
         stays_whole = shards == 1 and self.trained == model.parameters
         gathered = itemsize * (model.parameters if stays_whole else model.outside_layers + 2 * model.largest_layer)
         saved, head = self._saved(tokens), self._head(tokens)
-        layer = saved // model.layers
+        layer, passing = saved // model.layers, max(head, self._attention_block(tokens))
         if not self.trains:
-            return Counter(weights=gathered, activations=layer + head)
+            return Counter(weights=gathered, activations=layer + passing)
         if choice.checkpointing:
             saved = tokens * model.layers * model.width * itemsize + layer
         gradients = self.gradient_bytes
         outside = model.outside_layers if self.trained == model.parameters else 0
         earlier = gradients if tokens < self.work.tokens(model.is_packed) else 0
         # Backward begins with the head's gradient. As it ends, that of the embeddings is reduced in fp32.
-        begins = Counter(activations=saved + layer + head, gradients=earlier + itemsize * outside * bool(head))
+        begins = Counter(activations=saved + layer + passing, gradients=earlier + itemsize * outside * bool(head))
         ends = Counter(gradients=gradients + (4 + itemsize) * outside)
         return Counter(weights=gathered) + max(begins, ends, key=Counter.total)
 
     def _saved(self, tokens: int) -> int:
-        model, work = self.model, self.work
-        per_token: float = model.saved_bytes_per_token + 10 * model.scores_per_pair * work.sequence_tokens
-        copies = self.hardware.copies_prompt_keys or work.sequence_tokens > model.plain_tokens
-        if model.is_packed and copies and tokens > work.sequence_tokens:
+        model, work, hardware = self.model, self.work, self.hardware
+        state = model.width * hardware.itemsize  # which the head keeps of each token
+        if not model.is_packed:
+            return tokens * (model.saved_bytes_per_token + state + 10 * model.scores_per_pair * work.sequence_tokens)
+        copied = 0.0
+        if (hardware.copies_prompt_keys or work.sequence_tokens > model.plain_tokens) and tokens > work.sequence_tokens:
             group_tokens = work.prompt_tokens + work.group_size * work.response_tokens
-            per_token += model.cached_bytes_per_token * work.group_size * work.sequence_tokens / group_tokens
-        return int(tokens * per_token)
+            copied = model.cached_bytes_per_token * work.group_size * work.sequence_tokens / group_tokens
+        padding = hardware.attention_padding * (2 * model.layers * state + max(copied, model.cached_bytes_per_token))
+        return int(tokens * (model.saved_bytes_per_token + state + copied + padding))
+
+    def _attention_block(self, tokens: int) -> int:
+        """Beyond a window, and with a soft cap, the scores of one block of queries exist at a time."""
+        length = self.work.sequence_tokens
+        is_in_blocks = self.model.is_packed and length > self.model.plain_tokens
+        return 16 * min(BLOCK_SCORES, self.model.heads * tokens * length) * is_in_blocks
 
     def _head(self, tokens: int) -> int:
         logits = tokens * self.model.vocabulary

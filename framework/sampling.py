@@ -66,6 +66,7 @@ class Backend:
     tensor_parallel_size: int = 1
     sleeps: bool = False  # it leaves the device while other roles use it
     options: Mapping[str, Any] = field(default_factory=dict)  # for vLLM's engine
+    drops_weights: bool = False  # whenever it leaves the device, since an actor beside it can send them all again
 
 
 @dataclass(frozen=True)

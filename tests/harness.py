@@ -79,9 +79,11 @@ def role_on(pool, folder, head="policy", **changes):
     return ModelRole("actor", pool, spec_of(folder, head, **changes))
 
 
-def sampler_on(pool, folder, cache_bytes=2**26, backend="native", tensor_parallel_size=1, **changes):
+def sampler_on(pool, folder, cache_bytes=2**26, backend="native", tensor_parallel_size=1, actor=None, **changes):
+    """Given an actor, it drops its weights whenever it leaves the device."""
     cache = CacheSize(cache_bytes, kv_bytes=cache_bytes, sequences=256, sequence_tokens=512)
-    return RolloutRole(pool, spec_of(folder, **changes), cache, Backend(backend, tensor_parallel_size))
+    chosen = Backend(backend, tensor_parallel_size, drops_weights=actor is not None)
+    return RolloutRole(pool, spec_of(folder, **changes), cache, chosen, actor)
 
 
 # What runs in a worker is a lambda or a nested function, which Ray sends whole: workers can't import this module.

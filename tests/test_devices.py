@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 from harness import ROOT, recipe_on, settings_of, tiny_run
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 import windlass
@@ -42,7 +43,7 @@ def test_every_record_can_be_sent_to_a_worker():
 def test_only_the_device_records_name_a_vendor():
     vendor = re.compile(r"torch\.(cuda|xpu|npu)\b|[\"'](nccl|xccl|hccl|gloo)[\"']")
     files = [file for name in ("trainer", "workers", "engine", "framework") for file in (ROOT / name).rglob("*.py")]
-    assert [file.name for file in files if vendor.search(file.read_text())] == ["devices.py"]
+    assert {file.parent for file in files if vendor.search(file.read_text())} == {ROOT / "engine" / "devices"}
 
 
 def test_claims_give_no_device_out_twice(monkeypatch):
@@ -111,6 +112,18 @@ def test_the_doctors_checks_pass_on_the_device(ranks, dtype):
     for error, notes in results + broadcast(ranks, lambda worker: selftest.sampling_error(worker.world, dtype)):
         assert error < limit
         assert notes == []
+
+
+@pytest.mark.slow
+def test_the_doctor_measures_attentions_memory(pool, monkeypatch):
+    monkeypatch.setattr(selftest, "LONG_TOKENS", 4096)
+    pool.worker.world.device = replace(pool.device, attention="padded")
+    peak, scores = selftest.long_attention_bytes(pool.worker.world, "auto")
+    assert peak < scores
+    monkeypatch.setattr("engine.attention.has_fused_kernel", lambda *_: True)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert selftest.long_attention_bytes(pool.worker.world, "auto")[0] > scores
+    pool.device.empty_cache()
 
 
 def test_a_cpu_whose_onednn_lacks_bf16_multiplies_unpacked():

@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 
 import plain
 import pytest
@@ -10,13 +10,19 @@ import tiny
 import torch
 from harness import assert_near, pairs_of, random_batch, role_on, sampler_on, settings_of
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from engine import attention
 from engine.attention import LayerAttention
 from engine.devices import CUDA
 from engine.kernels import KERNELS, one_call, tiles
 from engine.kernels.segments import Segment
+from engine.layout import packed_layout
+from engine.sampler.graphs import FixedSizeSteps
+from framework.batch import Batch
 from framework.losses import Loss
 from framework.memory import Choice
 from framework.sampling import Request, SamplingParams
@@ -65,10 +71,35 @@ def errors(kernel, seed, dtype, device="cpu", layer=PLAIN, longest=200, key_offs
 
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("window", [None, 50])
-def test_every_kernel_gives_exact_outputs_and_gradients(kernel, window, monkeypatch):
-    monkeypatch.setattr(one_call, "_MOST_PADDED_PER_TOKEN", 99)
+def test_every_kernel_gives_exact_outputs_and_gradients(kernel, window):
     for seed in range(6):
         assert errors(kernel, seed, torch.float32, layer=replace(PLAIN, window=window)).max() < 1e-5
+
+
+@pytest.mark.parametrize("kernel", ["segments", "padded"])
+@pytest.mark.parametrize("window", [None, 1, 7, 50])
+def test_attention_in_blocks_is_exact_and_keeps_within_its_size(kernel, window, monkeypatch):
+    scores, real = [], attention.masked_attention
+
+    def watched(query, key, *others):
+        scores.append(query.shape[:3].numel() * key.shape[2])
+        return real(query, key, *others)
+
+    monkeypatch.setattr(attention, "masked_attention", watched)
+    monkeypatch.setattr(attention, "has_fused_kernel", lambda *_: False)
+    monkeypatch.setattr(attention, "BLOCK_SCORES", 8000)
+    for seed in range(3):
+        found = errors(kernel, seed, torch.float32, layer=replace(PLAIN, window=window), longest=90)
+        assert found[[0, 3] if window == 1 else ...].max() < 1e-5  # a lone key's score has no gradient
+    assert 2000 < max(scores) <= 8000
+
+
+def test_the_trial_tells_a_fused_kernel_from_plain_math():
+    trial = partial(attention.has_fused_kernel.__wrapped__, torch.device("cpu"), torch.float32, 4, 2, 16, 16)
+    with torch.inference_mode():
+        assert trial(True) and trial(False)
+        with sdpa_kernel(SDPBackend.MATH):
+            assert not trial(True) and not trial(False)
 
 
 def test_the_devices_kernel_in_bf16(pool):
@@ -93,7 +124,7 @@ def varlen_by_its_documentation(calls):
             mask = torch.ones(len(own[0]), len(own[1])).tril(offset := len(own[1]) - len(own[0]))
             mask = mask.triu(offset - window_size[0]) if window_size[0] >= 0 else mask
             own = [part.transpose(0, 1) for part in own]
-            outputs.append(one_call.scaled_dot_product_attention(*own, mask.bool(), scale=scale, enable_gqa=enable_gqa))
+            outputs.append(scaled_dot_product_attention(*own, mask.bool(), scale=scale, enable_gqa=enable_gqa))
         return torch.cat(outputs, 1).transpose(0, 1)
 
     return attend
@@ -110,23 +141,41 @@ def test_varlen_is_one_call_with_the_right_bounds(window, monkeypatch):
     assert len(calls) == 3
 
 
+def test_the_varlen_of_torch_2_11_is_not_given_the_keyword_that_it_lacks(monkeypatch):
+    later = varlen_by_its_documentation(calls := [])
+
+    def of_2_11(*arguments, scale, window_size):
+        return later(*arguments, scale=scale, window_size=window_size, enable_gqa=True)
+
+    monkeypatch.setattr(pytest.importorskip("torch.nn.attention.varlen"), "varlen_attn", of_2_11)
+    assert errors("varlen", 1, torch.bfloat16, longest=60).max() < 0.02 and len(calls) == 1
+
+
 def test_torchs_varlen_takes_our_arguments():
     pytest.importorskip("torch.nn.attention.varlen")
-    attention = KERNELS["varlen"]([Segment(range(9)), Segment(range(9, 12), (range(4),))])
+    kernel = KERNELS["varlen"]([Segment(range(9)), Segment(range(9, 12), (range(4),))])
     with FakeTensorMode():
         inputs = [torch.empty(1, heads, 12, 64, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
-        output = attention.attend(*inputs, PLAIN)
+        output = kernel.attend(*inputs, PLAIN)
         gradients = torch.autograd.grad(output.sum(), inputs)
     assert output.shape == (1, 12, 4, 64) and [g.shape for g in gradients] == [tensor.shape for tensor in inputs]
 
 
-def test_padded_is_one_call_without_a_mask_unless_padding_would_dominate(monkeypatch):
-    calls, real = [], one_call.scaled_dot_product_attention
-    monkeypatch.setattr(one_call, "scaled_dot_product_attention", lambda *a, **k: calls.append(len(a)) or real(*a, **k))
-    for prompt in (4, 400):
-        responses = [Segment(range(prompt + first, prompt + first + 8), (range(prompt),)) for first in (8, 16)]
-        KERNELS["padded"]([Segment(range(prompt + 8)), *responses]).attend(*torch.ones(3, 1, 2, prompt + 24, 8), PLAIN)
-    assert calls == [3]
+@pytest.mark.parametrize("limit", [1024, 4096])
+def test_padded_takes_few_calls_and_little_padding_at_real_lengths(limit, monkeypatch):
+    calls = []
+    monkeypatch.setattr(one_call, "causal_attention", lambda q, k, v, _: calls.append((q.shape, k.shape)) or q)
+    for seed in range(10):
+        rng, calls[:] = random.Random(seed), []
+        prompts = [[1] * 40 + [row + 2] * rng.randint(20, 900) for row in range(16384 // limit)]
+        lengths = [[min(2 + int(rng.lognormvariate(0, 0.7) * limit / 4), limit) for _ in range(8)] for _ in prompts]
+        batch = Batch.of(prompts, [[[1] * length for length in group] for group in lengths])
+        kernel = packed_layout(batch, torch.device("cpu"), "padded").inputs["windlass_attender"]
+        tokens = torch.arange(kernel.segments[-1].own.stop).view(1, 1, -1, 1)
+        assert torch.equal(kernel.attend(tokens, tokens, tokens, PLAIN).flatten(), tokens.flatten())
+        assert len(calls) <= len(batch) / 4
+        assert sum(query.numel() for query, _ in calls) < 1.6 * tokens.numel()
+        assert sum(key.numel() for _, key in calls) < 1.6 * sum(segment.keys for segment in kernel.segments)
 
 
 def with_record(pool, **changes):
@@ -160,10 +209,10 @@ def test_the_probe_really_calls_a_one_call_kernel(pool, model, monkeypatch, kern
             varlen_by_its_documentation([]),
         )
     else:
-        owner, name, right = one_call, "scaled_dot_product_attention", one_call.scaled_dot_product_attention
+        owner, name, right = one_call, "causal_attention", one_call.causal_attention
     with_record(pool, attention=kernel)
     for factor, chosen in ((1, kernel), (-3, "segments")):
-        monkeypatch.setattr(owner, name, lambda *a, factor=factor, **k: factor * right(*a, **k))
+        monkeypatch.setattr(owner, name, wraps(right)(lambda *a, factor=factor, **k: factor * right(*a, **k)))
         role_on(pool, model(), dtype="bf16", training=settings_of().actor)
         assert pool.worker.engines["actor"].network.path.kernel == chosen
 
@@ -192,13 +241,27 @@ def test_a_compiler_that_fails_is_left_out(pool, model, monkeypatch):
     assert not path.compiled and note.startswith("no compiling, because")
 
 
+def compiling_with(monkeypatch, backend):
+    """Returns a list that gets, for each graph of a block, the number of tokens for which its kernels are tuned."""
+    tokens = []
+
+    def noting(graph, inputs):
+        sizes = [given.shape[1:-1].numel() for given in inputs if isinstance(given, torch.Tensor) and given.ndim > 2]
+        tokens.extend([max(sizes)] if sizes else [])
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=noting))
+    return tokens
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)])
 def test_compiled_blocks_give_the_same_gradient_and_are_not_compiled_again(pool, model, monkeypatch, backend):
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    expected = trained_on(pool, model())[2]
-    role = role_on(pool, model(), training=settings_of().actor, compiles=True, choice=Choice(60, checkpointing=True))
+    tokens, expected = compiling_with(monkeypatch, backend), trained_on(pool, model())[2]
+    choice = Choice(128, checkpointing=True)
+    role = role_on(pool, model(), training=settings_of().actor, compiles=True, choice=choice, tuning_tokens=128)
+    assert tokens and min(tokens) >= 126  # the probe's own batch has 39
     assert pool.worker.engines["actor"].network.path.compiled
     with torch.compiler.set_stance("fail_on_recompile"):
         norm = role.update(random_batch(0), lambda output, _: Loss(output[0].sum(), {}, {}), 0.0).grad_norm
@@ -261,8 +324,35 @@ def test_a_capture_that_fails_is_left_out(pool, model):
     if pool.device.capture:
         pytest.skip("this device has it")
     summary, ids, _ = sampled(pool, model(), 2**26, decodes_by_prompt=False, capture=CUDA.capture)
-    assert "none of the device's own ways of decoding, because it raised" in summary
+    assert summary.startswith("fp32, no captured graphs, because it raised") and ";" not in summary
     assert ids == sampled(pool, model(), 2**26)[1]
+
+
+def test_a_kernel_that_fails_leaves_the_graphs(pool, model, monkeypatch):
+    monkeypatch.setattr(one_call, "causal_attention", None)
+    capture = partial(capture_by_recording, captures := [])
+    record = {"attention": "padded", "decodes_by_prompt": False, "pack_linear": None, "capture": capture}
+    summary, ids, _ = sampled(pool, model(), 2**26, **record)
+    assert summary.startswith("fp32, an attention call per prompt, because it raised") and ";" not in summary
+    assert max(captures) > 8  # more sequences than the probe has
+    monkeypatch.undo()
+    assert ids == sampled(pool, model(), 2**26)[1]
+
+
+@pytest.mark.parametrize("capture", [None, lambda call: call])
+def test_decoding_has_few_shapes_with_graphs_and_without(capture):
+    shapes = set()
+
+    def step(tokens, positions, longest):
+        shapes.add((len(tokens), longest))
+        return tokens
+
+    steps = FixedSizeSteps(step, capture, 128, 16384, torch.device("cpu"))
+    for longest in range(300, 16385, 3):
+        tokens = torch.arange(128 - longest // 129)
+        assert torch.equal(steps(tokens, tokens, longest), tokens)
+        assert any(len(tokens) <= slots and longest <= keys <= 2 * longest for slots, keys in shapes)
+    assert len(shapes) < 40
 
 
 def test_layers_with_one_input_are_merged_and_put_back(pool, model):

@@ -21,9 +21,15 @@ from harness import (
     tiny_run,
     weights_of,
 )
+from meta_device import META
 
 import windlass
+from engine.export import Destination, write_model
+from engine.lora import Adapter
+from engine.pretrained import Pretrained
+from framework.adapters import find_adapter
 from framework.errors import InputError
+from framework.sources import find_model
 from trainer.compose import compose
 from workers.pool import broadcast
 
@@ -168,3 +174,21 @@ def test_an_adapter_that_cannot_be_used(pool, model, tmp_path, overrides, adapte
     )
     with pytest.raises(InputError, match=complaint), recipe_on(pool, overrides):
         pass
+
+
+def test_an_export_merges_and_rounds_only_the_adapted_weights_and_does_so_on_the_device(model, tmp_path, monkeypatch):
+    pretrained = Pretrained(find_model("model.path", str(model(dtype=torch.bfloat16))))
+    spec = find_adapter(settings_of("model.lora.rank=2", "model.lora.target_modules=[q_proj]").model.lora, 0)
+    adapter, rounded = Adapter(pretrained.skeleton(torch.float32), spec), []
+
+    def note(weight, dtype, generator):
+        rounded.append(weight.device.type)
+        return torch.zeros(weight.shape, dtype=dtype)
+
+    monkeypatch.setattr("engine.pretrained._rounded_without_bias", note)
+    monkeypatch.setattr(torch, "Generator", lambda *_, real=torch.Generator: real())  # the meta device has none
+    write_model(pretrained, adapter.initial_weights().items(), adapter, torch.bfloat16, Destination(tmp_path), META)
+    assert rounded == ["meta"] * 2
+    source = dict(tiny.eager(model(dtype=torch.bfloat16)).named_parameters())
+    changed = [name for name, weight in tiny.eager(tmp_path).named_parameters() if not weight.equal(source[name])]
+    assert changed == adapter.adapted_weights

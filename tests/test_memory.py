@@ -1,10 +1,15 @@
 """Offload, and going on after running out of memory."""
 
+import random
+from functools import partial
+
 import offline_rows
 import pytest
 import torch
 from harness import assert_near, offline_run, random_batch, recipe_on, running_out, sampler_on, tiny_run, weights_of
+from meta_device import watched
 
+from engine import offload
 from engine.sampler import batched
 from framework.errors import RunError
 from framework.packing import halved_budget, pack
@@ -107,6 +112,38 @@ def test_sampling_is_redone_with_fewer_sequences_at_a_time(pool, model, monkeypa
     assert [size for size in sizes if size > 2] == [8, 4]
 
 
+def test_offloaded_tensors_of_any_size_come_back_from_full_slabs(monkeypatch):
+    monkeypatch.setattr(offload, "_SLAB_BYTES", 64)
+    for seed in range(20):
+        rng, waits = random.Random(seed), []
+        dtypes = [rng.choice([torch.float32, torch.bfloat16]) for _ in range(rng.randint(1, 6))]
+        tensors = [torch.randn(rng.choice([(), (0,), (16,), (rng.randint(1, 70),)]), dtype=dtype) for dtype in dtypes]
+        expected, parking = [tensor.clone() for tensor in tensors], offload.Offload(partial(waits.append, None))
+        parking.is_on = True
+        parking.add("a", lambda tensors=tensors: [*tensors, tensors[0]])
+        for _ in range(2):
+            parking.keep_only([])
+            assert not any(tensor.untyped_storage().nbytes() for tensor in tensors)
+            parking.keep_only(["a"])
+            assert all(map(torch.equal, tensors, expected))
+            torch._foreach_add_([*tensors, *expected], 1)
+        sizes = [len(slab) for slab in parking._sets["a"]._slabs]
+        assert sum(sizes) == sum(tensor.nbytes for tensor in tensors) and set(sizes[:-1]) <= {64}
+        assert len(waits) == 2 * bool(sizes)
+
+
+def test_offload_pins_its_copies_of_an_accelerators_tensors(monkeypatch):
+    pinned, empty, tensor = [], torch.empty, torch.ones(9, device="meta")
+    monkeypatch.setattr(torch, "empty", lambda *a, pin_memory=None, **k: pinned.append(pin_memory) or empty(*a, **k))
+    parking = offload.Offload(lambda: None)
+    parking.is_on = True
+    parking.add("a", lambda: [tensor])
+    with watched():  # which raises on a copy that blocks
+        parking.keep_only([])
+        parking.keep_only(["a"])
+    assert True in pinned and False not in pinned
+
+
 def test_offload_leaves_only_the_busy_role_on_the_device(ranks, model, rows):
     def watch(worker):
         engines, worker.seen = worker.engines, []
@@ -124,8 +161,8 @@ def test_offload_leaves_only_the_busy_role_on_the_device(ranks, model, rows):
 
     overrides = tiny_run(model("qwen3"), rows, *PPO)
     results = []
-    for offload in ("false", "true"):
-        with recipe_on(ranks, [*overrides, f"cluster.offload={offload}"]) as (recipe, _, _):
+    for is_on in ("false", "true"):
+        with recipe_on(ranks, [*overrides, f"cluster.offload={is_on}"]) as (recipe, _, _):
             recipe.step(1, [0, 1, 2])
             broadcast(ranks, watch)
             results.append({k: v for k, v in recipe.step(2, [0, 1, 2])[1].items() if not k.startswith(("tim", "perf"))})

@@ -108,6 +108,28 @@ def test_offload_is_not_chosen_for_a_host_without_room(llama):
     assert not (cramped.fits or cramped.offload)
 
 
+def test_offload_is_priced_by_the_bytes_that_each_update_moves(llama):
+    def fit(*overrides):
+        settings = settings_of("recipe=ppo", "data.rows_per_step=256", *overrides)
+        footprints = dict.fromkeys(["actor", "critic", "rollout"], llama)
+        return fit_pool(settings, footprints, replace(ACCELERATOR, memory_bytes=56 * GIB), NATIVE, trains=True)
+
+    assert fit().offload and fit("actor.rows_per_update=8").fits and not fit("actor.rows_per_update=8").offload
+    forced = fit("cluster.offload=true", "actor.rows_per_update=64", "actor.epochs_per_step=2")
+    assert forced.copied_bytes == 2 * llama.parameters * (4 * 4 + 8 * 2 * 8)
+
+
+@pytest.mark.parametrize("backend", [NATIVE, Backend("vllm", sleeps=True)], ids=["native", "vllm"])
+def test_the_samplers_weights_have_a_host_copy_only_if_the_actor_does_not_send_them_all(llama, backend):
+    def kept(actor):
+        footprints = {"actor": actor, "rollout": llama}
+        fit = fit_pool(settings_of("cluster.offload=true"), footprints, ACCELERATOR, backend, trains=True)
+        return fit.drops_sampler_weights, fit.offloaded_bytes - fit.models["actor"].idle().total()
+
+    assert kept(llama) == (True, 0)
+    assert kept(replace(llama, trained=10**6)) == (False, 2 * llama.parameters)
+
+
 @pytest.mark.parametrize("gib", [48, 24])
 def test_the_1b_preset_fits(report, gib):
     found = report(*PRESET, f"cluster.device_memory_gib={gib}")

@@ -15,6 +15,7 @@ from framework.errors import InputError
 from framework.sampling import Request, SamplingParams, sample_seed
 from framework.settings import LoraSettings
 from workers.pool import broadcast
+from workers.worker import Worker
 
 PARAMS = SamplingParams(max_new_tokens=20, temperature=0.8, end_ids=frozenset({7, 12, 30}))
 REQUESTS = [
@@ -176,6 +177,31 @@ def test_vllm_sleeps_beside_the_actor_and_wakes_its_weights_before_its_cache(poo
     assert seen == [{"weights", "kv_cache"}, {"kv_cache"}] * 2
     assert ids_of(sampler.generate(REQUESTS, PARAMS)) == expected
     assert not executor.sleeping_tags
+
+
+@both
+def test_a_sampler_that_drops_its_weights_gets_them_again_before_it_samples(pool, tied, backend, monkeypatch):
+    """The CPU's vLLM frees nothing when it sleeps, so the test wipes what level 2 would drop."""
+    actor, levels = role_on(pool, tied), []
+    broadcast(pool, Worker.set_offload, True)
+    sampler = sampler_on(pool, tied, backend=backend, actor=actor)
+    own = pool.worker.sampler
+
+    def wipe(model):
+        for parameter in model.parameters():
+            parameter.detach().zero_()
+
+    if backend == "vllm":
+        sleep, own._sleeps = own._llm.sleep, True
+        monkeypatch.setattr(
+            own._llm, "sleep", lambda level: (levels.append(level), own._llm.apply_model(wipe), sleep(level))
+        )
+    for _ in range(2):  # the actor's weights never change
+        assert difference(tiny.eager(tied), REQUESTS, sampler.generate(REQUESTS, PARAMS), 0.8) < 1e-3
+        actor.infer(random_batch(0))
+        assert pool.worker.sampler_is_empty()
+    assert levels == [2, 2] * (backend == "vllm")
+    assert pool.worker._offload._sets["rollout"]._slabs == []
 
 
 @pytest.mark.vllm

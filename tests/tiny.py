@@ -33,6 +33,7 @@ WIDE = {"hidden_size": 64, "head_dim": 32, "max_position_embeddings": 512, "init
 CONFIGS = {
     "llama": _DECODER | {"attention_dropout": 0.3},
     "qwen3": _DECODER | _WINDOW | {"use_sliding_window": True, "tie_word_embeddings": True},
+    "qwen2": _DECODER,
     "gemma2": _DECODER
     | _WINDOW
     | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
@@ -76,6 +77,18 @@ def save_model(folder, family="llama", *, classifier=False, dtype=torch.float32,
     auto = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
     auto.from_config(config).to(dtype).save_pretrained(folder)
     (tokens or tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def save_biased_model(folder):
+    """Like Qwen2-7B, it has q and k biases that add 65,536 to every score of its first layer, which softmax ignores."""
+    shape = {"hidden_size": 128, "head_dim": 64, "initializer_range": 0.1, "rope_parameters": {"rope_theta": 1e6}}
+    model = eager(save_model(folder, "qwen2", **shape))
+    attention = model.model.layers[0].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.weight.data.view(-1, 32, 128)[:, -1] = 0  # the pair of dimensions that rotates most slowly
+        projection.bias.data.view(-1, 64)[:, 31] = 256
+    model.bfloat16().save_pretrained(folder)
     return folder
 
 

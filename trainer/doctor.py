@@ -80,7 +80,7 @@ def _checks(settings: Settings) -> Iterator[Check]:
             return
         seated = {name: [entry._asdict() for entry in pool.seated] for name, pool in pools.items()}
         models = {entry.device_model for pool in pools.values() for entry in pool.seated}
-        notes = {note for pool in pools.values() for entry in pool.seated for note in entry.notes}
+        notes = {note for pool in pools.values() for entry in pool.seated for note in entry.notes + entry.warnings}
         detail = f"{plan}; {', '.join(sorted(models))}; {plan.device.process_group}. {' '.join(sorted(notes))}"
         yield Check("workers", True, detail.strip(), data=seated)
         yield _directory_check(settings, list(pools.values()))
@@ -123,6 +123,7 @@ class _PoolChecks:
         checks: list[tuple[str, Callable[[], tuple[bool, str, list[Any]]], str]] = [
             ("collectives", self._collectives, _COLLECTIVES),
             ("attention", self._attention, _NEWER_STACK),
+            ("attention memory", self._attention_memory, _NEWER_STACK),
             ("sampling", self._sampling, _NEWER_STACK),
             ("update", self._update, f"If the collectives failed, mend those first. {_NEWER_STACK}"),
             ("matmul rate", self._matmul, _NEWER_STACK),
@@ -152,6 +153,14 @@ class _PoolChecks:
 
     def _attention(self) -> tuple[bool, str, list[Any]]:
         return self._judged(self._on_ranks(selftest.attention_error, self.settings.model.dtype), [])
+
+    def _attention_memory(self) -> tuple[bool, str, list[Any]]:
+        results = self._on_ranks(selftest.long_attention_bytes, self.settings.model.dtype)
+        peak, scores = max(results)
+        detail = (
+            f"{selftest.LONG_TOKENS} tokens take {peak >> 20} MiB, where all their scores would take {scores >> 20}"
+        )
+        return peak < scores, detail, [own for own, _ in results]
 
     def _sampling(self) -> tuple[bool, str, list[Any]]:
         results = self._on_ranks(selftest.sampling_error, self.settings.model.dtype)

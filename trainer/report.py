@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
@@ -56,6 +57,8 @@ def report(arguments: Sequence[str]) -> None:
 
 def write_report(runs: Sequence[History], file: Path) -> None:
     data = json.dumps([_described(run) for run in runs], default=str).replace("<", "\\u003c")
+    if find_spec("plotly") is None:
+        raise InputError("The report needs plotly, which is not installed.")
     plotly = (resources.files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
     before, between, after = Path(__file__).with_name("report_page.html").read_text("utf-8").split("/*SLOT*/")
     partial = file.with_name(f".{file.name}.partial")

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
-from engine.sampler.choice import choose_backend
+from engine.sampler.choice import choose_backend, is_untried
 from framework.adapters import AdapterSpec
 from framework.fitting import Fit, fit_pool
 from framework.memory import GIB, Choice
@@ -58,7 +58,9 @@ class Roles:
             pool, fit, compiles = pools[role], fits[role], settings.model.compile
             if compiles == "auto":
                 compiles = pool.device.compiles and fit.models[role].model.parameters >= _WORTH_COMPILING_PARAMETERS
-            spec = replace(specs[role], choice=fit.choices[role], compiles=compiles)
+            # Half of the planned size is near enough for the compiler, and cannot run out of memory at the start.
+            tuning_tokens = fit.models[role].pass_tokens(fit.choices[role]) // 2 if fit.fits else 0
+            spec = replace(specs[role], choice=fit.choices[role], compiles=compiles, tuning_tokens=tuning_tokens)
             return ModelRole(role, pool, spec, leaner, self.costs)
 
         if actor := build("actor"):
@@ -69,7 +71,9 @@ class Roles:
             self.reference = StartingAdapter(self.actor)
         self.reward = build("reward")
         if self._samples:
-            self.rollout = RolloutRole(pools["rollout"], specs["rollout"], fits["rollout"].cache_size(), backend)
+            fit = fits["rollout"]
+            backend = replace(backend, drops_weights=fit.drops_sampler_weights)
+            self.rollout = RolloutRole(pools["rollout"], specs["rollout"], fit.cache_size(), backend, actor)
             log.info("rollout: %s, %s", why, self.rollout.summary)
             if settings.model.lora.path is not None:
                 self.rollout.load_weights(self.actor)
@@ -105,12 +109,17 @@ def spec_of(role: str, settings: Settings, source: ModelSource, adapter: Adapter
 def _backend(pools: Mapping[str, Pool], settings: Settings) -> tuple[Backend, str]:
     pool = pools["rollout"]
     versions, is_alone = broadcast(pool, Worker.vllm_version), list(pools.values()).count(pool) == 1
-    return choose_backend(settings.rollout, pool.device, versions, pool.devices_per_node, is_alone=is_alone)
+    backend, why = choose_backend(settings.rollout, pool.device, versions, pool.devices_per_node, is_alone=is_alone)
+    if backend.name == "vllm" and (version := next(filter(is_untried, versions), None)):
+        log.warning(
+            "Windlass was not checked against vLLM %s. A trial before training compares its log-probs.", version
+        )
+    return backend, why
 
 
 def _fitted(pool: Pool, specs: Mapping[str, ModelSpec], settings: Settings, backend: Backend, trains: bool) -> Fit:
-    is_capped = not (backend.sleeps and "rollout" in specs)  # torch counts a sleeping vLLM's memory as in use
-    hardware = min(broadcast(pool, Worker.hardware, settings, is_capped), key=lambda device: device.memory_bytes)
+    devices = broadcast(pool, Worker.hardware, settings, backend if "rollout" in specs else None)
+    hardware = min(devices, key=lambda device: device.memory_bytes)
     footprints = {role: broadcast(pool, Worker.footprint, spec)[0] for role, spec in specs.items()}
     fit = fit_pool(settings, footprints, hardware, backend, trains=trains)
     broadcast(pool, Worker.set_offload, fit.offload)

@@ -3,13 +3,16 @@
 import os
 import socket
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from engine.devices import is_device_lost
 from engine.world import Seat, World
+from framework.errors import WorkerLost, brief
 from framework.settings import ClusterSettings
 from workers.claims import Claim
 from workers.worker import Worker
@@ -22,6 +25,7 @@ class Seated(NamedTuple):
     device_index: int
     device_model: str
     notes: list[str]
+    warnings: list[str]
 
 
 class Host:
@@ -52,7 +56,13 @@ class Host:
             self._claim = Claim(device, preferred=seat.local_rank)
             index = self._claim.index
         self._torch_device = device.bind(index, seat.workers_on_node)
-        return Seated(socket.gethostname(), index, device.describe(index), notes)
+        warnings = device.check(self._torch_device, seat.size)
+        if seat.size > 1 and device.leaks_when_emptied and any(self._cluster.cache_choices.values()):
+            warnings.append(
+                f"On several {device.name} devices, cluster.optimize_device_cache=true loses memory at every step. "
+                "Leave it off."
+            )
+        return Seated(socket.gethostname(), index, device.describe(index), notes, warnings)
 
     def open_store(self, address: str) -> tuple[str, int]:
         """Start the server at which the ranks meet. Given a port instead of a socket, it listens on all interfaces."""
@@ -71,7 +81,7 @@ class Host:
             self._store = dist.TCPStore(*place)
 
     def join(self) -> None:
-        world = World(self._seat, self._torch_device, self._store or dist.HashStore())
+        world = World(self._seat, self._torch_device, self._store or dist.HashStore(), self._cluster.stall_timeout_s)
         self.worker = Worker(world, any(self._cluster.cache_choices.values()), self.is_interrupted)
 
     def is_interrupted(self) -> bool:
@@ -79,10 +89,24 @@ class Host:
         return False
 
     def run(self, method: Callable[..., T], *arguments: Any) -> T:
-        return method(self.worker, *arguments)
+        with self._reporting_loss():
+            return method(self.worker, *arguments)
 
     def stream(self, method: Callable[..., Iterator[T]], *arguments: Any) -> Iterator[T]:
-        yield from method(self.worker, *arguments)
+        with self._reporting_loss():
+            yield from method(self.worker, *arguments)
+
+    @contextmanager
+    def _reporting_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not is_device_lost(error):
+                raise
+            raise WorkerLost(
+                f"Rank {self._seat.rank} on {socket.gethostname()} lost its device or its link to the others, which "
+                f"can also mean that it ran out of memory. {brief(error)}"
+            ) from None
 
     def close(self) -> None:
         if self.worker is not None:

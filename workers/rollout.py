@@ -16,8 +16,11 @@ from workers.worker import ModelSpec, Worker
 class RolloutRole:
     """A replica is one device of the pool, or with tensor parallelism several neighbours."""
 
-    def __init__(self, pool: Pool, spec: ModelSpec, cache: CacheSize, backend: Backend) -> None:
-        self.pool, self.backend = pool, backend
+    def __init__(
+        self, pool: Pool, spec: ModelSpec, cache: CacheSize, backend: Backend, actor: ModelRole | None = None
+    ) -> None:
+        """The actor is needed only by a sampler that drops its weights."""
+        self.pool, self.backend, self._actor = pool, backend, actor
         self._updates = 0  # of the actor whose weights it has
         self.summary = broadcast(pool, Worker.build_sampler, spec, cache, backend)[0]
 
@@ -25,6 +28,8 @@ class RolloutRole:
         self, requests: Sequence[Request], params: SamplingParams, usages: list[Usage] | None = None
     ) -> Iterator[Finished]:
         """Each request's completions as they come, while the others are still being sampled. Fills `usages`."""
+        if self._actor is not None and self._is_empty():
+            self.load_weights(self._actor)
         ranks = self.backend.tensor_parallel_size
         replicas = self.pool.size // ranks
         # The native sampler divides a prompt's samples where ranks would otherwise sit idle.
@@ -59,8 +64,11 @@ class RolloutRole:
 
     def follow(self, actor: ModelRole) -> None:
         """Take the actor's weights, unless they are the ones that it has."""
-        if self._updates != actor.updates:
+        if self._updates != actor.updates or self._is_empty():
             self.load_weights(actor)
+
+    def _is_empty(self) -> bool:
+        return self.backend.drops_weights and any(broadcast(self.pool, Worker.sampler_is_empty))
 
     def load_weights(self, actor: ModelRole) -> None:
         sizes = broadcast(actor.pool, Worker.weight_bytes, actor.name, self.backend.name == "vllm")[0]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from engine.checkpoint import Shards
-from engine.devices import cap_memory, is_out_of_memory
+from engine.devices import cap_memory, configure_allocator, is_out_of_memory
 from engine.export import Destination, write_model
 from engine.footprint import measure
 from engine.fsdp import FsdpEngine, LossFunction, UpdateResult
@@ -60,6 +60,7 @@ class ModelSpec:
     adapter: AdapterSpec | None = None
     score_scale: ScoreScale | None = None  # for a value head that starts as a reward model's
     compiles: bool = False
+    tuning_tokens: int = 0  # the size of the micro-batch for which the compiler tunes its kernels
 
 
 class Worker:
@@ -68,9 +69,10 @@ class Worker:
         self.world, self._frees_cache = world, frees_cache
         self.engines: dict[str, FsdpEngine] = {}
         self._shards: dict[str, Shards] = {}
-        self._offload = Offload()
+        self._offload = Offload(world.device.synchronize)
         self._is_interrupted = is_interrupted
         self._sampler: Sampler | None = None
+        self._drops_sampler = self._sampler_is_empty = False
 
     @property
     def sampler(self) -> Sampler:
@@ -92,12 +94,15 @@ class Worker:
     def has_bf16(self) -> bool:
         return self.world.device.has_bf16()
 
-    def hardware(self, settings: Settings, is_capped: bool) -> Hardware:
-        """If it is capped, the device from here on keeps within `cluster.device_memory_gib`."""
-        world = self.world
+    def hardware(self, settings: Settings, backend: Backend | None) -> Hardware:
+        """Describe the device, and set up its allocator for a pool with this sampler, or with none."""
+        world, share = self.world, self.world.device.allocator_share
         hardware = describe_hardware(world.seat, settings, world.compute_dtype(settings.model.dtype).itemsize)
-        if is_capped and settings.cluster.device_memory_gib is not None:
-            cap_memory(world.torch_device, hardware.memory_bytes - hardware.runtime_bytes)
+        if not (backend and backend.name == "vllm"):  # vLLM's own allocator and all-reduce need plain segments
+            configure_allocator(world.torch_device, world.device.allocator_options)
+        has_limit = share is not None or settings.cluster.device_memory_gib is not None
+        if has_limit and not (backend and backend.sleeps):  # torch counts a sleeping vLLM's memory as in use
+            cap_memory(world.torch_device, int((share or 1) * hardware.memory_bytes) - hardware.runtime_bytes)
         return hardware
 
     def footprint(self, spec: ModelSpec) -> Footprint:
@@ -117,10 +122,10 @@ class Worker:
             "classifier": Classifier,
         }
         dtype = self.world.compute_dtype(spec.dtype)
-        options = (spec.choice, spec.training, spec.fast_path, spec.adapter, spec.compiles)
+        options = (spec.choice, spec.training, spec.fast_path, spec.adapter, spec.compiles, spec.tuning_tokens)
         with self._holding():
             built = self.engines[role] = engine(self.world, _pretrained(spec), networks[spec.head], dtype, *options)
-        self._offload.add(role, built.weight_tensors, is_constant=not built.trains)
+        self._offload.add(role, built.weight_tensors, "always" if built.trains else "once")
         self._offload.add(f"{role} optimizer", built.optimizer_tensors)
         self._shards.pop(role, None)
         return _summary(dtype, spec.fast_path, built.notes)
@@ -143,7 +148,11 @@ class Worker:
                     self.world, pretrained, self._tokenizer, dtype, cache.total_bytes, spec.fast_path
                 )
         self._sampler_shape = shape_of(pretrained.stored)
-        self._offload.add("rollout", self.sampler.weight_tensors)
+        self._offload.add("rollout", self.sampler.weight_tensors, "never" if backend.drops_weights else "always")
+        self._drops_sampler = backend.drops_weights and (backend.sleeps or self._offload.is_on)
+        self._sampler_is_empty = False
+        if backend.name == "vllm" and self._drops_sampler:  # so that the trial before training covers a wake
+            self._rest_sampler()
         return _summary(dtype, spec.fast_path, self.sampler.notes)
 
     def measured(self, method: Callable[..., T], *arguments: Any) -> tuple[T, Usage]:
@@ -155,11 +164,8 @@ class Worker:
         world = self.world
         if not world.device.ray_resources:
             return matmul_tflops(world, dtype_setting)
-        is_bf16, name = (
-            world.compute_dtype(dtype_setting) == torch.bfloat16,
-            world.device.describe(world.torch_device.index or 0),
-        )
-        return next((peak for text, peak in world.device.peak_tflops.items() if is_bf16 and text in name), None)
+        is_bf16 = world.compute_dtype(dtype_setting) == torch.bfloat16
+        return world.device.known_peak_tflops(world.torch_device.index or 0) if is_bf16 else None
 
     def begin_trace(self) -> None:
         self._profiler = torch.profiler.profile()
@@ -194,6 +200,7 @@ class Worker:
         self, requests: Sequence[Request], params: SamplingParams, answers: bool
     ) -> Iterator[Finished | Usage]:
         """The last item is what it cost. An interrupted pool gives up, since a save may be waiting behind this call."""
+        assert not self._sampler_is_empty
         looked_at = time.monotonic()
 
         def is_abandoned() -> bool:
@@ -224,6 +231,15 @@ class Worker:
         with self._phase(role, "rollout"):
             gathered = (list(self.engines[role].model_weights(names)) for names in buckets)
             self.sampler.load_weights(gathered, is_last=True)
+        self._sampler_is_empty = False
+
+    def sampler_is_empty(self) -> bool:
+        """Return whether the sampler has dropped its weights to make room for another role."""
+        return self._sampler_is_empty
+
+    def _rest_sampler(self) -> None:
+        self._sampler_is_empty = self._drops_sampler
+        self.sampler.rest()
 
     def weight_bytes(self, role: str, whole_layers: bool) -> dict[str, int]:
         engine = self.engines[role]
@@ -244,7 +260,8 @@ class Worker:
         weights = engine.trained_weights()
         with self._holding(role):
             if self.world.rank == 0:
-                write_model(_pretrained(spec), weights, engine.network.adapter, engine.dtype, destination)
+                adapter, device = engine.network.adapter, self.world.torch_device
+                write_model(_pretrained(spec), weights, adapter, engine.dtype, destination, device)
             else:
                 for _ in weights:  # take part in each gather
                     pass
@@ -284,7 +301,7 @@ class Worker:
         """With these roles, or roles' optimizers, on the device. With offload, the others leave it first."""
         try:
             if self._sampler is not None and "rollout" not in roles:
-                self._sampler.rest()
+                self._rest_sampler()
             self._offload.keep_only(roles)
             yield
         except Exception as error:

@@ -27,6 +27,7 @@ class SegmentAttention:
     """The segments follow each other without gaps."""
 
     copies_context: ClassVar[bool] = True  # whether backward keeps its keys and values once per segment
+    most_padding: ClassVar[float] = 0.0  # as a share of the tokens
 
     def __init__(self, segments: list[Segment]) -> None:
         self.segments = segments
@@ -39,13 +40,14 @@ class SegmentAttention:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
         # `split` costs one concatenation in backward, where each slice would cost a tensor of zeros.
         sizes = [len(segment.own) for segment in self.segments]
-        parts = zip(self.segments, query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
+        by_segment = (states.transpose(1, 2).split(sizes, 1) for states in (query, key, value))
         outputs, earlier = [], {}
-        for (own, context), queries, *states in parts:
+        for (own, context), queries, *states in zip(self.segments, *by_segment, strict=True):
             earlier[own.start] = states
-            seen = [[state[:, :, : len(run)] for state in earlier[run.start]] for run in context]
-            keys, values = (torch.cat(runs, 2) for runs in zip(*seen, states, strict=True)) if seen else states
-            outputs.append(causal_attention(queries, keys, values, layer).transpose(1, 2))
+            seen = [[state[:, : len(run)] for state in earlier[run.start]] for run in context]
+            keys, values = (torch.cat(runs, 1) for runs in zip(*seen, states, strict=True)) if seen else states
+            output = causal_attention(queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), layer)
+            outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
 
     def is_plain(self, layer: LayerAttention) -> bool:

@@ -12,9 +12,10 @@ from torch import Tensor
 from engine.attention import fast_inputs
 from engine.devices import Device
 from engine.sampler.cache import Cache, Prefill, SlotCache, States, filling_gaps
-from engine.sampler.graphs import CapturedSteps, Step
+from engine.sampler.graphs import FixedSizeSteps, Step
 from engine.sampler.prompt_cache import PromptCache
 from engine.sampler.tokens import Response, choose
+from framework.batch import sent_to
 from framework.errors import InputError
 from framework.packing import opening_tokens
 from framework.sampling import LOGIT_COPIES, PREFILL_TOKENS, Request, SamplingParams
@@ -98,12 +99,10 @@ class BatchedDecoding:
         cache: Cache
         if record.decodes_by_prompt:
             cache = PromptCache(like, self.slots, self._prompts, self._prompt_tokens, self._params.max_new_tokens)
-        else:
-            cache = SlotCache(like, self.slots, self._tokens)
-        step: Step = partial(_step, self._model, cache)
-        if record.capture is not None and not record.decodes_by_prompt:
-            step = CapturedSteps(step, record.capture, self.slots, self._tokens, self._device)
-        return cache, step
+            return cache, partial(_step, self._model, cache)
+        cache = SlotCache(like, self.slots, self._tokens)
+        step = partial(_step, self._model, cache)
+        return cache, FixedSizeSteps(step, record.capture, self.slots, self._tokens, self._device)
 
     def _admit(self) -> list[Tensor]:
         """Fill the free slots. Returns the newcomers' first logits."""
@@ -170,7 +169,7 @@ class BatchedDecoding:
         return last_tokens_B[self._longs(order)]
 
     def _longs(self, values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self._device)
+        return sent_to(torch.tensor(values, dtype=torch.long), self._device)
 
 
 def _step(model: Any, cache: Cache, tokens_B: Tensor, positions_B: Tensor, longest: int) -> Tensor:

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from engine.attention import Attender, LayerAttention, masked_attention, visible
 from engine.kernels import KERNELS
 from engine.kernels.segments import Segment
+from framework.batch import sent_to
 
 States = tuple[Tensor, ...]  # a prompt's keys and values, layer by layer, as (heads, tokens, size)
 
@@ -62,7 +63,7 @@ def new_rows(like: States, rows: int, tokens: int, dtype: torch.dtype) -> list[T
 
 def move_rows(states: list[Tensor], order: list[int], tokens: int) -> None:
     if moves := [(source, target) for target, source in enumerate(order) if source != target]:
-        sources, targets = torch.tensor(moves, device=states[0].device).T
+        sources, targets = sent_to(torch.tensor(moves), states[0].device).T
         for cached in states:
             cached[targets, :, :tokens] = cached[sources, :, :tokens]
 

@@ -11,7 +11,7 @@ from framework.settings import RolloutSettings
 if TYPE_CHECKING:
     from engine.devices import Device
 
-OLDEST_VLLM, NEWEST_VLLM = (0, 32), (0, 35)
+OLDEST_VLLM, NEWEST_VLLM = (0, 32), (0, 36)
 
 
 def vllm_version() -> str | None:
@@ -22,13 +22,24 @@ def vllm_version() -> str | None:
     return None
 
 
-def _objection(version: str | None) -> str | None:
+def _release(version: str) -> tuple[int, ...] | None:
+    """A build from a source tree without tags calls itself 0.1.dev or the like, which says nothing."""
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    return None if release <= (0, 1) else release
+
+
+def is_untried(version: str | None) -> bool:
+    return version is not None and ((release := _release(version)) is None or release > NEWEST_VLLM)
+
+
+def _objection(version: str | None, *, takes_untried: bool = False) -> str | None:
     supported = "{}.{} to {}.{}".format(*OLDEST_VLLM, *NEWEST_VLLM)
     if version is None:
         return f"vLLM is not installed. Install Windlass's vllm extra, or a build of vLLM {supported} for the device"
-    if not OLDEST_VLLM <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST_VLLM:
-        return f"vLLM {version} is installed, and Windlass supports {supported}"
-    return None
+    unsupported = f"vLLM {version} is installed, and Windlass supports {supported}"
+    if is_untried(version):
+        return None if takes_untried else f"{unsupported} (rollout.backend=vllm tries it)"
+    return unsupported if (_release(version) or ()) < OLDEST_VLLM else None
 
 
 def has_vllm() -> bool:
@@ -39,8 +50,8 @@ def choose_backend(
     rollout: RolloutSettings, device: "Device", versions: list[str | None], devices_per_node: int, *, is_alone: bool
 ) -> tuple[Backend, str]:
     """From each worker's version of vLLM, and whether the pool has no other role. Also returns why."""
-    objection = next(filter(None, map(_objection, versions)), None)
     need, size = rollout.needing_vllm, rollout.tensor_parallel_size
+    objection = next(filter(None, (_objection(version, takes_untried=bool(need)) for version in versions)), None)
     if devices_per_node % size:
         raise InputError(
             f"rollout.tensor_parallel_size={size} does not divide the {devices_per_node} device(s) per node of the "

@@ -28,6 +28,12 @@ from framework.sampling import Finished, Request, SamplingParams
 log = logging.getLogger("windlass")
 
 _SHARE_OF_FREE = 0.8
+# The fields of a device's record that the probe may give up, each with its plain value and a note for the user.
+_TUNINGS = {
+    "attention": ("segments", "an attention call per prompt"),
+    "pack_linear": (None, "no packed weights"),
+    "capture": (None, "no captured graphs"),
+}
 
 
 class NativeSampler:
@@ -60,16 +66,27 @@ class NativeSampler:
         model.to(world.torch_device)
         self.load_weights([list(pretrained.stored.named_parameters())], is_last=True)
 
-        own_attention, self._linears = plain_attention(model), list[list[str]]()
-        self.batched, self._is_tuned, self.notes = fast_path, True, list[str]()
-        if fast_path and (reason := objection(world, lambda: self._probe(dtype))):
-            self._is_tuned = False
-            self.notes = [f"none of the device's own ways of decoding, because {reason}"]
-            if reason := objection(world, lambda: self._probe(dtype)):
-                self.batched, self.notes = False, [f"plain decoding, because {reason}"]
+        self._plain_attention, self._linears = plain_attention(model), list[list[str]]()
+        self._given_up: dict[str, Any] = {}  # changes to the device's record
+        self.batched, self.notes = fast_path, list[str]()
+        if fast_path and objection(world, lambda: self._probe(dtype)):
+            self._find_what_works(dtype)
         self._cache_bytes = cache_bytes
         if not self.batched:
-            model.set_attn_implementation(own_attention)
+            model.set_attn_implementation(self._plain_attention)
+
+    def _find_what_works(self, dtype: torch.dtype) -> None:
+        """Start without any of the device's own ways of decoding, and add those that pass, one at a time."""
+        world = self._world
+        self._given_up = {name: plain for name, (plain, _) in _TUNINGS.items() if getattr(world.device, name) != plain}
+        if reason := objection(world, lambda: self._probe(dtype)):
+            self.batched, self.notes = False, [f"plain decoding, because {reason}"]
+            return
+        for name, plain in list(self._given_up.items()):
+            del self._given_up[name]
+            if reason := objection(world, lambda: self._probe(dtype)):
+                self._given_up[name] = plain
+                self.notes.append(f"{_TUNINGS[name][1]}, because {reason}")
 
     @torch.no_grad()
     def load_weights(self, buckets: Iterable[Bucket], is_last: bool) -> None:
@@ -96,9 +113,7 @@ class NativeSampler:
                 raise Abandoned
 
         responses = Responses(requests, params, self._tokenizer)
-        device = self._world.device
-        if not self._is_tuned:
-            device = replace(device, attention="segments", pack_linear=None, capture=None)
+        device = replace(self._world.device, **self._given_up)
         pack = device.pack_linear
         with packed_linears(self.model, self._linears, pack) if pack and self.batched else nullcontext():
             while groups := responses.unfinished():
@@ -132,16 +147,17 @@ class NativeSampler:
 
     @torch.inference_mode()
     def _probe(self, dtype: torch.dtype) -> None:
-        """Decode on the fast path, and compare the log-probs with the eager forward pass of each sequence alone."""
+        """Decode on the fast path, and compare the log-probs with the plain forward pass of each sequence alone."""
         opening, *rests = probe_tokens(self.model.config, [SHORTEST_OPENING, 3, 12, 11])  # every kernel takes these
         prompts = [opening + rest for rest in rests]
         requests = [Request(prompt, [seed]) for seed, prompt in enumerate(prompts)]
-        if self._is_tuned and self._world.device.pack_linear:
+        self.model.set_attn_implementation(self._plain_attention)
+        if self._world.device.pack_linear and "pack_linear" not in self._given_up:
             ids = torch.tensor(prompts[:1], device=self.model.device)
             self._linears = linear_groups(self.model, lambda: self.model(ids, use_cache=False))
         use_fast_attention(self.model)
         groups = [group for _, group in sorted(self.stream(requests, SamplingParams(5), lambda: False))]
-        self.model.set_attn_implementation("eager")
+        self.model.set_attn_implementation(self._plain_attention)
         expected = []
         for prompt, (completion,) in zip(prompts, groups, strict=True):
             ids = torch.tensor(prompt + completion.ids, device=self.model.device)

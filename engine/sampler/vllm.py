@@ -42,6 +42,7 @@ class VllmSampler:
         self._world, self._ranks, self._sleeps = world, backend.tensor_parallel_size, backend.sleeps
         self._tokenizer = pretrained.source.tokenizer()  # only for stop strings
         self._asleep: list[str] = []
+        self._sleep_level = 2 if backend.drops_weights else 1  # 1 copies the weights to the host and back
         self._temperature, self._is_tempered = 1.0, False
         self._request_ids = map(str, count())
         try:
@@ -138,8 +139,7 @@ class VllmSampler:
 
     def rest(self) -> None:
         if self._sleeps and "weights" not in self._asleep:
-            # Level 2 would drop the weights, which with LoRA are not all sent again.
-            self._llm.sleep(level=1)
+            self._llm.sleep(level=self._sleep_level)
             self._asleep = ["weights", "kv_cache"]
 
     def _wake(self, *tags: str) -> None:
