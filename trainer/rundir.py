@@ -1,9 +1,6 @@
 """The run directory: everything that a run stores."""
 
-import errno
-import fcntl
 import json
-import logging
 import math
 import os
 import platform
@@ -18,14 +15,13 @@ from typing import Any
 import psutil
 import yaml
 
-from framework.errors import InputError, brief
+from framework.errors import InputError, RunError, brief
+from framework.locks import Held, Lock
 from framework.settings import Settings
 from framework.versions import versions
 from trainer.experience import Sample
 from trainer.history import json_lines
 from workers.placement import Plan
-
-log = logging.getLogger("windlass")
 
 _RESULTS = ("metrics.jsonl", "model", "adapter", "rollouts", "validation", "checkpoints")
 IDENTITY_FILE = "identity.json"
@@ -51,17 +47,12 @@ class RunDirectory:
                 shutil.copymode("outputs", name)
             self.path = Path(name).expanduser().absolute()
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / ".lock").open("a")
+            self._lock = Lock(self.path / ".lock")
+        except Held as holder:
+            raise InputError(f"run.dir={name} is in use by a run that is still going: {holder}.") from None
         except OSError as error:
             raise InputError(f"run.dir={name}: cannot write there. {brief(error)}") from None
         self._name, self._metrics = name, self.path / "metrics.jsonl"
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                self._lock.close()
-                raise InputError(f"run.dir={name} is in use by a run that is still going.") from None
-            log.warning("run.dir has no file locks, so nothing keeps a second run out of it. %s", brief(error))
 
     def close(self) -> None:
         self._lock.close()
@@ -105,6 +96,8 @@ class RunDirectory:
             write_atomically(self.path / IDENTITY_FILE, json.dumps(identity, indent=1))
 
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._lock.lost_to:
+            raise RunError(f"run.dir={self._name} was taken over by {self._lock.lost_to}, so this run ends.")
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(_as_lines([_metric_line(step, metrics)]))
 

@@ -1,4 +1,4 @@
-"""Whether the workers see the driver's folder."""
+"""Whether a folder can serve as the run directory: its file system can do what a run does, and the workers see it."""
 
 import socket
 import tempfile
@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from framework.errors import InputError, brief
+from framework.errors import InputError, brief, is_out_of_space
 from workers.pool import Pool, broadcast
 from workers.worker import Worker
 
@@ -20,12 +20,32 @@ def require_shared(pools: Iterable[Pool], folder: Path) -> None:
     except OSError as error:
         raise InputError(f"run.dir: cannot write in {folder}. {brief(error)}") from None
     with marker as name:
+        _require_appends_and_renames(folder, Path(name))
         blind = {node for pool in pools for node in broadcast(pool, _node_if_blind, Path(name)) if node}
     if blind:
         raise InputError(
             f"run.dir: {folder} is not shared with {', '.join(sorted(blind))}. "
             "Set run.dir to a folder that all nodes can write, at the same path."
         )
+
+
+def _require_appends_and_renames(folder: Path, scratch: Path) -> None:
+    """Try what metrics and checkpoints need. A mounted bucket may refuse it, and would lose every save."""
+    partial, action = scratch / "partial", "write a file"
+    try:
+        partial.mkdir()
+        (partial / "file").write_text("1")
+        action = "append to a file"
+        with (partial / "file").open("a") as file:
+            file.write("2")
+        action = "rename a folder"
+        partial.rename(scratch / "whole")
+    except OSError as error:
+        advice = "Set run.dir to a folder on a POSIX file system, such as NFS or Lustre, rather than a mounted bucket."
+        raise InputError(
+            f"run.dir: cannot {action} in {folder}. {brief(error)}. "
+            + ("Free some space." if is_out_of_space(error) else advice)
+        ) from None
 
 
 def _node_if_blind(worker: Worker, marker: Path) -> str | None:

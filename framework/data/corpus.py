@@ -7,13 +7,12 @@ import os
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from framework.data.chat import start_ids
 from framework.data.documents import Packer, Part, parts_of, tokenised
@@ -22,6 +21,7 @@ from framework.data.files import Files
 from framework.data.rows import is_held_out, read_documents
 from framework.data.tally import Tally
 from framework.errors import InputError, brief
+from framework.locks import Held, Lock
 
 log = logging.getLogger("windlass")
 
@@ -101,7 +101,7 @@ def open_corpus(files: Files, tokenizer: Any, max_tokens: int, held_out_share: f
     try:
         if _manifest(folder) is None:
             root.mkdir(parents=True, exist_ok=True)
-            with _lock(folder):
+            with closing(_lock(folder)):
                 if _manifest(folder) is None:
                     _build(folder, files, tokenizer, max_tokens, held_out_share)
         manifest = _manifest(folder)
@@ -133,13 +133,16 @@ def _manifest(folder: Path) -> dict[str, Any] | None:
         return None
 
 
-def _lock(folder: Path) -> Any:
-    lock = FileLock(folder.with_suffix(".lock"))
-    try:
-        return lock.acquire(blocking=False)
-    except Timeout:
-        log.info("Waiting for another run that is tokenising the same documents.")
-        return lock.acquire()
+def _lock(folder: Path) -> Lock:
+    has_said = False
+    while True:
+        try:
+            return Lock(folder.with_suffix(".lock"))
+        except Held as holder:
+            if not has_said:
+                log.info("Waiting for another run that is tokenising the same documents: %s.", holder)
+            has_said = True
+            time.sleep(1)
 
 
 def _build(folder: Path, files: Files, tokenizer: Any, max_tokens: int, held_out_share: float) -> None:
