@@ -153,10 +153,11 @@ cluster:
   device: auto                  # auto, cpu, cuda, xpu, npu
   nodes: 1                      # of the actor's pool
   devices_per_node: null        # on CPU: processes; null: all of a node's accelerators, or 1
+  label_selector: {}            # Ray labels that the pool's nodes must have, such as {ray.io/accelerator-type: H100}
   device_memory_gib: null       # for `plan`, of a device that isn't here; in a run, the most to use; null: what it has
   offload: auto                 # keep weights and optimizer state on the host while they are idle
   sharding: full                # full: over all of a pool's devices; hybrid: within each node, with a copy per node
-  pools: {}                     # further pools, as NAME: {roles: [...], nodes: 1, devices_per_node: 1}
+  pools: {}                     # further pools, as NAME: {roles: [...], nodes: 1, devices_per_node: 1, label_selector: {}}
   start_timeout_s: 120.0        # how long to wait for the nodes, and for each stage of the workers' start
   heartbeat_timeout_s: 120.0    # a worker that gives no sign of life for this long counts as lost
   stall_timeout_s: 600.0        # so does one that has work, and finishes no pass or decoding round for this long

@@ -250,6 +250,7 @@ class PoolSettings(_Group):
     ]
     nodes: Count = 1
     devices_per_node: Count = 1
+    label_selector: dict[str, str] = {}
 
 
 class ClusterSettings(_Group):
@@ -258,6 +259,7 @@ class ClusterSettings(_Group):
     device: Text
     nodes: Count
     devices_per_node: Count | None
+    label_selector: dict[str, str] = {}  # a config.yaml from before this setting still loads
     device_memory_gib: Gibibytes | None
     offload: bool | Literal["auto"]
     sharding: Literal["full", "hybrid"]
@@ -271,6 +273,12 @@ class ClusterSettings(_Group):
     optimize_xpu_cache: bool | None
     force_compile: bool
     peak_tflops: Positive | None
+
+    @property
+    def label_selectors(self) -> dict[str, dict[str, str]]:
+        """The pools' label selectors that are not empty, by the name of their setting."""
+        others = {f"cluster.pools.{name}.label_selector": pool.label_selector for name, pool in self.pools.items()}
+        return {key: value for key, value in {"cluster.label_selector": self.label_selector, **others}.items() if value}
 
     @property
     def cache_choices(self) -> dict[str, bool]:
@@ -348,7 +356,14 @@ def setting_keys(group: type[BaseModel] = Settings, prefix: str = "") -> Iterato
 
 
 # Groups whose keys users name.
-FREE_FORM = ("model.chat_template_kwargs.", "cluster.pools.", "rollout.vllm.", "reward.kwargs.", "reward.functions.")
+FREE_FORM = (
+    "model.chat_template_kwargs.",
+    "cluster.pools.",
+    "cluster.label_selector.",
+    "rollout.vllm.",
+    "reward.kwargs.",
+    "reward.functions.",
+)
 _KEYS = frozenset(setting_keys())
 
 

@@ -1,6 +1,8 @@
 """Checking a composed tree of settings: each value, and then the values against each other."""
 
+import re
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 from pydantic import ValidationError
@@ -16,6 +18,12 @@ from framework.settings import (
     Settings,
     setting_keys,
 )
+
+_URL = re.compile(r"[A-Za-z][\w+.-]*://[^\n{]*")  # a chat template that begins with a link has braces
+_ON_STORAGE = "Mount the storage as a file system, or copy the files, and give the path."
+_LABEL = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_LABEL_NAME = re.compile(rf"([A-Za-z0-9.-]+/)?{_LABEL}", re.ASCII)
+_LABEL_CONDITION = re.compile(rf"!?({_LABEL}|in\({_LABEL}(, ?{_LABEL})*\))", re.ASCII)
 
 
 def _named_keys(key: str) -> list[str]:
@@ -42,6 +50,8 @@ def parse_settings(tree: Any, command: str | None = None) -> Settings:
     if command != "doctor":
         conflicts[:0] = [*_input_conflicts(settings, command), *_algorithm_conflicts(settings, command)]
         conflicts += _rollout_conflicts(settings)
+    if command != "export":  # its settings are those that a checkpoint stored
+        conflicts[:0] = _urls(settings)
     if conflicts:
         raise InputError("\n".join(conflicts))
     return settings
@@ -65,6 +75,32 @@ def _explain(error: ValidationError) -> Iterator[str]:
         complaints.setdefault(subject, []).append(message)
     for subject, messages in complaints.items():
         yield f"{subject}: {', or '.join(messages)}."
+
+
+def refuse_url(key: str, value: str, advice: str = _ON_STORAGE) -> None:
+    """Raise if `value` is a URL. Taken as a path, s3://bucket/run would be a local folder called `s3:`."""
+    if _URL.fullmatch(value):
+        scheme = value.partition("://")[0]  # the rest may hold a password
+        raise InputError(f"{key} is a URL, and Windlass does not read or write {scheme}://. {advice}")
+
+
+def _urls(settings: Settings) -> Iterator[str]:
+    models = ("model.path", "model.lora.path", "critic.model.path", "reference.model.path", "reward.model.path")
+    code = ("data.transform", "algorithm.advantage", "algorithm.loss", "run.callbacks")
+    advice = {
+        "run.dir": "Give a folder on a file system that all nodes share, and copy the results from there.",
+        **dict.fromkeys(models, f"{_ON_STORAGE} A model on the Hub is written OWNER/NAME."),
+        **dict.fromkeys(("data.train_files", "data.val_files"), f"{_ON_STORAGE} The Hub's data is hub:OWNER/NAME."),
+        **dict.fromkeys(("run.resume_from", "data.cache_dir", "model.chat_template", *code), _ON_STORAGE),
+    }
+    given = {key: attrgetter(key)(settings) or () for key in advice}
+    given |= {settings.reward.key_of(name): term.function for name, term in settings.reward.terms.items()}
+    for key, values in given.items():
+        try:
+            for value in [values] if isinstance(values, str) else values:
+                refuse_url(key, value, advice.get(key, _ON_STORAGE))
+        except InputError as error:
+            yield str(error)
 
 
 def _input_conflicts(settings: Settings, command: str | None) -> Iterator[str]:
@@ -161,6 +197,10 @@ def _cluster_conflicts(cluster: ClusterSettings) -> Iterator[str]:
         yield f"cluster.min_nodes={cluster.min_nodes} is more than cluster.nodes={cluster.nodes}."
     if "main" in cluster.pools:
         yield "cluster.pools.main: that is the actor's pool, which cluster.nodes and cluster.devices_per_node describe."
+    for key, selector in cluster.label_selectors.items():
+        for name, condition in selector.items():
+            if not (_LABEL_NAME.fullmatch(name) and _LABEL_CONDITION.fullmatch(condition)):
+                yield f"{key} has {name}: {condition}. It takes a label's name with VALUE, !VALUE, in(A,B) or !in(A,B)."
     placed = [role for pool in cluster.pools.values() for role in set(pool.roles)]
     for role in sorted({role for role in placed if placed.count(role) > 1}):
         yield f"cluster.pools: {role} is in more than one pool."

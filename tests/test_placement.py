@@ -27,8 +27,12 @@ def nodes(count, devices, kind="xpu", resource="xpu", cpus=104):
     ]
 
 
-def plan(cluster_nodes, *overrides, roles=ROLES):
-    return plan_on([HEAD, *cluster_nodes], settings_of(*overrides).cluster, roles)
+def plan(cluster_nodes, *overrides, roles=ROLES, may_grow=False):
+    return plan_on([HEAD, *cluster_nodes], settings_of(*overrides).cluster, roles, may_grow=may_grow)
+
+
+def labelled(label, cluster_nodes):
+    return [replace(node, id=f"{label}{node.id}", labels={"ray.io/accelerator-type": label}) for node in cluster_nodes]
 
 
 @pytest.mark.parametrize(("kind", "resource"), [("xpu", "xpu"), ("xpu", "GPU"), ("cuda", "GPU"), ("npu", "NPU")])
@@ -64,6 +68,48 @@ def test_auto_asks_the_nodes():
 
 
 @pytest.mark.parametrize(
+    ("cluster_nodes", "overrides", "wanted"),
+    [
+        ([], [], {"GPU": [1, 1], "xpu": [1, 1], "NPU": [1, 1]}),
+        ([], ["cluster.device=xpu", "cluster.devices_per_node=6"], {"xpu": [6, 6], "GPU": [6, 6]}),
+        (nodes(1, 8, "cuda", "GPU"), [], {"GPU": [8, 8]}),
+        (nodes(1, 8, "cuda", "GPU"), ["cluster.pools.a.roles=rollout"], {"GPU": [8, 8, 1]}),
+        (nodes(2, 8, "cuda", "GPU"), ["cluster.label_selector.zone=a"], {"GPU": [1, 1], "xpu": [1, 1], "NPU": [1, 1]}),
+    ],
+)
+def test_what_an_autoscaler_is_asked_for(cluster_nodes, overrides, wanted):
+    with pytest.raises(TooSmall) as refusal:
+        plan(cluster_nodes, "cluster.nodes=2", *overrides, may_grow=True)
+    assert wanted == {
+        asked.resource: [bundle[asked.resource] for pool in asked.pools for bundle in asked.bundles(pool)]
+        for asked in refusal.value.wanted
+    }
+
+
+def test_a_cluster_that_may_grow_trains_on_cpus_only_if_they_are_named():
+    with pytest.raises(TooSmall, match=r"autoscaler.*cluster\.device=cpu"):
+        plan([], may_grow=True)
+    assert plan([], "cluster.device=cpu", may_grow=True).device.name == "cpu"
+
+
+def test_pools_choose_their_nodes_by_label():
+    mixed = [*labelled("H100", nodes(1, 8, "cuda", "GPU")), *labelled("L4", nodes(2, 2, "cuda", "GPU"))]
+    small = "cluster.label_selector={ray.io/accelerator-type:L4}"
+    large = (
+        "cluster.pools.a={roles:rollout,devices_per_node:8,label_selector:{ray.io/accelerator-type:'in(H100,B200)'}}"
+    )
+    assert [(pool.name, pool.size) for pool in plan(mixed, small, large).placing_order] == [("a", 8), ("main", 2)]
+    assert plan([*mixed, *labelled("L4", nodes(1, 4))][::3], small).device.name == "xpu"
+    with pytest.raises(TooSmall, match=r"3 node\(s\) \[ray.io/accelerator-type: L4\] x 2"):
+        plan(mixed, small, "cluster.nodes=3")
+    with pytest.raises(TooSmall, match=r"no node that matches cluster\.label_selector"):
+        plan(mixed[:1], small)
+    conditions = ["L4", "!L4", "in(A10, L4)", "!in(A10,L4)", "L40"]
+    for node, expected in [(mixed[1], ["L4", "in(A10, L4)"]), (HEAD, ["!L4", "!in(A10,L4)"])]:
+        assert [text for text in conditions if node.matches({"ray.io/accelerator-type": text})] == expected
+
+
+@pytest.mark.parametrize(
     ("cluster_nodes", "overrides", "error", "message"),
     [
         (nodes(7, 12), ["cluster.nodes=8"], TooSmall, r"8 node\(s\) x 12.*xpu6 \(127.0.0.1\) declares 104 CPU, 12 xpu"),
@@ -85,6 +131,7 @@ def test_what_cannot_be_placed_says_what_was_asked_and_found(cluster_nodes, over
     ("overrides", "message"),
     [
         (["cluster.nodes=2"], "needs a Ray cluster"),
+        (["cluster.label_selector.zone=a"], "chooses among the nodes of a Ray cluster"),
         (["cluster.device=npu", "cluster.devices_per_node=99"], "asked for 99"),
     ],
 )

@@ -5,6 +5,7 @@ from harness import settings_of
 
 import windlass
 from framework.errors import InputError
+from framework.settings import setting_keys
 from trainer.compose import compose
 from trainer.display import Display
 
@@ -40,11 +41,25 @@ from trainer.display import Display
         ("cluster.pools.judges.node=2", r"Did you mean cluster\.pools\.judges\.nodes"),
         ("cluster.pools.main.roles=critic", "actor's pool"),
         ("cluster.pools={a:{roles:critic},b:{roles:[critic]}}", "critic is in more than one pool"),
+        ("cluster.label_selector.zone='a or b'", r"cluster\.label_selector has zone: a or b.*in\(A,B\)"),
+        ("cluster.pools.a={roles:critic,label_selector:{-x:a}}", r"cluster\.pools\.a\.label_selector has -x"),
+        ("run.dir=s3://bucket/runs/a", r"run\.dir is a URL.* s3://\. Give a folder"),
+        ("data.val_files=[a.jsonl,hdfs://host/b.parquet]", r"data\.val_files is a URL.*hub:OWNER/NAME"),
     ],
 )
 def test_a_wrong_setting_is_named(override, complaint):
     with pytest.raises(InputError, match=complaint):
         settings_of(override)
+
+
+def test_every_setting_that_takes_a_path_refuses_a_url():
+    keys = [key for key in setting_keys() if key.endswith((".path", "dir", "_files", "resume_from"))]
+    keys += ["model.chat_template", "data.transform", "reward.function", "reward.functions.a.function", "run.callbacks"]
+    with pytest.raises(InputError) as refusal:
+        settings_of(*(f"{key}='gs://user:password@bucket/x'" for key in keys))
+    assert [key for key in keys if f"{key} is a URL" not in str(refusal.value)] == []
+    assert "password" not in str(refusal.value)
+    settings_of("model.chat_template='https://a.b {{ messages }}'", "reward.kwargs.judge=http://judge")
 
 
 def test_files_are_one_path_or_a_list():

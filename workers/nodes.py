@@ -17,6 +17,15 @@ class Node:
     id: str = ""
     address: str = "127.0.0.1"
     failure: str | None = None  # why Windlass does not run there
+    labels: Mapping[str, str] = field(default_factory=dict)  # Ray's
+
+    def matches(self, selector: Mapping[str, str]) -> bool:
+        """Return whether the labels meet a Ray selector, whose conditions are `a`, `!a`, `in(a,b)` or `!in(a,b)`."""
+        for name, condition in selector.items():
+            values = condition.removeprefix("!").removeprefix("in(").removesuffix(")").replace(" ", "").split(",")
+            if (self.labels.get(name) in values) == condition.startswith("!"):
+                return False
+        return True
 
     def __str__(self) -> str:
         declared = ", ".join(f"{amount:g} {name}" for name, amount in sorted(self.resources.items())) or "nothing"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from engine.devices import Device
 from engine.registry import find_device, known_devices
@@ -15,6 +15,11 @@ from workers.nodes import Node, this_node
 class TooSmall(InputError):
     """The nodes do not have what was asked for. More may yet join."""
 
+    def __init__(self, message: str, wanted: Sequence["Plan"]) -> None:
+        """`wanted` is what to ask an autoscaler for. It has several plans while the nodes' resource is unknown."""
+        super().__init__(message)
+        self.wanted = wanted
+
 
 @dataclass(frozen=True)
 class PoolShape:
@@ -22,13 +27,15 @@ class PoolShape:
     roles: tuple[str, ...]
     nodes: int
     devices_per_node: int
+    label_selector: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
         return self.nodes * self.devices_per_node
 
     def __str__(self) -> str:
-        return f"{self.nodes} node(s) x {self.devices_per_node} for {', '.join(self.roles)}"
+        labels = "".join(f" [{name}: {condition}]" for name, condition in self.label_selector.items())
+        return f"{self.nodes} node(s){labels} x {self.devices_per_node} for {', '.join(self.roles)}"
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,12 @@ class Plan:
     @property
     def per_worker(self) -> dict[str, float]:
         return {"CPU": 1.0} | ({self.resource: 1.0} if self.resource else {})
+
+    @property
+    def placing_order(self) -> list[PoolShape]:
+        """The pools with the fewest nodes to choose from and then the widest, so that no other takes their place."""
+        choices = {pool.name: sum(node.matches(pool.label_selector) for node in self.nodes) for pool in self.pools}
+        return sorted(self.pools, key=lambda pool: (choices[pool.name], -pool.devices_per_node))
 
     def bundles(self, pool: PoolShape) -> list[dict[str, float]]:
         """One per node: Ray's strategies can't promise equal numbers of one-device bundles on each."""
@@ -72,6 +85,8 @@ def plan_here(cluster: ClusterSettings, roles: Collection[str]) -> Plan:
         raise InputError(
             f"Asked for {nodes} nodes, which needs a Ray cluster: submit a Ray job, or set cluster.address."
         )
+    for key in cluster.label_selectors:
+        raise InputError(f"{key} chooses among the nodes of a Ray cluster: submit a Ray job, or set cluster.address.")
     workers = sum(pool.size for pool in pools)
     if device.ray_resources and workers > found:
         raise InputError(
@@ -82,35 +97,67 @@ def plan_here(cluster: ClusterSettings, roles: Collection[str]) -> Plan:
     return replace(plan, nodes=(replace(node, resources=dict.fromkeys(plan.per_worker, workers)),))
 
 
-def plan_on(nodes: Sequence[Node], cluster: ClusterSettings, roles: Collection[str]) -> Plan:
-    """On a cluster, by what its nodes have in all. Whether that is free is for Ray to say."""
+def plan_on(nodes: Sequence[Node], cluster: ClusterSettings, roles: Collection[str], *, may_grow: bool = False) -> Plan:
+    """Plan by what a cluster's nodes have in all. Whether that is free is for Ray to say.
+
+    `may_grow` says that the cluster has an autoscaler, so its present nodes don't show whether it has accelerators.
+    """
     found = "".join(f"\n  {node}" for node in nodes)
-    device = _preferred_device(nodes, found) if cluster.device == "auto" else find_device(cluster.device)
-    able = [node for node in nodes if not node.failure and (node.devices.get(device.name) or not device.ray_resources)]
-    resource = next((name for name in device.ray_resources if any(node.resources.get(name) for node in able)), None)
-    if device.ray_resources and resource is None:
+    for_actor = [node for node in nodes if node.matches(cluster.label_selector)]
+    device = find_device(cluster.device) if cluster.device != "auto" else _preferred_device(for_actor, found)
+    if device is None and may_grow:
         raise TooSmall(
-            f"Asked for {device.name}, and no node both declares {' or '.join(device.ray_resources)} and has a torch "
-            f"that finds the device. Start the nodes with scripts/start_node.py. Found:{found}"
+            "No node has an accelerator yet, and the cluster has an autoscaler. To train on its CPUs, set "
+            f"cluster.device=cpu. Found:{found}",
+            _first_nodes(known_devices(), cluster, roles),
+        )
+    device = device or _preferred_device(nodes, found) or find_device("cpu")
+    able = [node for node in nodes if can_work(node, device)]
+    for_actor = [node for node in for_actor if node in able]
+    resource = next((name for name in device.ray_resources if any(n.resources.get(name) for n in for_actor)), None)
+    if device.ray_resources and resource is None:
+        which = " that matches cluster.label_selector" if cluster.label_selector else ""
+        raise TooSmall(
+            f"Asked for {device.name}, and no node{which} both declares {' or '.join(device.ray_resources)} and has a "
+            f"torch that finds the device. Start the nodes with scripts/start_node.py. Found:{found}",
+            _first_nodes([device], cluster, roles),
         )
     for node in able:
         if resource and node.resources.get(resource, 0) > node.devices[device.name]:
             raise InputError(f"A node declares more than it has. Start it with scripts/start_node.py.\n  {node}")
 
-    devices = sorted((int(node.resources.get(resource or "", 0)) for node in able), reverse=True)
+    devices = sorted((int(node.resources.get(resource or "", 0)) for node in for_actor), reverse=True)
     all_of_a_node = min(filter(None, devices[: cluster.nodes]), default=1)
     plan = Plan(device, resource, pool_shapes(cluster, roles, device, all_of_a_node), tuple(able))
-    room = [min(int(node.resources.get(name, 0)) for name in plan.per_worker) for node in able]
-    for pool in sorted(plan.pools, key=lambda pool: -pool.devices_per_node):
-        room.sort(reverse=True)
-        if len(room) < pool.nodes or room[pool.nodes - 1] < pool.devices_per_node:
-            raise TooSmall(f"Asked for {plan}, each with 1 {' and 1 '.join(plan.per_worker)}. Found:{found}")
-        room[: pool.nodes] = [slots - pool.devices_per_node for slots in room[: pool.nodes]]
+    if not _has_room(plan):
+        raise TooSmall(f"Asked for {plan}, each with 1 {' and 1 '.join(plan.per_worker)}. Found:{found}", [plan])
     return plan
 
 
-def _preferred_device(nodes: Sequence[Node], found: str) -> Device:
-    """The CPU only if there is no sign of an accelerator, so that a faulty set-up can't train there unnoticed."""
+def can_work(node: Node, device: Device) -> bool:
+    return not node.failure and bool(node.devices.get(device.name) or not device.ray_resources)
+
+
+def _has_room(plan: Plan) -> bool:
+    room = [min(int(node.resources.get(name, 0)) for name in plan.per_worker) for node in plan.nodes]
+    for pool in plan.placing_order:
+        matching = [index for index, node in enumerate(plan.nodes) if node.matches(pool.label_selector)]
+        chosen = sorted(matching, key=lambda index: -room[index])[: pool.nodes]
+        if len(chosen) < pool.nodes or room[chosen[-1]] < pool.devices_per_node:
+            return False
+        for index in chosen:
+            room[index] -= pool.devices_per_node
+    return True
+
+
+def _first_nodes(devices: Sequence[Device], cluster: ClusterSettings, roles: Collection[str]) -> list[Plan]:
+    """Return a plan for each resource that these devices go by. Until a node has come, it counts as one device."""
+    by_resource = {resource: device for device in devices for resource in device.ray_resources}
+    return [Plan(device, name, pool_shapes(cluster, roles, device, 1), ()) for name, device in by_resource.items()]
+
+
+def _preferred_device(nodes: Sequence[Node], found: str) -> Device | None:
+    """Return None only if there is no sign of an accelerator, so that a faulty set-up can't end up on the CPU."""
     for device in known_devices():
         if any(node.devices.get(device.name) for node in nodes):
             return device
@@ -119,7 +166,7 @@ def _preferred_device(nodes: Sequence[Node], found: str) -> Device:
             "The nodes declare accelerators, and none can be used. Each node needs Windlass, the driver and the build "
             f"of torch for its devices; or set cluster.device=cpu. Found:{found}"
         )
-    return find_device("cpu")
+    return None
 
 
 def pool_shapes(
@@ -127,10 +174,10 @@ def pool_shapes(
 ) -> tuple[PoolShape, ...]:
     """A pool is left out if the run needs none of its roles."""
     others = [
-        PoolShape(name, wanted, pool.nodes, pool.devices_per_node)
+        PoolShape(name, wanted, pool.nodes, pool.devices_per_node, pool.label_selector)
         for name, pool in cluster.pools.items()
         if (wanted := tuple(role for role in roles if role in pool.roles))
     ]
     rest = tuple(role for role in roles if not any(role in pool.roles for pool in others))
     per_node = cluster.devices_per_node or (all_of_a_node if device.ray_resources else 1)
-    return (PoolShape("main", rest, cluster.nodes, per_node), *others)
+    return (PoolShape("main", rest, cluster.nodes, per_node, cluster.label_selector), *others)

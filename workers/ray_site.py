@@ -3,8 +3,9 @@
 import logging
 import time
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from engine.registry import known_devices
 from framework.errors import InputError, brief
 from framework.settings import ClusterSettings
 from workers.nodes import Node, this_node
-from workers.placement import Plan, PoolShape, TooSmall, plan_on
+from workers.placement import Plan, PoolShape, TooSmall, can_work, plan_on
 from workers.pool import Pool
+from workers.ray_autoscaler import Demand, has_autoscaler, placement_group
 from workers.ray_pool import RayPool, start_pools
 from workers.variables import process_environment
 
@@ -53,52 +55,75 @@ class RaySite:
             wanted = {"CPU", *(name for kind in kinds for name in kind.ray_resources)}
             resources = {name: amount for name, amount in entry["Resources"].items() if name in wanted}
             self._surveyed[node_id] = replace(
-                node, id=node_id, address=entry["NodeManagerAddress"], resources=resources
+                node, id=node_id, address=entry["NodeManagerAddress"], resources=resources, labels=entry["Labels"]
             )
         return sorted((self._surveyed[node_id] for node_id in alive), key=lambda node: (node.hostname, node.address))
 
     def plan(self, may_shrink: bool = False) -> Plan:
         if self._local:
             return self._local[0]
+        with closing(Demand()) as demand:
+            plan = self._wait_for_nodes(demand, may_shrink)
+        if self._cluster.device == "auto" and plan.resource is None:
+            log.warning("No node of the cluster has an accelerator, so the run uses CPUs. cluster.device=cpu says so.")
+        return plan
+
+    def _wait_for_nodes(self, demand: Demand, may_shrink: bool) -> Plan:
         timeout_s = self._cluster.start_timeout_s
         deadline, has_said = time.monotonic() + timeout_s, False
         while True:
             try:
-                return plan_on(self.nodes(), self._cluster, self._roles)
+                return self._plan_for(self._cluster)
             except TooSmall as error:
                 if time.monotonic() > deadline:
                     if may_shrink and (plan := self._smaller_plan()):
                         return plan
                     raise InputError(f"{error}\nNo more came within cluster.start_timeout_s={timeout_s:g}.") from None
+                demand.ask_for(error.wanted)
                 if not has_said:
                     log.info("%s\nWaiting up to %g s for more nodes.", error, timeout_s)
                 has_said = True
                 time.sleep(1)
 
+    def _plan_for(self, cluster: ClusterSettings) -> Plan:
+        nodes = self.nodes()
+        is_open = cluster.device == "auto" and not any(n.devices for n in nodes if n.matches(cluster.label_selector))
+        return plan_on(nodes, cluster, self._roles, may_grow=is_open and self._has_autoscaler)
+
+    @cached_property
+    def _has_autoscaler(self) -> bool:
+        return has_autoscaler(max(self._cluster.start_timeout_s, 60))
+
     def _smaller_plan(self) -> Plan | None:
         cluster = self._cluster
         for nodes in range(cluster.nodes - 1, (cluster.min_nodes or cluster.nodes) - 1, -1):
             with suppress(TooSmall):
-                return plan_on(self.nodes(), cluster.model_copy(update={"nodes": nodes}), self._roles)
+                return self._plan_for(cluster.model_copy(update={"nodes": nodes}))
         return None
 
     def start(self, plan: Plan) -> dict[str, Pool]:
-        # The widest first, or a narrow pool might take a place on the only node that the wide one fits.
-        groups = {p.name: self._reserve(plan, p) for p in sorted(plan.pools, key=lambda p: -p.devices_per_node)}
+        groups = {pool.name: self._reserve(plan, pool) for pool in plan.placing_order}
         node_ids = {
             name: [node for _, node in sorted(ray.util.placement_group_table(group)["bundles_to_node_id"].items())]
             for name, group in groups.items()
         }
+        taken = {node_id for ids in node_ids.values() for node_id in ids}
+        for node in () if self._local else self.nodes():  # this surveys those that have joined since the plan
+            if node.id in taken and not can_work(node, plan.device):
+                raise InputError(
+                    f"Ray chose a new node that cannot run {plan.device.name} workers. Mend it, or keep the run off "
+                    f"its kind with cluster.label_selector.\n  {node}"
+                )
         seats = plan.seats(node_ids, hybrid=self._cluster.sharding == "hybrid")
         pools = {name: RayPool(plan, groups[name], seats[name], self._cluster) for name in seats}
         start_pools(pools, self._cluster.start_timeout_s, self._local[1] if self._local else None)
         return dict(pools)
 
     def _reserve(self, plan: Plan, pool: PoolShape) -> Any:
-        able = {"ray.io/node-id": f"in({','.join(node.id for node in plan.nodes)})"}
-        group = ray.util.placement_group(
-            plan.bundles(pool), "STRICT_SPREAD", bundle_label_selector=None if self._local else [able] * pool.nodes
-        )
+        # Naming the nodes to avoid, rather than those to use, lets an autoscaler add nodes where ours are busy.
+        unable = ",".join(node.id for node in self._surveyed.values() if not can_work(node, plan.device))
+        avoided = {"ray.io/node-id": f"!in({unable})"} if unable else {}
+        group = placement_group(plan, pool, {**avoided, **pool.label_selector})
         if not group.wait(timeout_s := self._cluster.start_timeout_s):
             available = ray.available_resources()
             free = ", ".join(f"{available.get(name, 0):g} {name}" for name in plan.per_worker)
