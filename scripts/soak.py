@@ -23,6 +23,7 @@ import psutil
 FIXTURE = Path(__file__).resolve().parents[1] / "tests" / "format_1"
 PHASES = {"sampling": "generate", "an update": "update", "a save": "begin_save"}  # with the workers' methods
 KILLS_PER_RUN, STEPS_PER_KILL = 5, 4
+GONE_WITHIN_S = 15.0
 
 
 def settings(folder: Path, ranks: int, steps: int, save_every: int) -> list[str]:
@@ -61,6 +62,8 @@ def drive(job: Path) -> None:
         kill = next(iter(kills[len(log.read_text().splitlines()) :]), None)
         if kill and not armed and method.__name__ == PHASES[kill["phase"]] and (calls := calls + 1) == kill["call"]:
             pids = dict(enumerate(call(pool, lambda worker: os.getpid(), [()] * pool.size)))
+            family = [process.pid for process in psutil.Process().children(recursive=True)]
+            job.with_suffix(".pids").write_text(json.dumps(family))
             armed, pid = True, os.getpid() if kill["victim"] == "driver" else pids[int(kill["victim"].split()[1])]
             threading.Timer(kill["delay_s"], strike, (kill, pid)).start()
         under_way = method.__name__
@@ -84,6 +87,20 @@ def drive(job: Path) -> None:
     windlass.train(overrides)
 
 
+def require_gone(pids: list[int]) -> None:
+    def is_alive(pid: int) -> bool:
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + GONE_WITHIN_S
+    while left := list(filter(is_alive, pids)):
+        if time.monotonic() > deadline:
+            sys.exit(f"The processes {left} outlived their driver by {GONE_WITHIN_S:g} s.")
+        time.sleep(0.1)
+
+
 def run_to_the_end(folder: Path, overrides: list[str], kills: list[dict[str, Any]]) -> tuple[bytes, list[str]]:
     """Gives the same command again after each death of the driver. Returns the weights, and the kills as they fell."""
     (job := folder.with_suffix(".json")).write_text(json.dumps([overrides, kills]))
@@ -96,6 +113,7 @@ def run_to_the_end(folder: Path, overrides: list[str], kills: list[dict[str, Any
                 groups.append(subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, process_group=0))
                 if groups[-1].wait() != -signal.SIGKILL:
                     break
+                require_gone(json.loads(job.with_suffix(".pids").read_text()))
     finally:
         for driver in groups:
             with suppress(ProcessLookupError):

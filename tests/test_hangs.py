@@ -1,6 +1,7 @@
 """Runs that get stuck, are signalled or are killed. tests/test_ray.py has those that need a whole run on Ray."""
 
 import errno
+import multiprocessing
 import os
 import shutil
 import signal
@@ -23,9 +24,11 @@ from engine.progress import Progress, StallClock
 from framework.errors import OutOfTime, RunError, WorkerLost
 from framework.sampling import Request, SamplingParams
 from trainer.checkpoints import checkpoint_paths, newest_whole
+from trainer.learner import Learner
 from trainer.saver import Saver
 from trainer.stopping import Stop
 from trainer.unfinished import UnfinishedSave
+from trainer.watchdog import watching_the_driver
 from workers.pool import Leg, broadcast
 from workers.worker import Worker
 
@@ -192,11 +195,34 @@ def test_saves_that_cannot_be_renamed_are_kept_pruned_and_resumed(sft, tmp_path,
     assert [name.partition(".")[0] for name in names(tmp_path)] == ["step_3", "step_4"]
 
 
-def test_a_stop_leaves_the_signal_handlers_as_they_were():
-    before = [signal.getsignal(number) for number in range(1, 32)]
-    with Stop().handling_signals():
-        pass
-    assert [signal.getsignal(number) for number in range(1, 32)] == before
+@pytest.mark.slow
+def test_signals_to_a_forked_child_are_not_the_drivers(tmp_path):
+    def twice():
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(1.5)
+        signal.raise_signal(signal.SIGTERM)
+
+    stop, before = Stop(), [signal.getsignal(number) for number in range(1, 32)]
+    with watching_the_driver(stop, 600, tmp_path / "log.txt"), stop.handling_signals():
+        (child := multiprocessing.get_context("fork").Process(target=twice)).start()
+        child.join()
+        time.sleep(0.2)
+    assert stop.signal is None and [signal.getsignal(number) for number in range(1, 32)] == before
+
+
+@pytest.mark.slow
+def test_workers_that_are_lost_after_the_time_limit_are_not_replaced(sft, tmp_path, monkeypatch):
+    def learn(learner, batch, step):
+        if step == 2:
+            wait_for(lambda: names(tmp_path) == ["step_1"])
+            monkeypatch.setattr(Stop, "is_overtime", True)
+            raise WorkerLost("It hangs.")
+        return real(learner, batch, step)
+
+    real = Learner.learn
+    monkeypatch.setattr(Learner, "learn", learn)
+    with pytest.raises(OutOfTime, match=r"It hangs. run\.time_limit_s has passed"):
+        windlass.train([*sft, "run.save_every=1"])
 
 
 REWARD = """

@@ -74,15 +74,33 @@ def training(overrides, folder):
             process.kill()
 
 
+def log_of(folder):
+    return (folder / "run" / "log.txt").read_text()
+
+
+def wait_for_new_workers(folder, restarts):
+    """Wait until they have taken a step."""
+    wait_for(lambda: re.search(rf"(?s)(Starting new workers.*?){{{restarts}}} step +\d+/", log_of(folder)))
+
+
+def head_of(family):
+    return next(process for process in alive(family) if process.name() == "gcs_server")
+
+
 @pytest.mark.parametrize(
     ("ending", "status"), [("ctrl-c", 130), pytest.param("terminate", 143, marks=pytest.mark.thorough)]
 )
 def test_it_listens_on_loopback_and_is_gone_however_the_run_ends(overrides, tmp_path, ending, status):
-    with training(overrides, tmp_path) as (driver, family):
+    """Before the Ctrl-C, Ray's head hangs and is replaced."""
+    with training([*overrides, "cluster.heartbeat_timeout_s=10"], tmp_path) as (driver, family):
         listening = [c.laddr.ip for p in alive(family) for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
         assert len(listening) > 3
         assert all(map(is_loopback, listening)), listening
         if ending == "ctrl-c":
+            head_of(family).suspend()
+            wait_for_new_workers(tmp_path, 1)
+            assert "Ray's head (GCS) has not answered" in log_of(tmp_path)
+            family += driver.children(recursive=True)
             os.killpg(driver.pid, signal.SIGINT)
         else:
             getattr(driver, ending)()
@@ -115,15 +133,6 @@ def test_a_worker_that_dies_or_hangs_is_replaced_until_the_restarts_are_used_up(
     assert "Traceback" not in output and "is in the state 'stopped'" in output
 
 
-def log_of(folder):
-    return (folder / "run" / "log.txt").read_text()
-
-
-def wait_for_new_workers(folder, restarts):
-    """Wait until they have taken a step."""
-    wait_for(lambda: re.search(rf"(?s)(Starting new workers.*?){{{restarts}}} step +\d+/", log_of(folder)))
-
-
 @pytest.mark.parametrize("trouble", ["holds the GIL", pytest.param("waits", marks=pytest.mark.thorough)])
 def test_a_stuck_rank_is_replaced_and_a_signal_to_the_whole_group_saves(overrides, tmp_path, trouble):
     overrides += [f"algorithm.loss={HANGS}:stuck_loss", "cluster.stall_timeout_s=10", "run.save_every=1"]
@@ -146,11 +155,25 @@ def test_a_stuck_rank_is_replaced_and_a_signal_to_the_whole_group_saves(override
     assert newest_whole(tmp_path / "run").state.step == tiny.read_rows(tmp_path / "run" / "metrics.jsonl")[-1]["step"]
 
 
-@pytest.mark.parametrize("fault", ["suspend", pytest.param("kill", marks=pytest.mark.thorough)])
-def test_a_lost_head_is_replaced_and_nothing_outlives_a_killed_driver(overrides, tmp_path, fault):
+@pytest.mark.thorough
+def test_a_second_sigterm_ends_a_run_whose_rank_is_stuck(overrides, tmp_path):
+    with training([*overrides, f"algorithm.loss={HANGS}:stuck_loss"], tmp_path) as (driver, family):
+        (asked := tmp_path / "loss deadlocks").touch()
+        wait_for(lambda: not asked.exists())
+        driver.terminate()
+        wait_for(lambda: "Stopping after this step" in (tmp_path / "output").read_text())
+        time.sleep(2)
+        driver.terminate()
+        assert driver.wait(60) == 143
+        assert alive(family) == []
+    assert "did not stop" not in log_of(tmp_path) and "Traceback" not in (tmp_path / "output").read_text()
+
+
+@pytest.mark.thorough
+def test_a_dead_head_is_replaced_and_nothing_outlives_a_killed_driver(overrides, tmp_path):
     overrides += ["cluster.devices_per_node=1", "cluster.heartbeat_timeout_s=8", "run.save_every=1"]
     with training(overrides, tmp_path) as (driver, family):
-        getattr(next(process for process in alive(family) if process.name() == "gcs_server"), fault)()
+        head_of(family).kill()
         wait_for_new_workers(tmp_path, 1)
         family += driver.children(recursive=True)
         scratch = next(process.cwd() for process in alive(family) if process.name() == "raylet")
@@ -233,7 +256,7 @@ def test_it_contacts_no_other_host(overrides, tmp_path):
 
 
 def test_the_soak_script_in_short(tmp_path):
-    """A worker's death in sampling, and the driver's in an update."""
+    """A worker's death in sampling, and the driver's in an update, which none of its processes may outlive."""
     result = run_trainer("kills", 2, "--ranks=1", cwd=tmp_path, command=(sys.executable, ROOT / "scripts" / "soak.py"))
     assert result.returncode == 0, result.stderr
     assert "rank 0, aimed at" in result.stdout and "driver, aimed at" in result.stdout

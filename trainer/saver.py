@@ -145,7 +145,7 @@ class Saver:
 
 
 def _files_of(outcomes: dict[str, dict[str, Checksum] | str]) -> dict[str, Checksum]:
-    files = {}
+    files: dict[str, Checksum] = {}
     for role, outcome in outcomes.items():
         if isinstance(outcome, str):
             raise RunError(outcome)

@@ -77,6 +77,8 @@ class Prepared:
             seated = [entry for pool in pools.values() for entry in pool.seated]
             for note in dict.fromkeys(note for entry in seated for note in entry.notes):
                 log.info("%s", note)
+            for warning in dict.fromkeys(warning for entry in seated for warning in entry.warnings):
+                log.warning("%s", warning)
             if settings.model.dtype == "bf16" and not all(all(broadcast(p, Worker.has_bf16)) for p in pools.values()):
                 log.warning(
                     "model.dtype=bf16 is emulated on a %s device that lacks it, which can be many times slower than "

@@ -26,6 +26,17 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 _ECHO_S = 1.0  # `timeout` signals its child and then the child's group, which is one request that arrives twice
 _UNWIND_S = 20.0
 
+_wakeup_sockets: list[socket.socket] = []
+
+
+def _forget_in_a_fork() -> None:
+    """A signal to a forked child, as when a callback's process pool ends, would otherwise count as the driver's."""
+    if _wakeup_sockets:
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_forget_in_a_fork)
+
 
 @contextmanager
 def watching_the_driver(stop: Stop, stall_timeout_s: float, log_file: Path) -> Iterator[None]:
@@ -35,6 +46,8 @@ def watching_the_driver(stop: Stop, stall_timeout_s: float, log_file: Path) -> I
             # Python runs signal handlers only between the main thread's bytecodes, but writes to this socket at once.
             theirs.setblocking(False)
             stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(theirs.fileno()))
+            _wakeup_sockets.append(theirs)
+            stack.callback(_wakeup_sockets.clear)
             stack.enter_context(closing(Guardian(signals=ours)))
         file = None
         with suppress(OSError):  # on a full disk, the run has a better message of its own
