@@ -1,6 +1,6 @@
 # A KubeRay RayJob: a head without accelerators, and two nodes with four Intel GPUs each.
-# Set the image, which needs Windlass and the build of torch for the devices, and the claim, which all pods must
-# be able to write. For NVIDIA, make the two changes marked below. Then: kubectl apply -f rayjob.yaml
+# Set the image, which needs Windlass, procps and the build of torch for the devices, and the claim, which all pods
+# must be able to write. For NVIDIA, make the two changes marked below. Then: kubectl apply -f rayjob.yaml
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -8,6 +8,7 @@ metadata:
 spec:
   entrypoint: python -m trainer recipe=quickstart cluster.nodes=2 run.dir=/shared/runs/quickstart
   shutdownAfterJobFinishes: true
+  backoffLimit: 5 # after an eviction or run.time_limit_s, a new cluster resumes from run.dir; any failure counts
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions:
@@ -17,11 +18,20 @@ spec:
         num-cpus: "0" # it runs the driver and the reward functions, and no worker
       template:
         spec:
+          terminationGracePeriodSeconds: &grace 600 # enough to finish an update and save
           containers:
             - name: ray
               image: &image your-registry/windlass:latest
               env: &env
                 - {name: HF_HOME, value: /shared/huggingface}
+                - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "600"} # `ray job stop` would kill the driver after 3 s
+              lifecycle:
+                preStop: # Kubernetes signals Ray and not the driver, so this tells the driver to save, and waits
+                  exec:
+                    command:
+                      - sh
+                      - -c
+                      - pkill -f '^python -m trainer'; while pgrep -f '^python -m trainer'; do sleep 1; done
               volumeMounts: &mounts
                 - {name: shared, mountPath: /shared}
               resources:
@@ -38,10 +48,15 @@ spec:
           resources: '"{\"xpu\": 4}"' # NVIDIA: num-gpus: "4"
         template:
           spec:
+            terminationGracePeriodSeconds: *grace
             containers:
               - name: ray
                 image: *image
                 env: *env
+                lifecycle:
+                  preStop: # the workers stay until the driver has saved and ended them
+                    exec:
+                      command: [sh, -c, "while pgrep -f '^ray::.*Host'; do sleep 1; done"]
                 volumeMounts: *mounts
                 resources:
                   limits:

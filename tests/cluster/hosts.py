@@ -148,7 +148,7 @@ class Cluster:
             "--plugin=stand_in",
             "--object-store-memory=200000000",
         ]
-        process = host.start(*starter, f"--node-ip-address={host.address}", *options, log=log, **variables)
+        process = host.start(*starter, "--interface=eth0", *options, log=log, **variables)
 
         def until_started():
             wait_for(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None)
