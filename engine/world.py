@@ -56,8 +56,8 @@ def describe_hardware(seat: Seat, settings: Settings, itemsize: int, *, is_here:
         limits.append(host_bytes if is_host else device.free_bytes(seat.workers_on_node))
     sizes = (itemsize, device.micro_batch_tokens, device.head_chunk_logits)
     kernel = KERNELS.get(device.attention, KERNELS["segments"])
-    ways = (kernel.copies_context, device.decodes_by_prompt, device.pack_linear is not None, kernel.most_padding)
-    return Hardware(min(limits), host_bytes, is_host, seat.size, seat.shards, *sizes, *ways)
+    ways = (kernel.copies_context, device.decodes_by_prompt, device.pack_linear is not None)
+    return Hardware(min(limits), host_bytes, is_host, seat.size, seat.shards, *sizes, *ways, kernel.most_padding)
 
 
 class World:

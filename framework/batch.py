@@ -171,7 +171,8 @@ class Batch:
         return distinct, distinct.tokens_of(places)
 
     def to(self, device: torch.device) -> "Batch":
-        return replace(self, **{name: sent_to(tensor, device) for name, tensor in self._tensors().items()})
+        moved: dict[str, Any] = {name: sent_to(tensor, device) for name, tensor in self._tensors().items()}
+        return replace(self, **moved)
 
     def _tensors(self) -> dict[str, Any]:
         return {field.name: value for field in fields(self) if isinstance(value := getattr(self, field.name), Tensor)}

@@ -5,27 +5,29 @@ It needs no Ray, Hydra, data or download, and so runs from a bare checkout. The 
 
 import argparse
 import gc
+import logging
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 import torch
 import transformers
 import yaml
 
 sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
 
+from benchmark_model import QWEN_1_5B, save_random_model
 from benchmark_workload import KL_LOSS_COEF, LR
 
 from engine.meter import mean_seconds
+from engine.registry import find_device
 from engine.world import World
 from framework.batch import Batch
 from framework.kl import kl_estimate
@@ -40,8 +42,8 @@ from workers.roles import Cost, ModelRole
 from workers.rollout import RolloutRole
 from workers.worker import ModelSpec
 
-SHAPE = {"vocab_size": 151936, "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
-SHAPE |= {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True}
+log = logging.getLogger("windlass")
+
 Step = Callable[["Clock"], None]
 
 
@@ -62,10 +64,11 @@ def windlass_step(pool: Any, folder: str, work: argparse.Namespace, defaults: An
     algorithm = AlgorithmSettings(**defaults["algorithm"] | {"kl_loss_coef": KL_LOSS_COEF})
     choice, compiles = Choice(work.tokens_per_micro_batch or pool.device.micro_batch_tokens), pool.device.compiles
     spec = ModelSpec(find_model("model", folder), "policy", work.dtype, True, choice, compiles=compiles)
+    spec = replace(spec, tuning_tokens=choice.budget_tokens // 2)
     actor = ModelRole("actor", pool, replace(spec, training=training), costs=costs)
     reference = ModelRole("reference", pool, spec)
     rollout = RolloutRole(pool, spec, CacheSize(pool.worker.world.free_bytes()), Backend("native"))
-    print("Sampler:", rollout.summary, "| Actor:", pool.worker.engines["actor"].notes or "fast path", flush=True)
+    log.info("rollout: %s", rollout.summary)
 
     def step(clock: Clock) -> None:
         requests = [Request(prompt, torch.randint(2**62, (work.samples,)).tolist()) for prompt in work.prompts]
@@ -130,59 +133,59 @@ def timed(name: str, world: World, step: Step, steps: int) -> Clock:
     return best
 
 
-def print_shares(
-    world: World, work: argparse.Namespace, config: Any, parameters: int, ours: Clock, flops: float
-) -> None:
-    name = world.device.describe(0)
-    tflops, itemsize = flops / ours["update"] / 1e12, world.compute_dtype(work.dtype).itemsize
-    peak = next((peak for text, peak in world.device.peak_tflops.items() if text in name), None)
+def shares(world: World, work: argparse.Namespace, config: Any, parameters: int, ours: Clock, flops: float) -> Any:
+    """Print and return how much of the device's arithmetic and memory bandwidth Windlass uses."""
+    tflops, dtype = flops / ours["update"] / 1e12, world.compute_dtype(work.dtype)
+    peak = world.device.known_peak_tflops(world.torch_device.index or 0) if dtype == torch.bfloat16 else None
     print(f"Update: {tflops:.3g} TFLOP/s" + (f", {tflops / peak:.0%} of the peak" if peak else ""))
     source = torch.zeros(2**27, device=world.torch_device)
     copying = 2 * source.nbytes / mean_seconds(world, partial(torch.empty_like(source).copy_, source))
     width = config.num_key_value_heads * config.hidden_size // config.num_attention_heads
     cached = work.samples * sum(len(prompt) + work.new_tokens / 2 for prompt in work.prompts)
-    reading = (
-        itemsize * (parameters + 2 * config.num_hidden_layers * width * cached) * work.new_tokens / ours["sampling"]
-    )
+    read = dtype.itemsize * (parameters + 2 * config.num_hidden_layers * width * cached) * work.new_tokens
+    reading = read / ours["sampling"]
     print(
         f"Sampling reads {reading / 1e9:.3g} GB/s of weights and cache, {reading / copying:.0%} of a copy's bandwidth"
     )
+    return {
+        "update_tflops": tflops,
+        "update_share_of_peak": peak and tflops / peak,
+        "sampling_share_of_bandwidth": reading / copying,
+    }
 
 
-def main(folder: str) -> None:
+def main(folder: str, arguments: Sequence[str] | None = None) -> dict[str, Any]:
     parser = argparse.ArgumentParser(description=__doc__)
     sizes = {"rows": 16, "samples": 8, "prompt-tokens": 512, "new-tokens": 512, "steps": 2, "plain-micro-batch": 8}
     for name, default in (sizes | {"tokens-per-micro-batch": None}).items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--device", default="auto", help="as cluster.device")
     parser.add_argument("--dtype", choices=["auto", "bf16", "fp32"], default="auto")
     parser.add_argument("--shape", type=yaml.safe_load, default={}, help="changes, such as {num_hidden_layers: 2}")
-    work = parser.parse_args()
+    work = parser.parse_args(arguments)
     quiet_transformers()
-    torch.manual_seed(0)
-    config = transformers.Qwen2Config(**SHAPE | work.shape)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
-    parameters = model.num_parameters()
-    del model
-    words = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "c": 2}, []))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    config, parameters = save_random_model(Path(folder), QWEN_1_5B | work.shape, find_device(work.device).name)
     lengths = torch.randint(work.prompt_tokens // 2, work.prompt_tokens + 1, (work.rows,)).tolist()
     work.prompts = [torch.randint(config.vocab_size, (length,)).tolist() for length in lengths]
     work.advantages = torch.randn(work.rows * work.samples)
 
     defaults, costs = yaml.safe_load((ROOT / "config" / "config.yaml").read_text()), list[Cost]()
-    with open_site(ClusterSettings(**defaults["cluster"] | {"launcher": "inline"}), ["actor"]) as site:
+    cluster = ClusterSettings(**defaults["cluster"] | {"launcher": "inline", "device": work.device})
+    with open_site(cluster, ["actor"]) as site:
         pool: Any = site.start(site.plan())["main"]
         world = pool.worker.world
-        print(f"{world.device.describe(0)}, torch {torch.__version__}, transformers {transformers.__version__}")
+        print(f"{pool.seated[0].device_model}, torch {torch.__version__}, transformers {transformers.__version__}")
         theirs = timed("Plain loop", world, plain_step(world, folder, work), work.steps)
         gc.collect()
         world.device.empty_cache()
         ours = timed("Windlass", world, windlass_step(pool, folder, work, defaults, costs), work.steps)
         print(f"Windlass is {theirs.total() / ours.total():.2f} times as fast.")
-        print_shares(world, work, config, parameters, ours, costs[-1].usages[0].flops.useful)
+        figures = {"plain_s": dict(theirs), "windlass_s": dict(ours), "times_as_fast": theirs.total() / ours.total()}
+        return figures | shares(world, work, config, parameters, ours, costs[-1].usages[0].flops.useful)
 
 
 if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s", stream=sys.stdout)
+    log.setLevel(logging.INFO)
     with tempfile.TemporaryDirectory() as name:
         main(name)

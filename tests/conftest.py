@@ -17,6 +17,7 @@ quiet_transformers()
 
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="run the device tests on this; default: on all that are here")
+    parser.addoption("--device-only", action="store_true", help="leave out the tests that use no device")
     parser.addoption("--require-vllm", action="store_true", help="fail, not skip, without vLLM")
 
 
@@ -49,6 +50,8 @@ def uses_two_ranks(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """A file's tests run together, but for those on two ranks, which all share one Ray."""
+    if config.getoption("device_only"):
+        items[:] = [item for item in items if "device" in item.fixturenames]
     items.sort(key=lambda item: (item.path.parent.name != "cluster", not uses_two_ranks(item)))
     for item in items:
         if item.get_closest_marker("vllm") and not (vllm_version() or config.getoption("require_vllm")):

@@ -1,4 +1,4 @@
-"""What accelerators would meet at Qwen3-8B's shape and on 16 ranks, checked without them. Each check is seen to fail."""
+"""What accelerators would meet at Qwen3-8B's shape and on 16 ranks, checked without them. Each check can fail."""
 
 import random
 from collections import Counter

@@ -4,6 +4,7 @@ import random
 import threading
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import plain
 import pytest
@@ -11,6 +12,7 @@ import tiny
 import torch
 from harness import assert_near, load, random_batch, recipe_on, settings_of, tiny_run, weights_of
 
+import trainer.roles
 from engine.devices import CPU, CUDA
 from engine.sampler.choice import choose_backend
 from framework.buckets import bucketed, layer_of
@@ -33,7 +35,8 @@ def overrides(model, tmp_path):
         (CUDA, ["0.32.0", "0.35.1+cu130"], False, ("vllm", True, "since it is installed")),
         (CUDA, ["0.35.0"], True, ("vllm", False, "vLLM 0.35.0")),
         (CUDA, ["0.32.0", None], False, ("native", False, "not installed")),
-        (CUDA, ["0.36.0"], False, ("native", False, "supports 0.32 to 0.35")),
+        (CUDA, ["0.36.0"], False, ("vllm", True, "vLLM 0.36.0")),
+        (CUDA, ["0.37.0"], False, ("native", False, "supports 0.32 to 0.36 (rollout.backend=vllm tries it)")),
         (CPU, ["0.32.0"], False, ("native", False, "native sampler")),
     ],
 )
@@ -46,7 +49,7 @@ def test_auto_takes_vllm_on_an_accelerator_and_says_why(kind, versions, is_alone
     ("override", "version", "complaint"),
     [
         ("rollout.backend=vllm", None, "rollout.backend=vllm: vLLM is not installed"),
-        ("rollout.backend=vllm", "0.9.2", "vLLM 0.9.2 is installed, and Windlass supports 0.32 to 0.35"),
+        ("rollout.backend=vllm", "0.9.2", "vLLM 0.9.2 is installed, and Windlass supports 0.32 to 0.36"),
         ("rollout.tensor_parallel_size=2", None, "tensor_parallel_size=2: vLLM is not installed"),
         ("rollout.tensor_parallel_size=3", "0.32.0", "does not divide the 4 device"),
     ],
@@ -54,6 +57,15 @@ def test_auto_takes_vllm_on_an_accelerator_and_says_why(kind, versions, is_alone
 def test_a_vllm_that_cannot_be_had_is_refused(override, version, complaint):
     with pytest.raises(InputError, match=complaint):
         choose_backend(settings_of(override).rollout, CUDA, [version], 4, is_alone=True)
+
+
+@pytest.mark.parametrize(
+    ("version", "warns"), [("0.37.0", True), ("0.1.dev9+g1a2b", True), ("dev", True), ("0.36.1", False)]
+)
+def test_a_newer_or_unknown_vllm_that_is_asked_for_is_only_warned_of(version, warns, caplog):
+    pool = SimpleNamespace(device=CUDA, size=1, devices_per_node=1, map=lambda *_: [version])
+    assert trainer.roles._backend({"rollout": pool}, settings_of("rollout.backend=vllm"))[0].name == "vllm"
+    assert (f"not checked against vLLM {version}" in caplog.text) == warns
 
 
 def test_settings_that_contradict_each_other_are_refused():

@@ -44,7 +44,7 @@ def doctor(settings: Settings, as_json: bool) -> bool:
     """Print the report. Returns whether all is well."""
     checks = []
     with redirect_stdout(sys.stderr if as_json else sys.stdout), Display().open() as display:
-        for check in _checks(settings):
+        for check in run_checks(settings):
             checks.append(check)
             display.line(f"{'ok' if check.ok else 'FAILED':<7}{check.name}: {check.detail}", "" if check.ok else "red")
             if check.fix:
@@ -56,8 +56,8 @@ def doctor(settings: Settings, as_json: bool) -> bool:
     return not failed
 
 
-def _checks(settings: Settings) -> Iterator[Check]:
-    """They end at the first stage that the later ones need and that fails."""
+def run_checks(settings: Settings) -> Iterator[Check]:
+    """The checks end at the first stage that the later ones need and that fails."""
     ours = versions()
     yield Check("driver", True, _listed(ours), data={"versions": ours})
     # Every pool that the settings describe is tried, whether or not their algorithm needs it.

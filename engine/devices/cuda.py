@@ -26,17 +26,20 @@ def _bind(index: int, workers_on_node: int) -> torch.device:
     return _COMMON.bind(index, workers_on_node)
 
 
-def _why_absent() -> str | None:
-    driver = None
+def _driver(index: int) -> str | None:
     with suppress(OSError):
-        driver = re.search(r"\b(\d{3})\.\d+[.\d]*", _DRIVER_FILE.read_text())
-    if driver is None:
+        return next(iter(re.findall(r"\b\d{3}\.\d+[.\d]*", _DRIVER_FILE.read_text())), None)
+    return None
+
+
+def _why_absent() -> str | None:
+    if (driver := _driver(0)) is None:
         return None
     if (build := torch.version.cuda) is None:
         return f"This machine has NVIDIA's driver, but torch {torch.__version__} is built without CUDA. PyPI's has it."
-    if int(driver[1]) < (oldest := _OLDEST_DRIVER.get(build.partition(".")[0], 0)):
+    if int(driver[:3]) < (oldest := _OLDEST_DRIVER.get(build.partition(".")[0], 0)):
         return (
-            f"NVIDIA's driver {driver[0]} is too old for torch {torch.__version__}, whose CUDA {build} needs driver "
+            f"NVIDIA's driver {driver} is too old for torch {torch.__version__}, whose CUDA {build} needs driver "
             f"{oldest} or newer. Update the driver, or install a build of torch for an older CUDA."
         )
     return None
@@ -102,6 +105,7 @@ _COMMON = accelerator(
 CUDA = replace(
     _COMMON,
     bind=_bind,
+    driver=_driver,
     why_absent=_why_absent,
     check=_check,
     environment={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"},

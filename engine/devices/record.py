@@ -45,6 +45,7 @@ class Device:
     vllm_compiles: bool = False  # whether it compiles the model and captures graphs
     # The dense bf16 rate, by the first of these texts that is in a model's name.
     peak_tflops: Mapping[str, float] = field(default_factory=dict)
+    driver: Callable[[int], str | None] = lambda index: None  # its version
     peak_factor: Callable[[int], float] = lambda index: 1.0  # for a model that comes in several sizes under one name
     allocator_share: float | None = None  # of the free memory, if torch has to refuse more before the driver does
     allocator_options: str = ""  # as in PYTORCH_ALLOC_CONF, unless the user has set that

@@ -84,6 +84,7 @@ _COMMON = accelerator(
 XPU = replace(
     _COMMON,
     free_bytes=_free_bytes,
+    driver=lambda index: torch.xpu.get_device_properties(index).driver_version,
     why_absent=_why_absent,
     check=_check,
     load_extensions=load_ipex,

@@ -44,13 +44,14 @@ class VarlenAttention(_OneCall):
             positions = torch.cat([_key_positions(segment) for segment in self.segments])
             self._indices = tuple(sent_to(index, query.device) for index in (positions, *bounds))
         positions, query_bounds, key_bounds = self._indices
+        flags: Any = {"enable_gqa": query.shape[1] != key.shape[1]} if _takes_gqa_flag(varlen_attn) else {}
         key, value = (states[0].transpose(0, 1).index_select(0, positions) for states in (key, value))
         # The kernel aligns each sequence's last query with its last key.
         output: Any = varlen_attn(
             *(query[0].transpose(0, 1), key, value, query_bounds, key_bounds, max(queries), max(keys)),
             scale=layer.scale,
             window_size=((layer.window or 0) - 1, 0),
-            **{"enable_gqa": query.shape[1] != key.shape[1]} if _takes_gqa_flag(varlen_attn) else {},
+            **flags,
         )
         return output[None]
 
