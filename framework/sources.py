@@ -53,7 +53,9 @@ class ModelSource:
             return replace(self, folder=_download(self.key, self.name, self.trust_remote_code, self.revision))
         except InputError as error:
             raise InputError(
-                f"{problem} Set HF_HOME to a folder that all nodes share, and run the `prepare` command. {error}"
+                f"{problem} Set HF_HOME to a folder that all nodes share, and run the `prepare` command. "
+                "For a gated or private model, you can instead start each node's Ray with HF_TOKEN set: the driver's "
+                f"token is not sent to the workers. {error}"
             ) from None
 
     @contextmanager

@@ -1,6 +1,7 @@
 """Prompts as token ids, and the checks that come before any worker starts."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -133,4 +134,14 @@ def test_a_node_with_another_model_at_the_same_path_is_found_out(inputs, tmp_pat
     assert source.on_this_node() == source
     tiny.save_model(tmp_path / "model", seed=1)
     with pytest.raises(InputError, match="holds other files"):
+        source.on_this_node()
+
+
+def test_a_node_that_is_denied_a_gated_model_is_told_where_the_token_belongs(inputs, tmp_path, monkeypatch):
+    def denied(*_, **__):
+        raise PermissionError("401: the repository is gated")
+
+    source = replace(inputs(["hi"]).policy, name="owner/gated", folder=tmp_path / "absent", revision="0" * 40)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", denied)
+    with pytest.raises(InputError, match=r"each node's Ray with HF_TOKEN.*401"):
         source.on_this_node()

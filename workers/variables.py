@@ -1,18 +1,19 @@
 """Which environment variables a Ray worker gets from the driver."""
 
 import os
+import re
 from collections.abc import Iterable
 
 from engine.devices import Device
 
 _FORWARDED = ("NCCL_", "GLOO_", "CCL_", "HCCL_", "FI_", "VLLM_", "PYTORCH_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_")
 # Ray shows a worker's variables on its dashboard, so secrets stay behind. So does what identifies one process or node.
-_KEPT_BACK = ("_KEY", "_TOKEN", "_HOST_IP", "_HOSTID", "_IF_IP", "_LOCAL_RANK", "_LOCAL_SIZE")
+_KEPT_BACK = re.compile(r"_(KEY|SECRET|PASSWORD|TOKEN|HOST_IP|HOSTID|IF_IP|LOCAL_RANK|LOCAL_SIZE)(_|$)")
 _INTERFACES = ("_IFNAME", "_IFACE", "_HCA")
 
 
 def _forwarded() -> dict[str, str]:
-    return {n: value for n, value in os.environ.items() if n.startswith(_FORWARDED) and not n.endswith(_KEPT_BACK)}
+    return {n: value for n, value in os.environ.items() if n.startswith(_FORWARDED) and not _KEPT_BACK.search(n)}
 
 
 def process_environment(devices: Iterable[Device]) -> dict[str, str]:

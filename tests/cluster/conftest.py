@@ -13,9 +13,8 @@ def cluster(request, tmp_path_factory):
     """Two nodes with two devices each, of the module's KIND. The second node has variables of its own."""
     folder = tmp_path_factory.mktemp("cluster")
     with network(folder, ["head", "node1", "node2"]) as hosts:
-        yield Cluster(
-            folder, hosts, request.module.KIND, [{}, {"CCL_ATL_TRANSPORT": "mpi", "CUDA_VISIBLE_DEVICES": "5,3"}]
-        )
+        own = {"CCL_ATL_TRANSPORT": "mpi", "CUDA_VISIBLE_DEVICES": "5,3", "NCCL_SOCKET_IFNAME": "its_own"}
+        yield Cluster(folder, hosts, request.module.KIND, [{}, own])
 
 
 @pytest.fixture

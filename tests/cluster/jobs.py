@@ -19,7 +19,7 @@ ALL_FOUR = [("node1", 0), ("node1", 1), ("node2", 0), ("node2", 1)]
 
 
 class Job:
-    def __init__(self, cluster, folder, arguments, *, wait=True, **variables):
+    def __init__(self, cluster, folder, arguments, *, wait=True, drivers_variables=None, **variables):
         self.id = uuid.uuid4().hex
         self.run, self._log = folder / f"run_{self.id}", folder / f"log_{self.id}"
         self._log.mkdir()
@@ -28,7 +28,9 @@ class Job:
         options = [f"--submission-id={self.id}", f"--working-dir={folder}/work", f"--runtime-env-json={environment}"]
         if not any(str(argument).startswith("run.dir=") for argument in arguments):
             arguments = [*arguments, f"run.dir={self.run}"]
-        result = cluster.job("submit", *options, *([] if wait else ["--no-wait"]), "--", *TRAINER, *arguments, PLUGIN)
+        prefix = ["env", *map("=".join, drivers_variables.items())] if drivers_variables else []
+        command = [*prefix, *TRAINER, *arguments, PLUGIN]
+        result = cluster.job("submit", *options, *([] if wait else ["--no-wait"]), "--", *command)
         self.status, self.output = result.returncode, result.stdout + result.stderr
 
     def workers(self):
@@ -43,7 +45,9 @@ class Job:
 
 
 def check_ppo_on_two_nodes_equals_one_process(cluster, layout, ppo, tmp_path):
-    job = Job(cluster, tmp_path, [*ppo, "cluster.nodes=2", *layout])
+    # Only the driver has these. Those of the job's runtime environment would reach the workers without our help.
+    drivers = {"FI_PROVIDER": "tcp", "NCCL_SOCKET_IFNAME": "eth0", "HF_TOKEN": "secret", "VLLM_API_KEY": "secret"}
+    job = Job(cluster, tmp_path, [*ppo, "cluster.nodes=2", *layout], drivers_variables=drivers)
     assert job.status == 0, job.output
     assert job.devices() == ALL_FOUR
     is_xpu = cluster.kind == "xpu"
@@ -55,6 +59,8 @@ def check_ppo_on_two_nodes_equals_one_process(cluster, layout, ppo, tmp_path):
         assert (found["LOCAL_WORLD_SIZE"], found["GLOO_SOCKET_IFNAME"]) == ("2", "eth0")
         assert found.get("CUDA_VISIBLE_DEVICES") == {"node1": None, "node2": "5,3"}[worker["node"]]
         assert "ZE_AFFINITY_MASK" not in found
+        assert found["FI_PROVIDER"] == "tcp" and "secret" not in found.values()
+        assert found["NCCL_SOCKET_IFNAME"] == {"node1": "eth0", "node2": "its_own"}[worker["node"]]
         assert worker["compiles"] != is_xpu
         if is_xpu:
             assert found["CCL_ATL_TRANSPORT"] == {"node1": "ofi", "node2": "mpi"}[worker["node"]]
