@@ -1,6 +1,6 @@
 """Looking up a device by name, and an engine by (strategy, device)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from engine.devices import CPU, CUDA, NPU, XPU, Device
@@ -39,9 +39,9 @@ def find_device(name: str) -> Device:
     return _DEVICES[name]
 
 
-def unusable_accelerators() -> list[str]:
+def unusable_accelerators(kinds: Iterable[Device]) -> list[str]:
     """Return a sentence for each kind of accelerator that this machine has and torch does not find."""
-    return [why for device in known_devices() if not device.count() and (why := device.why_absent())]
+    return [why for device in kinds if not device.count() and (why := device.why_absent())]
 
 
 def find_engine(strategy: str, device: Device) -> type["FsdpEngine"]:

@@ -28,7 +28,7 @@ import windlass
 from engine.checkpoint import saved_weights
 from engine.devices import Device
 from engine.host_limits import usable_cores
-from engine.registry import find_device, unusable_accelerators
+from engine.registry import find_device, known_devices, unusable_accelerators
 from framework.errors import InputError, brief
 from framework.fitting import USABLE_SHARE, Fit
 from framework.memory import GIB
@@ -115,7 +115,7 @@ def machine(device: Device) -> Result:
         "versions": versions(),
         "commit": commit.decode().strip() if commit else None,
         "variables": dict(device.environment),
-        "fallbacks": unusable_accelerators(),
+        "fallbacks": unusable_accelerators(known_devices()),
     }
 
 

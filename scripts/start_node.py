@@ -14,6 +14,7 @@ import psutil
 from engine.registry import find_device
 from framework.errors import InputError
 from trainer.plugins import load_plugins
+from workers.variables import NODE_VARIABLES
 
 _LONGEST_TMPDIR = 32  # a socket's path has at most 107 bytes, and Ray adds about 70 to TMPDIR
 
@@ -47,13 +48,14 @@ def main() -> None:
     load_plugins(ours.plugin)
     device = find_device(ours.device)
     if not (count := device.count()):
-        raise InputError(f"torch finds no {device.name} device on this node. Check the driver and the build of torch.")
+        why = device.why_absent() or "Check the driver and the build of torch."
+        raise InputError(f"torch finds no {device.name} device on this node. {why}")
     resources = dict.fromkeys(device.ray_resources[:1], count)
     print(f"This node declares {resources or 'no accelerator'}.", flush=True)
     # GPU is always given, so that Ray does not find the same devices and declare them a second time.
     declared = [f"--num-gpus={resources.pop('GPU', 0)}", f"--resources={json.dumps(resources)}"]
     start = ["-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *declared, *theirs]
-    os.execv(sys.executable, [sys.executable, *start])
+    os.execve(sys.executable, [sys.executable, *start], NODE_VARIABLES | dict(os.environ))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,10 @@ import pytest
 import tiny
 from harness import run_trainer, tiny_run
 
+from framework.errors import InputError
+from trainer.export import export_checkpoint
+from trainer.report import report as report_command
+
 STAND_IN = os.environ | {"PYTHONPATH": str(Path(__file__).with_name("cluster")), "STAND_IN_DEVICES": "xpu:3"}
 
 
@@ -22,6 +26,15 @@ STAND_IN = os.environ | {"PYTHONPATH": str(Path(__file__).with_name("cluster")),
 def test_a_wrong_command_line(tmp_path, arguments, message):
     result = run_trainer(*arguments, cwd=tmp_path)
     assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments"),
+    [(export_checkpoint, ["s3://a/b", "c"]), (export_checkpoint, ["a", "s3://b"]), (report_command, ["s3://a/b"])],
+)
+def test_object_storage_is_refused_by_name(command, arguments):
+    with pytest.raises(InputError, match="does not read or write s3://"):
+        command(arguments)
 
 
 @pytest.mark.slow

@@ -215,4 +215,4 @@ def test_an_accelerator_that_torch_cannot_use_is_named(answers, monkeypatch, tmp
     monkeypatch.setattr(torch.version, "xpu", None, raising=False)
     for namespace in (torch.cuda, torch.xpu):
         answers(namespace, is_available=False)
-    assert [bool(re.search(said, why)) for why in unusable_accelerators()] == [True] * bool(said)
+    assert [bool(re.search(said, why)) for why in unusable_accelerators([CUDA, XPU])] == [True] * bool(said)

@@ -155,6 +155,20 @@ def test_emulated_bf16_is_warned_of(model, tmp_path, monkeypatch, capsys, dtype,
     assert ("Warning: model.dtype=bf16" in capsys.readouterr().out) == warns
 
 
+@pytest.mark.slow
+def test_an_accelerator_that_torch_cannot_use_is_refused_if_named_and_else_warned_of(
+    model, tmp_path, monkeypatch, capsys
+):
+    stranded = replace(XPU, count=lambda: 0, why_absent=lambda: "It needs driver 580.")
+    monkeypatch.setattr(registry, "_DEVICES", {"cpu": CPU, "xpu": stranded})
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "one"}])
+    overrides = tiny_run(model(), rows, "cluster.launcher=inline", f"run.dir={tmp_path}/run")
+    with pytest.raises(InputError, match="It needs driver 580"):
+        windlass.train([*overrides, "cluster.device=xpu"])
+    windlass.train(overrides)
+    assert "Warning: The run uses the CPU. It needs driver 580." in capsys.readouterr().out
+
+
 def test_the_doctor_finds_attention_that_ignores_the_prompt(pool, monkeypatch):
     monkeypatch.setattr("engine.attention.causal_lower_right", lambda queries, keys: None)
     assert selftest.attention_error(pool.worker.world, "fp32") > 0.1

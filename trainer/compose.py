@@ -102,7 +102,7 @@ def restored(stored: dict[str, Any], overrides: Sequence[str]) -> Settings:
         defaults: Any = OmegaConf.to_container(hydra.compose("config"), resolve=True)
         given = hydra.compose("config", list(overrides)).model
         changes = {name: given[name] for text in overrides for name in [text.partition("=")[0].removeprefix("model.")]}
-    return parse_settings(_overlaid(_overlaid(defaults, stored), {"model": changes}))
+    return parse_settings(_overlaid(_overlaid(defaults, stored), {"model": changes}), "export")
 
 
 def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:

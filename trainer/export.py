@@ -19,6 +19,7 @@ from framework.data.chat import Chat
 from framework.errors import InputError, brief
 from framework.rewards.classifier import ScoreScale, describe_reward_model, template_kwargs
 from framework.settings import Settings
+from framework.settings_check import refuse_url
 from framework.sources import ModelSource, find_model, quiet_transformers
 from trainer.checkpoints import find_checkpoint
 from trainer.compose import restored
@@ -44,6 +45,8 @@ def export_checkpoint(arguments: Sequence[str]) -> None:
     """The `export` command."""
     if len(arguments) < 2 or any(text.startswith(("-", "model.")) for text in arguments[:2]):
         raise InputError("Usage: export CHECKPOINT FOLDER [model.export_dtype=fp32] [model.path=...]")
+    refuse_url("The checkpoint", arguments[0])
+    refuse_url("The folder", arguments[1])
     quiet_transformers()
     with Display().open():
         checkpoint, folder = find_checkpoint("", arguments[0]), Path(arguments[1]).expanduser().absolute()

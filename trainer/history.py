@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from framework.errors import InputError, brief
+from framework.settings_check import refuse_url
 
 
 def json_lines(file: Path) -> Iterator[dict[str, Any]]:
@@ -37,6 +38,7 @@ class History:
     @classmethod
     def read(cls, name: str) -> "History":
         """Of a run directory, or of a metrics file."""
+        refuse_url("The run", name)
         path = Path(name).expanduser()
         file = path / "metrics.jsonl" if path.is_dir() else path
         try:

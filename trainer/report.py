@@ -14,6 +14,7 @@ from statistics import fmean
 from typing import Any
 
 from framework.errors import InputError, brief
+from framework.settings_check import refuse_url
 from trainer.callbacks import Callback, Event
 from trainer.history import History, json_lines
 
@@ -47,10 +48,11 @@ def report(arguments: Sequence[str]) -> None:
     """The `report` command."""
     parser = argparse.ArgumentParser("report", description=__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN")
-    parser.add_argument("--output", type=Path, help="a file or folder; default: the run, or for several this folder")
+    parser.add_argument("--output", help="a file or folder; default: the run, or for several this folder")
     parsed = parser.parse_args(arguments)
     runs = [History.read(name) for name in parsed.runs]
-    place = parsed.output or (runs[0].folder if len(runs) == 1 else Path())
+    refuse_url("--output", parsed.output or "")
+    place = Path(parsed.output) if parsed.output else (runs[0].folder if len(runs) == 1 else Path())
     write_report(runs, file := place / "report.html" if place.is_dir() else place)
     print(f"The report is in {file.absolute()}")
 

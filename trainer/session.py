@@ -73,6 +73,9 @@ class Prepared:
             with bounded_wait():  # by cluster.start_timeout_s
                 plan = site.plan(may_shrink=is_restart)
             log.info("Starting %s.", plan)
+            if settings.cluster.device == "auto" and not plan.device.ray_resources:
+                for why in dict.fromkeys(why for node in plan.nodes for why in node.unusable):
+                    log.warning("The run uses the CPU. %s", why)
             pools = site.start(plan)
             seated = [entry for pool in pools.values() for entry in pool.seated]
             for note in dict.fromkeys(note for entry in seated for note in entry.notes):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from engine.devices import Device
+from engine.registry import unusable_accelerators
 from framework.versions import versions
 
 
@@ -18,6 +19,7 @@ class Node:
     address: str = "127.0.0.1"
     failure: str | None = None  # why Windlass does not run there
     labels: Mapping[str, str] = field(default_factory=dict)  # Ray's
+    unusable: Sequence[str] = ()  # why torch does not find accelerators that it has
 
     def matches(self, selector: Mapping[str, str]) -> bool:
         """Return whether the labels meet a Ray selector, whose conditions are `a`, `!a`, `in(a,b)` or `!in(a,b)`."""
@@ -30,10 +32,11 @@ class Node:
     def __str__(self) -> str:
         declared = ", ".join(f"{amount:g} {name}" for name, amount in sorted(self.resources.items())) or "nothing"
         found = ", ".join(f"{count} {name}" for name, count in self.devices.items()) or "no accelerator"
+        found = ". ".join([found, *self.unusable])
         state = f"Windlass does not run there: {self.failure}" if self.failure else f"torch finds {found}"
         return f"{self.hostname} ({self.address}) declares {declared}; {state}"
 
 
 def this_node(kinds: Sequence[Device]) -> Node:
     devices = {kind.name: count for kind in kinds if kind.ray_resources and (count := kind.count())}
-    return Node(socket.gethostname(), devices, versions=versions())
+    return Node(socket.gethostname(), devices, versions=versions(), unusable=unusable_accelerators(kinds))

@@ -91,7 +91,10 @@ def plan_here(cluster: ClusterSettings, roles: Collection[str]) -> Plan:
     if device.ray_resources and workers > found:
         raise InputError(
             f"cluster.device={device.name}: asked for {workers}, and torch finds {found} on this machine. "
-            "Check cluster.devices_per_node, and that torch was built for this device."
+            + (
+                (not found and device.why_absent())
+                or "Check cluster.devices_per_node, and that torch was built for it."
+            )
         )
     plan = Plan(device, next(iter(device.ray_resources), None), pools, ())
     return replace(plan, nodes=(replace(node, resources=dict.fromkeys(plan.per_worker, workers)),))

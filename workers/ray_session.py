@@ -17,6 +17,7 @@ from framework.errors import InputError, brief
 from framework.guardian import Guardian
 from framework.settings import ClusterSettings
 from workers.pool import environment
+from workers.variables import NODE_VARIABLES
 
 if TYPE_CHECKING:
     from workers.ray_head import HeadWatch
@@ -26,7 +27,7 @@ _ALWAYS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would copy the working directory to the workers
     "RAY_COLOR_PREFIX": "0",  # it colours workers' output even in a log file
 }
-_PRIVATE = {
+_PRIVATE = NODE_VARIABLES | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback only
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_worker_prestart": "0",  # ours have an environment of their own, so these would sit idle

@@ -18,7 +18,10 @@ class HostWeight(NamedTuple):
 
     @classmethod
     def of(cls, name: str, weight: Tensor) -> Self:
-        return cls(name, weight.dtype, tuple(weight.shape), weight.cpu().reshape(-1).view(torch.uint8).numpy())
+        """Start the copy to the host. Its bytes are there only once the device has been synchronised."""
+        # Such a copy goes to pinned memory that torch reuses. Fresh memory would cost a fault for every page.
+        data = weight.reshape(-1).view(torch.uint8).to("cpu", non_blocking=True)
+        return cls(name, weight.dtype, tuple(weight.shape), data.numpy())
 
     def tensor(self) -> Tensor:
         """Return a view of the bytes, which must not be written to."""

@@ -249,7 +249,9 @@ class Worker:
         """Only rank 0 returns the weights. Between pools they go by way of the host, since XPU has no IPC handles."""
         with self._holding(role):
             weights = self.engines[role].model_weights(names)
-            return [HostWeight.of(name, weight) for name, weight in weights if self.world.rank == 0]
+            bucket = [HostWeight.of(name, weight) for name, weight in weights if self.world.rank == 0]
+            self.world.device.synchronize()
+            return bucket
 
     def load_sampler(self, bucket: list[HostWeight], is_last: bool) -> None:
         with self._holding("rollout"):

@@ -40,7 +40,8 @@ def doctor(cluster, tmp_path, *overrides, **variables):
 def test_doctor_passes_a_sound_cluster(cluster, tmp_path):
     checks, failed = doctor(cluster, tmp_path, "cluster.sharding=hybrid")
     assert failed == {}
-    names = ["run directory", "collectives", "attention", "sampling", "update", "matmul rate", "collective bandwidth"]
+    names = ["run directory", "collectives", "attention", "attention memory", "sampling", "update"]
+    names += ["matmul rate", "collective bandwidth"]
     assert [check["name"] for check in checks] == ["driver", "node", "node", "node", "workers", *names]
     assert [check["data"]["devices"] for check in checks[1:4]] == [{}, {"xpu": 2}, {"xpu": 2}]
     assert checks[2]["data"]["resources"] == {"CPU": 4, "xpu": 2}
