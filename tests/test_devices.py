@@ -156,9 +156,7 @@ def test_emulated_bf16_is_warned_of(model, tmp_path, monkeypatch, capsys, dtype,
 
 
 @pytest.mark.slow
-def test_an_accelerator_that_torch_cannot_use_is_refused_if_named_and_else_warned_of(
-    model, tmp_path, monkeypatch, capsys
-):
+def test_an_unusable_accelerator_is_refused_if_named_and_else_warned_of(model, tmp_path, monkeypatch, capsys):
     stranded = replace(XPU, count=lambda: 0, why_absent=lambda: "It needs driver 580.")
     monkeypatch.setattr(registry, "_DEVICES", {"cpu": CPU, "xpu": stranded})
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "one"}])

@@ -89,12 +89,10 @@ def plan_here(cluster: ClusterSettings, roles: Collection[str]) -> Plan:
         raise InputError(f"{key} chooses among the nodes of a Ray cluster: submit a Ray job, or set cluster.address.")
     workers = sum(pool.size for pool in pools)
     if device.ray_resources and workers > found:
+        why = None if found else device.why_absent()
         raise InputError(
             f"cluster.device={device.name}: asked for {workers}, and torch finds {found} on this machine. "
-            + (
-                (not found and device.why_absent())
-                or "Check cluster.devices_per_node, and that torch was built for it."
-            )
+            + (why or "Check cluster.devices_per_node, and that torch was built for this device.")
         )
     plan = Plan(device, next(iter(device.ray_resources), None), pools, ())
     return replace(plan, nodes=(replace(node, resources=dict.fromkeys(plan.per_worker, workers)),))
