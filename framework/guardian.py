@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 
 
 class Guardian:
-    """It ends every process that was started with `mark` in its environment, and their descendants."""
+    """The guardian ends every process that was started with `mark` in its environment, and their descendants."""
 
     def __init__(self, scratch: Path | None = None, signals: socket.socket | None = None) -> None:
         """`scratch` is a folder that it removes afterwards.

@@ -21,7 +21,13 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 LIMIT_S = 470.0
 # The parts of a stage run side by side. A stage may take all the time that the later ones have not reserved.
-STAGES = {("machine",): 0, ("doctor",): 25, ("plan",): 90, ("benchmark",): 150, ("tests", "grpo", "ppo", "resume"): 120}
+STAGES = {
+    ("machine",): 0,
+    ("doctor",): 25,
+    ("plan",): 140,
+    ("benchmark",): 110,
+    ("tests", "grpo", "ppo", "resume"): 120,
+}
 PARTS = [part for stage in STAGES for part in stage][1:]
 _LOG_TAIL = 6000
 
@@ -121,15 +127,15 @@ def main(scratch: Path) -> int:
     given = parser.parse_args()
     if unknown := [part for part in given.parts if part not in PARTS]:
         parser.error(f"{unknown[0]} is not one of {', '.join(PARTS)}")
-    try:
-        given.output.open("a").close()
-    except OSError as error:
-        parser.error(f"cannot write {given.output}: {error.strerror}")
     if given.wheels:
         install = ["install", "--quiet", "--no-index", "--no-deps", "--target", str(scratch / "wheels")]
         wheels = sorted(given.wheels.resolve().glob("*.whl"))
         if not wheels or subprocess.run([sys.executable, "-m", "pip", *install, *wheels]).returncode:
             parser.error(f"{given.wheels} holds no wheels that this Python can install")
+    try:
+        given.output.open("a").close()
+    except OSError as error:
+        parser.error(f"cannot write {given.output}: {error.strerror}")
     report = check(given.parts or PARTS, given.device, given.output, scratch, began)
     for text in report["fallbacks"]:
         print(f"Fallback in {text}")

@@ -169,6 +169,7 @@ def test_an_unusable_accelerator_is_refused_if_named_and_else_warned_of(model, t
 
 def test_the_doctor_finds_attention_that_ignores_the_prompt(pool, monkeypatch):
     monkeypatch.setattr("engine.attention.causal_lower_right", lambda queries, keys: None)
+    monkeypatch.setattr("engine.attention.has_fused_kernel", lambda *_: True)  # in fp32, accelerators have none
     assert selftest.attention_error(pool.worker.world, "fp32") > 0.1
     assert "plain attention" in selftest.update_error(pool.worker.world, "fp32", settings_of().actor)[1][0]
 

@@ -124,7 +124,9 @@ def varlen_by_its_documentation(calls):
             mask = torch.ones(len(own[0]), len(own[1])).tril(offset := len(own[1]) - len(own[0]))
             mask = mask.triu(offset - window_size[0]) if window_size[0] >= 0 else mask
             own = [part.transpose(0, 1) for part in own]
-            outputs.append(scaled_dot_product_attention(*own, mask.bool(), scale=scale, enable_gqa=enable_gqa))
+            outputs.append(
+                scaled_dot_product_attention(*own, mask.bool().to(query.device), scale=scale, enable_gqa=enable_gqa)
+            )
         return torch.cat(outputs, 1).transpose(0, 1)
 
     return attend

@@ -166,6 +166,7 @@ def test_offload_leaves_only_the_busy_role_on_the_device(ranks, model, rows):
             recipe.step(1, [0, 1, 2])
             broadcast(ranks, watch)
             results.append({k: v for k, v in recipe.step(2, [0, 1, 2])[1].items() if not k.startswith(("tim", "perf"))})
-    assert results[0] == results[1]
+    is_exact = ranks.device.name == "cpu"  # an accelerator adds gradients up in any order
+    assert results[0] == (results[1] if is_exact else pytest.approx(results[1], rel=1e-4, abs=1e-6))
     alone = {("actor",), ("critic",), ("reference",), ("rollout",), ("critic", "critic optimizer")}
     assert broadcast(ranks, lambda worker: set(worker.seen)) == [alone] * ranks.size

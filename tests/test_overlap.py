@@ -13,7 +13,7 @@ import torch
 from harness import assert_near, load, random_batch, recipe_on, settings_of, tiny_run, weights_of
 
 import trainer.roles
-from engine.devices import CPU, CUDA
+from engine.devices import CPU, CUDA, XPU
 from engine.sampler.choice import choose_backend
 from framework.buckets import bucketed, layer_of
 from framework.errors import InputError, RunError
@@ -66,6 +66,13 @@ def test_a_newer_or_unknown_vllm_that_is_asked_for_is_only_warned_of(version, wa
     pool = SimpleNamespace(device=CUDA, size=1, devices_per_node=1, map=lambda *_: [version])
     assert trainer.roles._backend({"rollout": pool}, settings_of("rollout.backend=vllm"))[0].name == "vllm"
     assert (f"not checked against vLLM {version}" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("kind", "is_alone", "warns"), [(XPU, False, True), (XPU, True, False), (CUDA, False, False)])
+def test_a_sleeping_vllm_on_several_xpus_is_warned_of(kind, is_alone, warns, caplog):
+    pool = SimpleNamespace(device=kind, size=2, devices_per_node=2, map=lambda *_: ["0.32.0"] * 2)
+    trainer.roles._backend({"rollout": pool, "actor": None if is_alone else pool}, settings_of())
+    assert ("can leak memory" in caplog.text) == warns
 
 
 def test_settings_that_contradict_each_other_are_refused():

@@ -74,6 +74,7 @@ def failing_in_backward(monkeypatch, fail):
         return output
 
     monkeypatch.setattr(attention, "_sdpa", sdpa)
+    monkeypatch.setattr(attention, "has_fused_kernel", lambda *_: True)  # in fp32, accelerators have none
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_the_models_generation_config_does_not_shape_sampling(pool, model, tmp_p
 
 def test_prompts_are_computed_once_and_waiting_sequences_take_freed_slots(pool, model):
     sampler, shapes = sampler_on(pool, model(), THREE_SLOTS_BYTES), []
-    pool.worker.world.device = replace(pool.device, tokens_between_syncs=1)
+    pool.worker.world.device = replace(pool.device, tokens_between_syncs=1, decodes_by_prompt=True)  # no rounding
     pool.worker.sampler.model.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: shapes.append(ids[0].shape)
     )

@@ -83,7 +83,7 @@ def step_of(path: Path) -> int:
 
 
 def remove_checkpoint(path: Path) -> None:
-    """It stops being a checkpoint first, so that a kill can't leave half of one."""
+    """Remove a checkpoint in such a way that a kill can't leave half of it under its name."""
     with suppress(OSError):  # not every file system can rename a folder
         path = path.rename(path.with_name(f"pruned.{uuid.uuid4().hex[:8]}.partial"))
     with suppress(OSError):

@@ -114,6 +114,12 @@ def _backend(pools: Mapping[str, Pool], settings: Settings) -> tuple[Backend, st
         log.warning(
             "Windlass was not checked against vLLM %s. A trial before training compares its log-probs.", version
         )
+    if backend.sleeps and pool.size > 1 and pool.device.leaks_when_emptied:
+        log.warning(
+            "Beside the actor, vLLM empties torch's cache at every step, which can leak memory on several %s devices. "
+            "If memory grows, give the rollout a pool of its own, or set rollout.backend=native.",
+            pool.device.name,
+        )
     return backend, why
 
 

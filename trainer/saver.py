@@ -116,7 +116,7 @@ class Saver:
         self._hooks.fire("save_end", step=step)
 
     def _watch(self, save: UnfinishedSave) -> None:
-        """It reads only files, since the workers and the driver's main thread may be busy or stuck."""
+        """Complete the save once its receipts are there. The workers and the main thread may be busy or stuck."""
         while not self._stops_watching.wait(_SECONDS_BETWEEN_LOOKS):
             if (files := save.written_files()) is not None:
                 with suppress(OSError):  # `finish` tries again, and reports it

@@ -34,7 +34,7 @@ def _describe_cpu(index: int) -> str:
 
 
 def _cpu_has_bf16() -> bool:
-    """Without these instructions bf16 is emulated, and many times slower than fp32."""
+    """Return whether the CPU has bf16 instructions. Emulated bf16 is many times slower than fp32."""
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 

@@ -60,6 +60,6 @@ class Device:
         return next((peak * self.peak_factor(index) for peak in peaks), None)
 
     def visible_ids(self) -> list[str]:
-        """By index, what the node calls each device that this process sees."""
+        """Return the node's id of each device that this process sees."""
         shown = os.environ.get(self.visibility_variable or "", "").split(",")
         return shown if len(shown) == self.count() and all(shown) else [str(index) for index in range(self.count())]

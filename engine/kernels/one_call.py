@@ -84,7 +84,7 @@ class _Bucket:
 
 
 class PaddedAttention(_OneCall):
-    """For a flash kernel that takes neither lengths nor a mask: one call for the segments of about one length.
+    """Pads segments of about one length into a batch, for a flash kernel that takes neither lengths nor a mask.
 
     Only attention sees the padding.
     """
