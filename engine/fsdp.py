@@ -247,6 +247,10 @@ class FsdpEngine:
     def _count(self, layout: Layout, has_chunked_head: bool) -> None:
         tokens = layout.inputs["input_ids"].numel()
         extent = Extent(tokens, layout.pairs, len(layout.targets_N) if has_chunked_head else tokens)
+        if kernel := layout.inputs.get("windlass_attender"):
+            layers = self._shape.attention_layers or 1
+            pairs = max(layout.pairs - kernel.skipped_pairs / layers, 0)
+            extent = extent._replace(pairs=pairs, redone_pairs=kernel.block_pairs / layers)
         flops = Flops(self._shape.forward(extent))
         if torch.is_grad_enabled():
             flops = self._shape.training(extent, redoes_layers=self._choice.checkpointing, redoes_head=has_chunked_head)

@@ -21,10 +21,9 @@ def shape_of(model: Any) -> Shape:
     heads = getattr(config, "num_attention_heads", 0)
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     size = getattr(config, "head_dim", None) or (config.hidden_size // heads if heads else 0)
-    per_pair = 2 * heads * size * sum("attention" in kind and "linear" not in kind for kind in kinds)
+    layers = sum("attention" in kind and "linear" not in kind for kind in kinds)
     last = sum(
         [0, *(weight.numel() for weight in block.parameters() if weight.ndim == 2)][-1] for block in blocks(model)
     )
-    return Shape(
-        total, trained, last, per_pair, head.weight.numel() if head else 0, bool(head and head.weight.requires_grad)
-    )
+    head_size, is_head_trained = (head.weight.numel(), head.weight.requires_grad) if head else (0, False)
+    return Shape(total, trained, last, 2 * heads * size * layers, head_size, is_head_trained, layers)

@@ -11,8 +11,9 @@ class Extent(NamedTuple):
     """Of one forward pass."""
 
     tokens: int
-    pairs: int  # of a query and a key, masked or not
+    pairs: float  # of a query and a key in the average layer, masked or not
     head_rows: int
+    redone_pairs: float = 0  # those for which backward repeats the first of attention's two products
 
 
 class Flops(NamedTuple):
@@ -33,6 +34,7 @@ class Shape:
     per_pair: int
     per_head_row: int
     is_head_trained: bool
+    attention_layers: int
 
     def forward(self, extent: Extent) -> float:
         return self._layers(extent) + 2.0 * extent.head_rows * self.per_head_row
@@ -43,7 +45,7 @@ class Shape:
         weights = 2.0 * extent.tokens * self.per_token_trained + head * self.is_head_trained
         useful = 2 * self.forward(extent) + weights + 2.0 * extent.pairs * self.per_pair
         layers = self._layers(extent) - 2.0 * extent.tokens * self.per_token_last
-        return Flops(useful, layers * redoes_layers + head * redoes_head)
+        return Flops(useful, layers * redoes_layers + head * redoes_head + extent.redone_pairs * self.per_pair)
 
     def _layers(self, extent: Extent) -> float:
         return 2.0 * (extent.tokens * self.per_token + extent.pairs * self.per_pair)

@@ -276,6 +276,7 @@ def test_with_the_inline_launcher_the_log_says_where_and_a_signal_ends_it(model,
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_an_interrupt_reaches_ranks_that_are_sampling(model, caplog, monkeypatch):
     """Then, on the same workers: waiting for a rank that progresses is no stall, and stuck slow work is one."""
 

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.mark.parametrize("file", ["gsm8k/train.jsonl", "formats/verl_math500.parquet"])
+@pytest.mark.parametrize(
+    "file", ["gsm8k/train.jsonl", pytest.param("formats/verl_math500.parquet", marks=pytest.mark.thorough)]
+)
 def test_grpo_on_a_real_file_takes_the_fast_path(pool, public_data, tmp_path, file):
     (tmp_path / "length.py").write_text("def score(solution_str, **_): return len(solution_str)")
     reward = "gsm8k" if "gsm8k" in file else f"{tmp_path}/length.py:score"

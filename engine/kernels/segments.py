@@ -31,6 +31,8 @@ class SegmentAttention:
 
     def __init__(self, segments: list[Segment]) -> None:
         self.segments = segments
+        # Over all layers so far, in segments that went in blocks: the pairs computed, and those a window left out.
+        self.block_pairs = self.skipped_pairs = 0
 
     @property
     def pairs(self) -> int:
@@ -42,6 +44,7 @@ class SegmentAttention:
         sizes = [len(segment.own) for segment in self.segments]
         by_segment = (states.transpose(1, 2).split(sizes, 1) for states in (query, key, value))
         outputs, earlier = [], {}
+        self._count_blocks(layer)
         for (own, context), queries, *states in zip(self.segments, *by_segment, strict=True):
             earlier[own.start] = states
             seen = [[state[:, : len(run)] for state in earlier[run.start]] for run in context]
@@ -49,6 +52,13 @@ class SegmentAttention:
             output = causal_attention(queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), layer)
             outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
+
+    def _count_blocks(self, layer: LayerAttention) -> None:
+        for segment in self.segments:
+            if not layer.is_plain_within(keys := segment.keys):
+                seen = min(keys, len(segment.own) + (layer.window or keys) - 1)
+                self.block_pairs += len(segment.own) * seen
+                self.skipped_pairs += len(segment.own) * (keys - seen)
 
     def is_plain(self, layer: LayerAttention) -> bool:
         """Whether this layer's attention is only causal here."""
