@@ -8,6 +8,7 @@ defaults:
 
 model:
   path: null                    # a Hub name or a folder
+  revision: null                # of a Hub name: a branch, tag or commit; null: main, as the run first found it
   dtype: auto                   # of the computation: auto (bf16 where the device has it), bf16, fp32
   export_dtype: source          # of the trained model: source (that of model.path), fp32 (exact)
   chat_template: null           # null: the model's own; a .jinja file; the template itself; none: plain text
@@ -20,11 +21,16 @@ model:
     alpha: null                 # null: 32
     target_modules: null        # names such as [q_proj,v_proj]; null: every linear layer but the head
     path: null                  # a peft adapter to continue from, with its own rank, alpha and targets
+    revision: null
 
 data:
   train_files: null             # a file, a folder, a pattern, hub:OWNER/NAME[:CONFIG][@SPLIT], or a list of these
   val_files: null
   val_share: 0.0                # without val_files: the share of the prompts that is held out
+  revision: null                # of the Hub data set; with several, {OWNER/NAME: REVISION}
+  weights: []                   # for each entry of train_files, its share of the rows that are trained
+  max_rows: null                # train on at most so many rows
+  max_val_rows: null
   rows_per_step: 32
   max_prompt_tokens: 1024       # online recipes
   long_prompts: error           # error, drop, or truncate (keeps the end)
@@ -33,9 +39,10 @@ data:
   max_row_mib: 16.0             # a larger row is refused
   shuffle: true                 # anew in each epoch
   system_prompt: null           # for rows without a system message of their own
-  transform: null               # file.py:name, a function that reshapes or filters each row
+  special_tokens_as_text: false # true: a message that spells a special token is encoded as ordinary text
+  transform: null               # file.py:name or package.module:name, a function that reshapes or filters each row
   text_documents: file          # pretrain: a text file is one document (file), or holds one per line (line)
-  cache_dir: null               # pretrain: for the tokens; null: ~/.cache/windlass
+  cache_dir: null               # for the rows and their tokens; null: ~/.cache/windlass
   columns:                      # null: recognise the column by its name; a.b reaches into an object
     prompt: null
     messages: null
@@ -44,6 +51,7 @@ data:
     chosen: null
     rejected: null
     text: null
+    enable_thinking: null
 
 rollout:
   backend: auto                 # native, vllm; auto: vLLM on an accelerator, if it is installed
@@ -67,18 +75,22 @@ val:
   max_new_tokens: null
 
 reward:
-  function: null                # a built-in or file.py:name; with no reward at all, each row's data_source picks
+  function: null                # a built-in, file.py:name or package.module:name; with no reward, data_source picks
   weight: 1.0
   kwargs: {}                    # further arguments of the function
   functions: {}                 # more to add, as NAME: {function: ..., weight: 1.0, kwargs: {}}
   timeout_s: 60.0               # for one sample
   on_error: stop                # stop, or skip the sample and count it
+  retries: 0                    # further calls for a sample on which a function raised
+  retry_pause_s: 1.0            # before the first of them; each later pause is twice as long
+  keep_special_tokens: false    # true: your functions see special tokens, except end and pad tokens
   processes: 2                  # for each function; a plain one runs one call in each
   concurrency: 32               # calls of an async function that run at once
   overlong_tokens: 0            # the last so many before rollout.max_new_tokens cost ever more of the penalty
   overlong_penalty: 1.0
   model:
     path: null                  # a sequence-classification model
+    revision: null
     label: null                 # name or index; needed when the model has several
     output: logit               # logit, probability, standardised (by the scale that recipe=reward_model stored)
     weight: 1.0
@@ -130,6 +142,7 @@ actor:
 critic:
   model:
     path: null                  # null: model.path
+    revision: null
   lr: ${x10_with_lora:1.0e-5}
   lr_schedule: constant
   warmup_steps: 0
@@ -146,6 +159,7 @@ critic:
 reference:
   model:
     path: null                  # null: the model as the run found it
+    revision: null
 
 cluster:
   launcher: ray                 # ray, inline (one process, no Ray)
@@ -178,6 +192,7 @@ run:
   save_every: auto              # in steps, and after the last; auto: every 10 minutes; 0: only when stopped early
   keep_checkpoints: 2           # the newest; null: all
   keep_best: false              # also save and keep the step with the best validation
+  export_every: 0               # in steps: also export the model during the run; 0: only at its end
   resume_from: null             # a checkpoint, or a run directory, from which a new run starts
   time_limit_s: null            # save and exit with status 75 before a step that would overrun it
   max_restarts: 3               # after lost workers, without a newer checkpoint in between

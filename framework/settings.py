@@ -10,6 +10,11 @@ def _as_list(value: Any) -> Any:
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
+def _digits_as_text(value: Any) -> Any:
+    """YAML reads a short commit hash that has only digits as a number."""
+    return str(value) if type(value) is int else value
+
+
 # Numbers are strict, or `true` would pass for 1.
 Count = Annotated[int, Field(strict=True, ge=1)]
 Natural = Annotated[int, Field(strict=True, ge=0)]
@@ -24,6 +29,7 @@ TopP = Annotated[float, Field(strict=True, gt=0, le=1)]
 TopK = Annotated[int, Field(strict=True, ge=-1)]  # -1 is how vLLM and verl say "off"
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+Revision = Annotated[Text, BeforeValidator(_digits_as_text)]
 KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k2+", "k3+", "abs+"]
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 
@@ -40,6 +46,8 @@ LOSSES = {
 
 
 class _Group(BaseModel):
+    """A field has a default here only so that the config.yaml of a run that predates it still loads."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
@@ -48,6 +56,7 @@ class LoraSettings(_Group):
     alpha: Positive | None
     target_modules: Texts
     path: Text | None
+    revision: Revision | None = None
 
     @property
     def is_on(self) -> bool:
@@ -56,6 +65,7 @@ class LoraSettings(_Group):
 
 class ModelSettings(_Group):
     path: Text | None
+    revision: Revision | None = None
     dtype: Literal["auto", "bf16", "fp32"]
     export_dtype: Literal["source", "fp32"]
     chat_template: Text | None
@@ -74,12 +84,17 @@ class ColumnSettings(_Group):
     chosen: Text | None
     rejected: Text | None
     text: Text | None
+    enable_thinking: Text | None = None
 
 
 class DataSettings(_Group):
     train_files: Texts
     val_files: Texts
     val_share: BelowOne
+    revision: Revision | dict[str, Revision] | None = None
+    weights: Annotated[tuple[Positive, ...], BeforeValidator(_as_list)] = ()
+    max_rows: Count | None = None
+    max_val_rows: Count | None = None
     rows_per_step: Count
     max_prompt_tokens: Count
     long_prompts: Literal["error", "drop", "truncate"]
@@ -88,6 +103,7 @@ class DataSettings(_Group):
     max_row_mib: Annotated[float, Field(strict=True, gt=0, le=1024)]
     shuffle: bool
     system_prompt: str | None
+    special_tokens_as_text: bool = False
     transform: Text | None
     text_documents: Literal["file", "line"]
     cache_dir: Text | None
@@ -133,6 +149,7 @@ class ValSettings(_Group):
 
 class RewardModelSettings(_Group):
     path: Text | None
+    revision: Revision | None = None
     label: Natural | Text | None
     output: Literal["logit", "probability", "standardised"]
     weight: Weight
@@ -152,6 +169,9 @@ class RewardSettings(_Group):
     functions: dict[str, RewardTerm]
     timeout_s: Seconds
     on_error: Literal["stop", "skip"]
+    retries: Annotated[int, Field(strict=True, ge=0, le=20)] = 0
+    retry_pause_s: Seconds = 1.0
+    keep_special_tokens: bool = False
     processes: Count
     concurrency: Annotated[int, Field(strict=True, ge=1, le=512)]
     overlong_tokens: Natural
@@ -234,6 +254,7 @@ class TrainingSettings(_Group):
 
 class OtherModelSettings(_Group):
     path: Text | None
+    revision: Revision | None = None
 
 
 class CriticSettings(TrainingSettings):
@@ -259,7 +280,7 @@ class ClusterSettings(_Group):
     device: Text
     nodes: Count
     devices_per_node: Count | None
-    label_selector: dict[str, str] = {}  # a config.yaml from before this setting still loads
+    label_selector: dict[str, str] = {}
     device_memory_gib: Gibibytes | None
     offload: bool | Literal["auto"]
     sharding: Literal["full", "hybrid"]
@@ -297,6 +318,7 @@ class RunSettings(_Group):
     save_every: Natural | Literal["auto"]
     keep_checkpoints: Count | None
     keep_best: bool
+    export_every: Natural = 0
     resume_from: Text | None
     time_limit_s: Positive | None
     max_restarts: Natural
@@ -358,6 +380,7 @@ def setting_keys(group: type[BaseModel] = Settings, prefix: str = "") -> Iterato
 # Groups whose keys users name.
 FREE_FORM = (
     "model.chat_template_kwargs.",
+    "data.revision.",
     "cluster.pools.",
     "cluster.label_selector.",
     "rollout.vllm.",

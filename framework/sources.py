@@ -111,7 +111,9 @@ class ModelSource:
         return frozenset(token for ids in found for token in (ids if isinstance(ids, list) else [ids]))
 
 
-def find_model(key: str, name: str, trust_remote_code: bool = False, *, weights: bool = True) -> ModelSource:
+def find_model(
+    key: str, name: str, trust_remote_code: bool = False, *, revision: str | None = None, weights: bool = True
+) -> ModelSource:
     """A folder as it is; a Hub name downloaded once, here, so that workers which share the cache need no network."""
     folder, revision = _local_folder(key, name), None
     if folder is None:

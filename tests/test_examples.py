@@ -12,7 +12,7 @@ import transformers
 from harness import offline_run
 
 from framework.data.chat import Chat
-from framework.data.prompts import Limit
+from framework.data.limits import Limit
 from framework.data.responses import ResponseEncoder
 from framework.data.rows import Row
 from framework.data.tally import Tally

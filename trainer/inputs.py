@@ -48,8 +48,9 @@ def read_inputs(settings: Settings, *, trains: bool = True) -> Inputs:
     reference = _beside(policy, chat, "reference", settings)
     reward_model = None
     if settings.reward.model.path is not None:
-        source = find_model("reward.model.path", settings.reward.model.path, settings.model.trust_remote_code)
-        reward_model = ClassifierCodec(source, settings.reward.model)
+        own = settings.reward.model
+        source = find_model("reward.model.path", str(own.path), settings.model.trust_remote_code, revision=own.revision)
+        reward_model = ClassifierCodec(source, own)
     train, val = data.encode(Readers(chat, end_ids, policy, [critic or policy, reference]))
     digests = [files.digest for files in data.files.values()]
     models = (policy, adapter, critic, reference, reward_model)
@@ -60,18 +61,19 @@ def read_policy(settings: Settings, *, weights: bool = True) -> tuple[ModelSourc
     """The model, its way of writing conversations, and its end tokens."""
     model = settings.model
     assert model.path is not None
-    policy = find_model("model.path", model.path, model.trust_remote_code, weights=weights)
+    policy = find_model("model.path", model.path, model.trust_remote_code, revision=model.revision, weights=weights)
     tokenizer = policy.tokenizer()
     set_chat_template(tokenizer, model.chat_template or adapters_template(model.lora))
-    chat = Chat(tokenizer, template_kwargs(settings, policy), settings.data.system_prompt)
+    arguments = template_kwargs(settings, policy)
+    chat = Chat(tokenizer, arguments, settings.data.system_prompt, settings.data.special_tokens_as_text)
     return policy, chat, chat.end_ids(policy.end_ids(tokenizer))
 
 
 def _beside(policy: ModelSource, chat: Chat, role: str, settings: Settings) -> ModelSource:
     """The model of a role that reads the policy's token ids."""
-    if (path := getattr(settings, role).model.path) is None:
+    if (own := getattr(settings, role).model).path is None:
         return policy
-    source = find_model(f"{role}.model.path", path, settings.model.trust_remote_code)
+    source = find_model(f"{role}.model.path", own.path, settings.model.trust_remote_code, revision=own.revision)
     theirs = source.tokenizer().get_vocab()
     differs = any(theirs.get(token) != index for token, index in chat.tokenizer.get_vocab().items())
     if differs or source.vocabulary_size() < policy.vocabulary_size():

@@ -11,7 +11,8 @@ from framework.data.chat import Chat
 from framework.data.corpus import open_corpus
 from framework.data.examples import Example
 from framework.data.files import Files
-from framework.data.prompts import Limit, encode_prompts
+from framework.data.limits import Limit, within
+from framework.data.prompts import encode_prompts
 from framework.data.responses import ResponseEncoder
 from framework.data.rows import Row, files_of, is_held_out, read_rows
 from framework.errors import InputError
@@ -113,7 +114,8 @@ class DataReader:
                 if new_tokens >= context:
                     raise InputError(f"{room}, which leaves none for a prompt.")
                 limits.append(Limit(context - new_tokens, room))
-        prompts = encode_prompts(readers.chat, rows, min(limits), settings.data.long_prompts, files.tally)
+        prompts = encode_prompts(readers.chat, rows, files.tally)
+        prompts = within(readers.chat.tokenizer, prompts, min(limits), settings.data.long_prompts, files.tally)
         if highest := max(prompts, key=lambda prompt: max(prompt.ids), default=None):
             _require_known_id(max(highest.ids), highest.row.place, readers.policy)
         return prompts

@@ -56,7 +56,9 @@ class Turn(NamedTuple):
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, template_kwargs: dict[str, Any], system_prompt: str | None) -> None:
+    def __init__(
+        self, tokenizer: Any, template_kwargs: dict[str, Any], system_prompt: str | None, specials_as_text: bool = False
+    ) -> None:
         if template_kwargs and not tokenizer.chat_template:
             raise InputError("model.chat_template_kwargs is set, but there is no chat template.")
         self.tokenizer, self._template_kwargs, self._system_prompt = tokenizer, template_kwargs, system_prompt

@@ -10,7 +10,7 @@ import numpy as np
 from framework.data.chat import Chat, Turn, common_start
 from framework.data.examples import Example
 from framework.data.messages import Messages
-from framework.data.prompts import Limit
+from framework.data.limits import Limit
 from framework.data.rows import Row
 from framework.data.tally import Tally
 from framework.errors import InputError
