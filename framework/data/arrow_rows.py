@@ -1,15 +1,14 @@
 """Parquet files and Hub data sets, which both come as Arrow tables."""
 
-import re
+import hashlib
+import json
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import pyarrow.parquet
 
 from framework.data.text import too_large
-from framework.errors import InputError, brief
 
-HUB = "hub:"
 _ROWS_AT_A_TIME = 256
 _TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
 
@@ -19,25 +18,15 @@ def parquet_rows(name: str, raw: IO[bytes], row_limit: int) -> Iterator[tuple[in
     return _rows(name, file.iter_batches(_ROWS_AT_A_TIME, use_threads=False), row_limit)
 
 
-def load_from_hub(name: str, default_splits: tuple[str, ...]) -> Any:
-    """The split that `hub:OWNER/NAME[:CONFIG][@SPLIT]` names, mapped from the library's cache."""
-    import datasets  # it takes a second, which runs on files are spared
-
-    if not (parts := re.fullmatch(r"([^:@]+)(?::([^@]+))?(?:@(.+))?", name.removeprefix(HUB))):
-        raise InputError(f"{name} is not hub:OWNER/NAME[:CONFIG][@SPLIT].")
-    path, config, split = parts.groups()
-    try:
-        found = datasets.load_dataset(path, config, split=split)
-    except Exception as error:  # the library's, the Hub client's or the file system's
-        raise InputError(f"{name} cannot be loaded. {brief(error)}") from None
-    if split is not None:
-        return found
-    if (split := next((split for split in default_splits if split in found), None)) is None:
-        raise InputError(f"{name} has the splits {', '.join(found)}. Name one, as in {name}@{next(iter(found))}.")
-    return found[split]
+def rows_digest(dataset: Any) -> str:
+    """Return a digest of a Dataset's values, whatever files and types hold them. Checkpoints store it."""
+    digest = hashlib.sha256()
+    for table in dataset.with_format("arrow").iter(_ROWS_AT_A_TIME):
+        digest.update(json.dumps(table.to_pylist(), sort_keys=True, default=str).encode())
+    return digest.hexdigest()
 
 
-def hub_rows(name: str, dataset: Any, row_limit: int) -> Iterator[tuple[int, dict[str, Any]]]:
+def dataset_rows(name: str, dataset: Any, row_limit: int) -> Iterator[tuple[int, dict[str, Any]]]:
     return _rows(name, dataset.with_format("arrow").iter(_ROWS_AT_A_TIME), row_limit)
 
 

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,8 +15,9 @@ from typing import IO, Any, NamedTuple
 
 import pyarrow
 
-from framework.data.arrow_rows import HUB, hub_rows, load_from_hub, parquet_rows
+from framework.data.arrow_rows import dataset_rows, parquet_rows, rows_digest
 from framework.data.generated import GENERATED
+from framework.data.hub import HUB, commit_of, hub_name, is_saved, load_split
 from framework.data.json_rows import json_rows
 from framework.data.tables import table_rows
 from framework.data.tally import Tally
@@ -58,7 +59,12 @@ class Files:
         self._limit = int(self.settings.max_row_mib * 2**20)
         self._transform = Transform(self.settings.transform) if self.settings.transform else None
         self._index, self._share_of_file = 0, lambda: 0.0
-        self.names = [name for given in self.given for name in self._expand(given)]
+        found = [(entry, name) for entry, given in enumerate(self.given) for name in self._expand(given)]
+        self.names = [name for _, name in found]
+        self.entries = [entry for entry, _ in found]  # for each name, the index in `given` that it comes from
+        self._commits = {name: commit_of(name, self.settings) for name in self.names if name.startswith(HUB)}
+        self._datasets: dict[str, Any] = {}
+        self._contents: dict[str, Any] = {}
 
     def records(self) -> Iterator[Record]:
         empty = []
@@ -78,25 +84,52 @@ class Files:
         """How far `records` has come, as if all files had one size."""
         return (self._index + self._share_of_file()) / len(self.names)
 
+    @property
+    def entry(self) -> int:
+        """The index in `given` of the latest record's source."""
+        return self.entries[self._index]
+
     @cached_property
     def digest(self) -> str:
-        """Changes with the content of the files and of the transform's file, and not with their places.
+        """Changes with the content of the sources and of the transform's file, and not with their places or commits.
 
         Checkpoints store it, so the way that it is made must not change.
         """
-        parts: list[Any] = [self.settings.transform and self.settings.transform.rpartition(":")[2]]
-        for name in [*self.names, *([str(self._transform.file)] if self._transform else [])]:
-            if _is_file(name):
-                with _reading(name), Path(name).expanduser().open("rb") as raw:
-                    parts.append([_format(name), hashlib.file_digest(raw, "sha256").hexdigest()])
-            else:
-                parts.append(self._datasets[name]._fingerprint if name.startswith(HUB) else GENERATED[name]())
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        return self._digest_with(self._content)
 
     @cached_property
-    def _datasets(self) -> dict[str, Any]:
-        splits = ("train",) if self.key == "data.train_files" else ("validation", "test")
-        return {name: load_from_hub(name, splits) for name in self.names if name.startswith(HUB)}
+    def former_digest(self) -> str:
+        """The digest that release 0.1.0 stored. It differs only for a Hub data set, whose commit it follows."""
+        return self._digest_with(lambda name: self._dataset(name)._fingerprint)
+
+    @cached_property
+    def content_key(self) -> str:
+        """Changes whenever `digest` does, but needs no pass over a Hub data set whose commit is known."""
+        return self._digest_with(lambda name: [name, self.key, self._commits[name] or self._content(name)])
+
+    def _digest_with(self, of_hub: Callable[[str], Any]) -> str:
+        parts: list[Any] = [self.settings.transform and self.settings.transform.rpartition(":")[2]]
+        for name in [*self.names, *([str(self._transform.file)] if self._transform and self._transform.file else [])]:
+            parts.append(of_hub(name) if name.startswith(HUB) else self._content(name))
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def _content(self, name: str) -> Any:
+        if name in GENERATED:
+            return GENERATED[name]()
+        if name not in self._contents:
+            with _reading(name):
+                if _is_dataset(name):
+                    self._contents[name] = rows_digest(self._dataset(name))
+                else:
+                    with Path(name).expanduser().open("rb") as raw:
+                        self._contents[name] = [_format(name), hashlib.file_digest(raw, "sha256").hexdigest()]
+        return self._contents[name]
+
+    def _dataset(self, name: str) -> Any:
+        if name not in self._datasets:
+            splits = ("train",) if self.key == "data.train_files" else ("validation", "test")
+            self._datasets[name] = load_split(name, self._commits.get(name), splits)
+        return self._datasets[name]
 
     def _expand(self, name: str) -> list[str]:
         if name.startswith("generated:") and name not in GENERATED:
@@ -125,18 +158,19 @@ class Files:
     def _open(self, name: str) -> Iterator[Rows]:
         if name in GENERATED:
             yield enumerate(GENERATED[name](), start=1)
-        elif name.startswith(HUB):
-            yield self._hub_rows(name)
+        elif _is_dataset(name):
+            with _reading(name):
+                yield self._dataset_rows(name)
         else:
             with _reading(name), Path(name).expanduser().open("rb") as raw:
                 size = max(os.fstat(raw.fileno()).st_size, 1)
                 self._share_of_file = lambda: 1.0 if raw.closed else raw.tell() / size
                 yield self._rows(name, raw)
 
-    def _hub_rows(self, name: str) -> Rows:
-        dataset, number = self._datasets[name], 0
+    def _dataset_rows(self, name: str) -> Rows:
+        dataset, number = self._dataset(name), 0
         self._share_of_file = lambda: number / len(dataset)
-        for number, values in hub_rows(name, dataset, self._limit):
+        for number, values in dataset_rows(name, dataset, self._limit):
             yield number, values
 
     def _rows(self, name: str, raw: IO[bytes]) -> Rows:
@@ -187,11 +221,15 @@ def _is_file(name: str) -> bool:
     return not name.startswith((HUB, "generated:"))
 
 
+def _is_dataset(name: str) -> bool:
+    return name.startswith(HUB) or is_saved(Path(name).expanduser())
+
+
 def _format(name: str) -> str | None:
     return _FORMATS.get(Path(name.lower().removesuffix(".gz")).suffix)
 
 
 def _source(name: str) -> str:
     if name.startswith(HUB):
-        return name.removeprefix(HUB).partition("@")[0].partition(":")[0]
+        return hub_name(name).repository
     return Path(name.removesuffix(".gz")).stem
