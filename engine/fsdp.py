@@ -19,6 +19,7 @@ from engine.networks import Network
 from engine.pretrained import Pretrained
 from engine.probe import probe
 from engine.progress import note_progress
+from engine.rounding import rounded_without_bias
 from engine.shape import shape_of
 from engine.sharding import adopt, fill, shard, sharded_modules, stays_whole
 from engine.world import World
@@ -202,7 +203,11 @@ class FsdpEngine:
         return {name: sizes[name] for name in names}
 
     def model_weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """Gathered one at a time, in the compute dtype, with the adapter merged into them."""
+        """Gather these weights one at a time, in the compute dtype, with the adapter merged into them.
+
+        Without an adapter they are rounded to the nearest, which gives the very numbers that the engine computes with.
+        The engine never merges an adapter, so there rounding has to keep a change that is smaller than its own error.
+        """
         parameters, adapter = self._parameters(), self.network.adapter
 
         def whole(name: str) -> Tensor:
@@ -210,10 +215,10 @@ class FsdpEngine:
 
         for name in names:
             note_progress()
-            if adapter is None:  # cast first, which halves what the ranks exchange
+            if adapter is None or not adapter.changes(name):  # cast first, which halves what the ranks exchange
                 yield name, parameters[name].detach().to(self.dtype).full_tensor()
             else:
-                yield name, adapter.merged(name, whole(name), whole).to(self.dtype)
+                yield name, rounded_without_bias(name, adapter.merged(name, whole(name), whole), self.dtype)
 
     def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The model's parameters that the optimizer has, gathered one at a time."""

@@ -89,13 +89,17 @@ class Adapter:
                 raise InputError(f"model.lora.path does not fit the model: for {name} it has {theirs}, not {ours}.")
         return given
 
+    def changes(self, name: str) -> bool:
+        return name.endswith(".weight") and name.removesuffix(".weight") in self._layers
+
     def merged(self, name: str, base: Tensor, weight_of: Callable[[str], Tensor]) -> Tensor:
         """The model's weight of this name in fp32, with the adapter's part if it has one."""
-        prefix = name.removesuffix(".weight")
-        if (layer := self._layers.get(prefix)) is None:
+        if not self.changes(name):
             return base.float()
-        change = weight_of(f"{prefix}.lora_B.weight").float() @ weight_of(f"{prefix}.lora_A.weight").float()
-        return base.float() + (change.T if layer.fan_in_fan_out else change) * layer.scaling["default"]
+        layer = self._layers[prefix := name.removesuffix(".weight")]
+        up, down = (weight_of(f"{prefix}.lora_{part}.weight").float() for part in "BA")
+        factors = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
+        return base.to(torch.float32, copy=True).addmm_(*factors, alpha=layer.scaling["default"])
 
     def save(self, weights: Mapping[str, Tensor], folder: Path, base_name: str) -> None:
         """As `PeftModel.from_pretrained` loads it."""

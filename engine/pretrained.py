@@ -3,7 +3,6 @@
 import copy
 import shutil
 from collections.abc import Iterable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,9 @@ from torch import Tensor
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from engine.progress import note_progress
+from engine.rounding import rounded_without_bias
 from framework.errors import InputError
 from framework.sources import ModelSource
-
-_ROUNDED_AT_A_TIME = 2**22  # numbers, each of which takes some 30 bytes meanwhile
 
 
 class Pretrained:
@@ -73,16 +71,13 @@ class Pretrained:
         self, weights: Iterable[tuple[str, Tensor]], folder: Path, computed_in: torch.dtype, *, as_fp32: bool
     ) -> None:
         """Write the model with these fp32 parameters, each in the dtype that the source has it in, or as it is."""
-        generator_on = cache(lambda device: torch.Generator(device).manual_seed(0))
         for name, weight in weights:
             parameter = self.stored.get_parameter(name)
             dtype = torch.float32 if as_fp32 else parameter.dtype
             if dtype in (torch.float32, computed_in):  # just what the run computed with
                 parameter.data = weight.to(dtype, copy=True).cpu()
             else:
-                parts, generator = weight.reshape(-1).split(_ROUNDED_AT_A_TIME), generator_on(weight.device)
-                rounded = torch.cat([_rounded_without_bias(part, dtype, generator) for part in parts])
-                parameter.data = rounded.view(weight.shape).cpu()
+                parameter.data = rounded_without_bias(name, weight, dtype).cpu()
             note_progress()
         for parameter in self.stored.parameters() if as_fp32 else ():
             parameter.data = parameter.data.float()
@@ -114,20 +109,6 @@ def score_head(model: Any, source: ModelSource) -> torch.nn.Linear:
     if not isinstance(head := getattr(model, "score", None), torch.nn.Linear):
         raise InputError(f"{source} cannot be trained as a reward model: that takes a causal model with a score layer.")
     return head
-
-
-def _rounded_without_bias(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """To one of the two neighbours in `dtype`, with the odds that keep the expected value.
-
-    RL moves most weights by less than half the gap between two bf16 numbers. Rounding to the nearest would put them
-    back where they started, and so undo the training.
-    """
-    nearest = weight.to(dtype)
-    excess = weight - nearest
-    other = nearest.nextafter(excess.sign().to(dtype) * torch.finfo(dtype).max)
-    draws = torch.rand(weight.shape, generator=generator, device=weight.device)
-    takes_other = draws * (other.float() - nearest).abs() < excess.abs()
-    return torch.where(takes_other, other, nearest)
 
 
 def plain_attention(model: Any) -> str:

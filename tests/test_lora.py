@@ -181,12 +181,11 @@ def test_an_export_merges_and_rounds_only_the_adapted_weights_and_does_so_on_the
     spec = find_adapter(settings_of("model.lora.rank=2", "model.lora.target_modules=[q_proj]").model.lora, 0)
     adapter, rounded = Adapter(pretrained.skeleton(torch.float32), spec), []
 
-    def note(weight, dtype, generator):
+    def note(name, weight, dtype):
         rounded.append(weight.device.type)
         return torch.zeros(weight.shape, dtype=dtype)
 
-    monkeypatch.setattr("engine.pretrained._rounded_without_bias", note)
-    monkeypatch.setattr(torch, "Generator", lambda *_, real=torch.Generator: real())  # the meta device has none
+    monkeypatch.setattr("engine.pretrained.rounded_without_bias", note)
     write_model(pretrained, adapter.initial_weights().items(), adapter, torch.bfloat16, Destination(tmp_path), META)
     assert rounded == ["meta"] * 2
     source = dict(tiny.eager(model(dtype=torch.bfloat16)).named_parameters())
