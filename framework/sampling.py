@@ -30,7 +30,7 @@ class Request:
 
     prompt_ids: list[int]
     seeds: list[int]
-    is_plain_text: bool = False  # which a response continues, rather than a conversation
+    continues_text: bool = False  # the prompt is plain text, or ends inside the assistant's turn
 
 
 class Completion:
@@ -42,6 +42,7 @@ class Completion:
     def __init__(self, ids: ArrayLike, log_probs: ArrayLike, finish_reason: FinishReason, text: str = "") -> None:
         self.tokens, self.token_log_probs = np.asarray(ids, np.int32), np.asarray(log_probs, np.float32)
         self.finish_reason, self.text = finish_reason, text
+        self.text_with_special_tokens = text
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Completion) and all(np.array_equal(v, vars(other)[k]) for k, v in vars(self).items())
@@ -80,20 +81,30 @@ class CacheSize:
     sequence_tokens: int = 0
 
 
-def response_text(tokenizer: Any, request: Request, completion: Completion) -> str:
-    """A response as rewards and people read it, without special tokens."""
+def response_text(tokenizer: Any, request: Request, completion: Completion, *, special_tokens: bool = False) -> str:
+    """Return a response as rewards and people read it. End and pad tokens are left out even with `special_tokens`."""
 
     def decode(ids: list[int]) -> str:
-        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return tokenizer.decode(ids, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)
 
     # An end token need not be a special token, and is never part of the text.
     ids = completion.ids[:-1] if completion.finish_reason == "eos" else completion.ids
-    if request.is_plain_text:
-        # Some tokenizers drop a leading space, which a continuation of plain text needs.
+    if special_tokens:
+        hidden = {tokenizer.eos_token_id, tokenizer.pad_token_id}
+        ids = [token for token in ids if token not in hidden]
+    if request.continues_text:
+        # Some tokenizers drop a leading space, which a continuation needs.
         before, whole = decode(request.prompt_ids[-4:]), decode(request.prompt_ids[-4:] + ids)
         if whole.startswith(before):
             return whole[len(before) :]
     return decode(ids)
+
+
+def add_texts(tokenizer: Any, request: Request, completion: Completion) -> None:
+    """Give a completion its text, with and without special tokens. Equal texts are stored and sent once."""
+    completion.text = plain = response_text(tokenizer, request, completion)
+    special = response_text(tokenizer, request, completion, special_tokens=True)
+    completion.text_with_special_tokens = plain if special == plain else special
 
 
 def sample_seed(run_seed: int, step: int, row: int, sample: int) -> int:
