@@ -30,6 +30,7 @@ class RowOrder:
     # Where a resumed run goes on. Its steps so far may have had another size.
     start_step: int = 0
     start_rows: int = 0
+    is_stream: bool = False  # the rows are a Mixture, which has its own order and is numbered on through the epochs
 
     @property
     def steps_per_epoch(self) -> int:
@@ -53,6 +54,8 @@ class RowOrder:
         return self.rows_done(step - 1) // self.rows
 
     def rows_of(self, step: int) -> list[int]:
+        if self.is_stream:
+            return list(range(self.rows_done(step - 1), self.rows_done(step)))
         first = self.rows_done(step - 1) % self.rows
         order = _permutation(self.rows, self.seed, self.epoch(step)) if self.shuffle else range(self.rows)
         return [int(row) for row in order[first : first + self.rows_per_step]]

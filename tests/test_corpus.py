@@ -89,8 +89,8 @@ def test_a_share_of_one_long_document_can_be_held_out(tmp_path, small_parts):
 
 
 def test_the_cache_follows_content_tokenizer_and_settings(tmp_path, monkeypatch):
-    builds, build = [], corpus._build
-    monkeypatch.setattr(corpus, "_build", lambda *arguments: builds.append(build(*arguments)))
+    builds, build = [], corpus._pack
+    monkeypatch.setattr(corpus, "_pack", lambda *arguments: builds.append(1) or build(*arguments))
 
     def is_built(*arguments, **options):
         builds.clear()
@@ -104,9 +104,11 @@ def test_the_cache_follows_content_tokenizer_and_settings(tmp_path, monkeypatch)
     assert is_built(file, max_tokens=17) and is_built(file, share=0.5) and is_built(file, "data.columns.text=title")
     assert is_built(file, tokenizer=tiny.tokenizer(merges=[("b", "a")]))
     assert is_built(file, tokenizer=tiny.tokenizer(eos_token="<unk>"))
-    for body in ("True", "row"):
-        (tmp_path / "t.py").write_text(f"def keep(row): return {body}")
+    (tmp_path / "t.py").write_text(f"def keep(row): return {{'text': open('{tmp_path}/word').read()}}")
+    for word in ("ca", "cb"):  # the transform's own file stays as it is
+        (tmp_path / "word").write_text(word)
         assert is_built(file, transform) and not is_built(file, transform)
+        assert sequences(opened(file, transform).kept) == [[*tiny.tokenizer().encode(word), tiny.EOS]]
 
 
 def test_an_interrupted_or_damaged_cache_is_never_used(tmp_path, small_parts, monkeypatch):

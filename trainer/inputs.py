@@ -1,19 +1,20 @@
 """Everything that a run reads, found and checked before a worker starts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from framework.adapters import AdapterSpec, adapters_template, find_adapter
 from framework.advantages import Advantage
 from framework.data.chat import Chat, set_chat_template
+from framework.data.stored_rows import digest_of
 from framework.errors import InputError
 from framework.policy_losses import PolicyLoss
 from framework.rewards.classifier import ClassifierCodec, template_kwargs
 from framework.settings import Settings
-from framework.sources import ModelSource, find_model
+from framework.sources import ModelSource, find_model, find_policy
 from framework.user_algorithms import find_algorithm
-from trainer.splits import DataReader, Readers, require_answers
+from trainer.splits import DataReader, Readers
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,19 @@ class Inputs:
     val: Sequence[Any]
     data_digests: list[str]
     algorithm: tuple[Advantage, PolicyLoss] | None  # of an online recipe that trains
+    former_data_digests: Callable[[], list[str]] = list  # as release 0.1.0 made them, which loads a Hub data set
+    data_commits: dict[str, str] = field(default_factory=dict)  # of the Hub data sets
 
     def source_of(self, role: str) -> ModelSource:
         reward = self.reward_model.source if self.reward_model else None
         return {"critic": self.critic, "reference": self.reference, "reward": reward}.get(role) or self.policy
 
 
-def read_inputs(settings: Settings, *, trains: bool = True) -> Inputs:
+def read_inputs(settings: Settings, *, trains: bool = True, data_commits: dict[str, str] | None = None) -> Inputs:
+    """`data_commits` are those of an earlier start of the same run."""
     is_rl = trains and settings.algorithm.is_online
     algorithm = find_algorithm(settings.algorithm) if is_rl else None
-    data = DataReader(settings, trains=trains)
-    if is_rl and settings.reward.is_by_source:
-        require_answers(data.rows, settings.reward)
+    data = DataReader(settings, trains=trains, scores=is_rl, commits=data_commits)
     policy, chat, end_ids = read_policy(settings)
     adapter = find_adapter(settings.model.lora, settings.run.seed)
     _require_fitting_head(settings, policy, adapter, trains)
@@ -52,16 +54,17 @@ def read_inputs(settings: Settings, *, trains: bool = True) -> Inputs:
         source = find_model("reward.model.path", str(own.path), settings.model.trust_remote_code, revision=own.revision)
         reward_model = ClassifierCodec(source, own)
     train, val = data.encode(Readers(chat, end_ids, policy, [critic or policy, reference]))
-    digests = [files.digest for files in data.files.values()]
-    models = (policy, adapter, critic, reference, reward_model)
-    return Inputs(*models, chat.tokenizer, end_ids, train, val, digests, algorithm)
+    files, models = list(data.files.values()), (policy, adapter, critic, reference, reward_model)
+    rows = (train, val, list(map(digest_of, files)))
+    return Inputs(
+        *models, chat.tokenizer, end_ids, *rows, algorithm, lambda: [one.former_digest for one in files], data.commits
+    )
 
 
 def read_policy(settings: Settings, *, weights: bool = True) -> tuple[ModelSource, Chat, frozenset[int]]:
     """The model, its way of writing conversations, and its end tokens."""
     model = settings.model
-    assert model.path is not None
-    policy = find_model("model.path", model.path, model.trust_remote_code, revision=model.revision, weights=weights)
+    policy = find_policy(model, weights=weights)
     tokenizer = policy.tokenizer()
     set_chat_template(tokenizer, model.chat_template or adapters_template(model.lora))
     arguments = template_kwargs(settings, policy)

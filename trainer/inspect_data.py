@@ -12,7 +12,9 @@ import numpy as np
 
 from framework.data.corpus import PackedRows
 from framework.data.examples import Example
+from framework.data.mixing import Joined, apportioned, mix_of
 from framework.data.prompts import Prompt
+from framework.data.store import Store
 from framework.settings import Settings
 from framework.sources import quiet_transformers
 from trainer.display import Display
@@ -40,24 +42,41 @@ def _report(settings: Settings) -> Report:
     data = DataReader(settings, trains=True)
     policy, chat, end_ids = read_policy(settings, weights=False)
     train, val = data.encode(Readers(chat, end_ids, policy, []))
-    lengths = _lengths(train) - (settings.algorithm.objective == "reward_model")  # less its placeholder
+    lengths = np.concatenate([_lengths(rows) for rows in train.entries])
+    lengths -= settings.algorithm.objective == "reward_model"  # its placeholder
     rows = sorted({round(index * (len(train) - 1) / (_EXAMPLES - 1)) for index in range(_EXAMPLES)})
+    shown = [entry[0] for entry in train.entries] if settings.data.weights else [train[row] for row in rows]
     return {
         "rows": len(train),
         "validation_rows": len(val),
+        "max_rows": settings.data.max_rows,
+        "max_val_rows": settings.data.max_val_rows,
+        "mix": _mix(settings, train),
+        "commits": data.commits,
+        "model_commit": policy.revision,
         "files": {key: {"names": files.names} | asdict(files.tally) for key, files in data.files.items()},
         "tokens": {name: int(np.percentile(lengths, at, method="nearest")) for name, at in _PERCENTILES.items()},
-        "examples": [_example(train[row], settings, chat.tokenizer) for row in rows],
+        "examples": [_example(row, settings, chat.tokenizer) for row in shown],
     }
 
 
+def _mix(settings: Settings, train: Joined) -> list[Report]:
+    """Return each weighted entry with the rows that it has, and those that it gives to the first epoch."""
+    counts = apportioned(settings.data.weights, len(train)).tolist() if settings.data.weights else []
+    return [
+        entry | {"rows": len(rows), "rows_per_epoch": count}
+        for entry, rows, count in zip(mix_of(settings.data), train.entries, counts, strict=False)
+    ]
+
+
 def _lengths(rows: Sequence[Any]) -> np.ndarray:
-    """Of each sequence that the model reads."""
+    """Return the length of each sequence that the model reads."""
     if isinstance(rows, PackedRows):
         return np.diff(rows.sequence_ends)
-    if isinstance(rows[0], Prompt):
-        return np.array([len(prompt.ids) for prompt in rows])
-    return np.array([len(example.prompt_ids) + len(ids) for (example,) in rows for ids in example.responses])
+    if isinstance(rows, Store):
+        rejected = rows.columns["rejected_tokens"]
+        return np.concatenate([rows.columns["tokens"], rejected[rejected > 0]])
+    return np.array([len(example.prompt_ids) + len(example.responses[0]) for row in rows for example in row])
 
 
 def _example(row: Prompt | list[Example], settings: Settings, tokenizer: Any) -> Report:
@@ -94,6 +113,9 @@ def _show(report: Report, display: Display) -> None:
         display.line(f"{key}: {', '.join(names[:5])}{f' and {len(names) - 5} more' if len(names) > 5 else ''}", "bold")
         display.line(f"  {sum(count['rows'] for count in files['dropped'].values())} row(s) dropped")
     display.line(f"{report['rows']} training and {report['validation_rows']} validation rows.", "bold")
+    for entry in report["mix"]:
+        passes = f"{entry['rows_per_epoch'] / entry['rows']:.3g} pass(es) over its {entry['rows']} rows"
+        display.line(f"  {entry['share']:.1%} from {entry['entry']}: {passes} in an epoch")
     display.line("Tokens per sequence: " + ", ".join(f"{name} {size}" for name, size in report["tokens"].items()))
     for example in report["examples"]:
         for sequence in example["sequences"][:_EXAMPLES]:

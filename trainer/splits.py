@@ -2,37 +2,42 @@
 
 import logging
 import re
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from framework.data.cache_keys import template_key, tokenizer_key
 from framework.data.chat import Chat
 from framework.data.corpus import open_corpus
 from framework.data.examples import Example
 from framework.data.files import Files
+from framework.data.hub import pin
 from framework.data.limits import Limit, within
-from framework.data.prompts import encode_prompts
+from framework.data.mixing import Joined, Mixture, Selected, candidates, quotas
+from framework.data.prompts import Prompt, encode_prompts
 from framework.data.responses import ResponseEncoder
-from framework.data.rows import Row, files_of, is_held_out, read_rows
+from framework.data.rows import Row, files_of
+from framework.data.stored_rows import Check, Encode, StoredRows, add_tally, open_rows, open_tokens
+from framework.data.tally import Tally
 from framework.errors import InputError
 from framework.rewards.builtin import BUILT_IN
-from framework.rewards.classifier import pad_id_for
+from framework.rewards.classifier import pad_id_for, template_kwargs
 from framework.settings import RewardSettings, Settings
 from framework.sources import ModelSource
 
 log = logging.getLogger("windlass")
 
 _TRAIN, _VAL = "data.train_files", "data.val_files"
-_ROWS_AT_A_TIME = 256
-_SECONDS_BETWEEN_REPORTS = 5.0
 
 
 class Splits(NamedTuple):
     """A row is a Prompt in the online recipes, and a list of Examples in the others."""
 
-    train: Sequence[Any]
-    val: Sequence[Any]
+    train: Joined
+    val: Joined
 
 
 @dataclass(frozen=True)
@@ -45,96 +50,139 @@ class Readers:
     others: list[ModelSource]  # which only training needs
 
 
+class _Entry(NamedTuple):
+    """One of the entries that data.weights mixes, or else all the files of a setting."""
+
+    files: Files
+    stored: StoredRows | None  # None for documents, which are packed as they are read
+
+
 class DataReader:
     """Reads the rows at once, so that a broken file is named before any model is fetched."""
 
-    def __init__(self, settings: Settings, *, trains: bool) -> None:
-        self._settings, self._trains, data = settings, trains, settings.data
-        objective = settings.algorithm.objective
+    def __init__(
+        self, settings: Settings, *, trains: bool, scores: bool = False, commits: dict[str, str] | None = None
+    ) -> None:
+        """With `scores`, every row needs a reward. `commits` are those of the Hub data sets at an earlier start."""
+        self._settings, self._trains = settings, trains
+        data, self.commits = pin(settings.data, commits)
+        objective, reward = settings.algorithm.objective, settings.reward
         keys = [_TRAIN] * (trains or not data.val_files) + [_VAL] * bool(data.val_files)
         self.files = {key: files_of(key, data, are_documents=objective == "pretrain") for key in keys}
-        self._rows: dict[str, list[Row]] = {}
-        for key, files in self.files.items() if objective != "pretrain" else ():
-            self._rows[key] = list(read_rows(files, objective))
-            if settings.algorithm.is_online and not settings.reward.is_by_source:
-                require_answers(self._rows[key], settings.reward)
-
-    @property
-    def rows(self) -> list[Row]:
-        """Until they are encoded."""
-        return [row for rows in self._rows.values() for row in rows]
+        check = None
+        if settings.algorithm.is_online and (scores or not reward.is_by_source):
+            built_in = [[term.function, term.kwargs] for term in reward.terms.values() if term.function in BUILT_IN]
+            check = Check(partial(require_answer, reward=reward), built_in) if built_in else None
+        self._entries: dict[str, list[_Entry]] = {key: [] for key in keys}
+        for key, files in self.files.items():
+            is_mixed = key == _TRAIN and data.weights
+            for own in [replace(files, given=(name,)) for name in files.given] if is_mixed else [files]:
+                stored = None if objective == "pretrain" else open_rows(own, objective, self._share(key), check)
+                self._entries[key].append(_Entry(own, stored))
+                if stored:
+                    add_tally(files.tally, stored.tally)
 
     def encode(self, readers: Readers) -> Splits:
         data, found = self._settings.data, {}
+        encode = self._documents if self._settings.algorithm.objective == "pretrain" else self._rows
         for key, files in self.files.items():
-            found[key] = self._encode(files, readers)
+            found[key] = Splits(*map(Joined, encode(key, readers)))
             for columns, count in files.tally.layouts.items():
                 log.info("%s: %d row(s) in %d file(s), read from %s", key, count["rows"], len(files.names), columns)
             for line in files.tally.lines():
                 log.warning("%s", line)
-            if not any(found[key]):
+            if not any(found[key]) and (self._trains or key == _VAL):
                 raise InputError(" ".join([f"{key}: no row is left.", *files.tally.lines()]))
-        train, val = found.get(_TRAIN, Splits([], []))
+        train, val = found[_TRAIN].train if self._trains else Joined([]), found.get(_VAL, found.get(_TRAIN, ()))[1]
         if data.val_share and not (val and (train or not self._trains)):
             raise InputError(
                 f"data.val_share={data.val_share} holds out {len(val)} rows and leaves {len(train)}. "
                 "Rows that begin with the same prompt go together. Change the share, or give data.val_files."
             )
-        return Splits(train if self._trains else [], found[_VAL].train if _VAL in found else val)
+        return Splits(self._mixed(train) if data.weights and self._trains else train, val)
 
-    def _encode(self, files: Files, readers: Readers) -> Splits:
-        """What is kept, and what is held out."""
-        data, objective = self._settings.data, self._settings.algorithm.objective
-        share = data.val_share if files.key == _TRAIN else 0.0
-        if objective == "pretrain":
-            corpus = open_corpus(files, readers.chat.tokenizer, self._offline_limit(readers).tokens, share)
-            files.tally = corpus.tally
-            _require_known_id(corpus.largest_id, files.key, readers.policy)
-            return Splits(corpus.kept, corpus.held_out)
-        kept, held_out = list[Row](), list[Row]()
-        for row in self._rows.pop(files.key):
-            (held_out if is_held_out(row.opening, share) else kept).append(row)
-        if files.key == _TRAIN and not self._trains:
-            kept = []
-        if objective != "rl":
-            return Splits(self._examples(kept, files, readers), self._examples(held_out, files, readers))
-        return Splits(
-            self._prompts(kept, files, readers, files.key == _VAL), self._prompts(held_out, files, readers, True)
-        )
+    def _share(self, key: str) -> float:
+        return self._settings.data.val_share if key == _TRAIN else 0.0
 
-    def _prompts(self, rows: list[Row], files: Files, readers: Readers, validates: bool) -> list[Any]:
+    def _mixed(self, train: Joined) -> Mixture:
+        data = self._settings.data
+        for name, rows in zip(data.train_files, train.entries, strict=True):
+            if not rows:
+                raise InputError(f"data.weights gives {name} a share, but none of its rows is left to train on.")
+        return Mixture(train.entries, data.weights, self._settings.run.seed if data.shuffle else None)
+
+    def _capped(self, numbers: list[np.ndarray], *, validates: bool) -> list[tuple[np.ndarray, int]]:
+        """Return for each entry the rows in the order in which they are tried, and how many of them to keep."""
+        data, sizes = self._settings.data, list(map(len, numbers))
+        name, weights = ("max_val_rows", ()) if validates else ("max_rows", data.weights)
+        wanted = quotas(sizes, getattr(data, name), weights)
+        if wanted != sizes:
+            log.info("data.%s takes %d of %d rows.", name, sum(wanted), sum(sizes))
+        return [(candidates(own, count, data.shuffle), count) for own, count in zip(numbers, wanted, strict=True)]
+
+    def _documents(self, key: str, readers: Readers) -> Iterator[list[Sequence[Any]]]:
+        """Yield the entries' training rows, and then their validation rows."""
+        corpora, max_tokens = [], self._offline_limit(readers).tokens
+        for entry in self._entries[key]:
+            corpora.append(corpus := open_corpus(entry.files, readers.chat.tokenizer, max_tokens, self._share(key)))
+            add_tally(self.files[key].tally, corpus.tally)
+            _require_known_id(corpus.largest_id, key, readers.policy)
+        kept, held_out = [corpus.kept for corpus in corpora], [corpus.held_out for corpus in corpora]
+        for validates, entries in enumerate(([], kept) if key == _VAL else (kept if self._trains else [], held_out)):
+            capped = self._capped([np.arange(len(rows)) for rows in entries], validates=bool(validates))
+            yield [
+                rows if wanted == len(rows) else Selected(rows, numbers[:wanted])
+                for rows, (numbers, wanted) in zip(entries, capped, strict=True)
+            ]
+
+    def _rows(self, key: str, readers: Readers) -> Iterator[list[Sequence[Any]]]:
+        """Yield the entries' training rows, and then their validation rows."""
+        entries = [(files, stored) for files, stored in self._entries.pop(key) if stored]
+        tokenizer, arguments = readers.chat.tokenizer, template_kwargs(self._settings, readers.policy)
+        chat_key = [tokenizer_key(tokenizer), template_key(tokenizer.chat_template), arguments]
+        for validates in (False, True):
+            found: list[Sequence[Any]] = [()] * len(entries)
+            are_val = [stored.rows.columns["is_held_out"] | (key == _VAL) for _, stored in entries]
+            numbers = [np.flatnonzero(is_val == validates) for is_val in are_val] if validates or self._trains else []
+            for index, (own, wanted) in enumerate(self._capped(numbers, validates=validates)):
+                if wanted:
+                    encode, encoder_key = self._encoder(readers, validates)
+                    tokens = open_tokens(*entries[index], own, wanted, encode, [chat_key, encoder_key])
+                    add_tally(self.files[key].tally, tokens.tally)
+                    _require_known_id(tokens.largest_id, tokens.place_of_largest, readers.policy)
+                    found[index] = tokens.rows
+            yield found
+
+    def _encoder(self, readers: Readers, validates: bool) -> tuple[Encode, list[Any]]:
+        """Return the function that tokenises rows, and what it depends on beyond the chat and the data's settings."""
+        chat, data, objective = readers.chat, self._settings.data, self._settings.algorithm.objective
+        limit = self._prompt_limit(readers, validates) if objective == "rl" else self._offline_limit(readers)
+        scores_texts = objective == "reward_model"
+        pad_id = pad_id_for(readers.policy, chat.tokenizer) if scores_texts else None
+
+        def prompts(chunks: Iterable[list[Row]], tally: Tally) -> Iterator[Prompt]:
+            encoded = (prompt for rows in chunks for prompt in encode_prompts(chat, rows, tally))
+            return within(chat.tokenizer, encoded, limit, data.long_prompts, tally)
+
+        def examples(chunks: Iterable[list[Row]], tally: Tally) -> Iterator[Example]:
+            encoder = ResponseEncoder(chat, readers.end_ids, limit, data.long_rows, scores_texts, pad_id)
+            return (example for rows in chunks for example in encoder.encode(rows, tally))
+
+        return prompts if objective == "rl" else examples, [objective, limit, sorted(readers.end_ids), pad_id]
+
+    def _prompt_limit(self, readers: Readers, validates: bool) -> Limit:
         settings = self._settings
         group, new_tokens = "rollout", settings.rollout.max_new_tokens
         if validates and settings.val.max_new_tokens:
             group, new_tokens = "val", settings.val.max_new_tokens
         limits = [Limit(settings.data.max_prompt_tokens, "data.max_prompt_tokens")]
-        for source in [readers.policy, *(() if validates else readers.others)] if rows else ():
+        for source in [readers.policy, *(() if validates else readers.others)]:
             if context := source.context_tokens():
                 room = f"{source} has a context of {context} tokens, and {group}.max_new_tokens takes {new_tokens}"
                 if new_tokens >= context:
                     raise InputError(f"{room}, which leaves none for a prompt.")
                 limits.append(Limit(context - new_tokens, room))
-        prompts = encode_prompts(readers.chat, rows, files.tally)
-        prompts = within(readers.chat.tokenizer, prompts, min(limits), settings.data.long_prompts, files.tally)
-        if highest := max(prompts, key=lambda prompt: max(prompt.ids), default=None):
-            _require_known_id(max(highest.ids), highest.row.place, readers.policy)
-        return prompts
-
-    def _examples(self, rows: list[Row], files: Files, readers: Readers) -> list[list[Example]]:
-        scores_texts = self._settings.algorithm.objective == "reward_model"
-        pad_id = pad_id_for(readers.policy, readers.chat.tokenizer) if scores_texts else None
-        limit, when_long = self._offline_limit(readers), self._settings.data.long_rows
-        encoder = ResponseEncoder(readers.chat, readers.end_ids, limit, when_long, scores_texts, pad_id)
-        examples: list[Example] = []
-        reported = time.monotonic()
-        for first in range(0, len(rows), _ROWS_AT_A_TIME):
-            examples += encoder.encode(rows[first : first + _ROWS_AT_A_TIME], files.tally)
-            if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-                reported = time.monotonic()
-                log.info("Tokenising %s: %d of %d rows", files.key, first, len(rows))
-        if highest := max(examples, key=_largest_id, default=None):
-            _require_known_id(_largest_id(highest), highest.place, readers.policy)
-        return [[example] for example in examples]
+        return min(limits)
 
     def _offline_limit(self, readers: Readers) -> Limit:
         contexts = [(source.context_tokens(), source) for source in (readers.policy, *readers.others)]
@@ -144,10 +192,10 @@ class DataReader:
         return min([Limit(self._settings.data.max_tokens, "data.max_tokens"), *limits])
 
 
-def require_answers(rows: Sequence[Row], reward: RewardSettings) -> None:
-    """Try each built-in on each row now, so that a row it can't score doesn't end the run hours in."""
+def require_answer(row: Row, reward: RewardSettings) -> None:
+    """Try each built-in on the row now, so that a row it can't score doesn't end the run hours in."""
     for name, term in reward.terms.items():
-        for row in rows if term.function in BUILT_IN else ():
+        if term.function in BUILT_IN:
             info = {"finish_reason": "eos", "response_tokens": 1}
             try:
                 BUILT_IN[term.function](row.data_source, "", row.answer, info, **term.kwargs)
@@ -156,10 +204,6 @@ def require_answers(rows: Sequence[Row], reward: RewardSettings) -> None:
                 raise InputError(
                     f"{row.place}: {'There is no reward' if reward.is_by_source else what}: {error}"
                 ) from None
-
-
-def _largest_id(example: Example) -> int:
-    return max(int(ids.max()) for ids in (example.prompt_ids, *example.responses))
 
 
 def _require_known_id(largest: int, place: str, policy: ModelSource) -> None:

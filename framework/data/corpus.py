@@ -1,35 +1,29 @@
-"""The cache of packed documents for pre-training: written once, then mapped into memory."""
+"""The packed documents of pre-training, which are written to the cache once and then mapped into memory."""
 
-import hashlib
-import json
 import logging
-import os
-import shutil
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from framework.data.cache import Cache, Entry, Facts, Progress
+from framework.data.cache_keys import key_of, settings_key, tokenizer_key
 from framework.data.chat import start_ids
-from framework.data.documents import Packer, Part, parts_of, tokenised
+from framework.data.documents import Packer, parts_of, tokenised
 from framework.data.examples import Example
 from framework.data.files import Files
 from framework.data.rows import is_held_out, read_documents
+from framework.data.stored_rows import file_versions, open_rows, reading
 from framework.data.tally import Tally
-from framework.errors import InputError, brief
-from framework.locks import Held, Lock
+from framework.errors import InputError
 
 log = logging.getLogger("windlass")
 
-_VERSION = 1  # part of the key: raise it whenever the same input would give other files
 _SPLITS = ("kept", "held_out")
 # All tokens; where each sequence ends among the tokens; where each row ends among the sequences. Both start with 0.
 _ARRAYS = {"tokens": np.int32, "sequences": np.int64, "rows": np.int64}
-_SECONDS_BETWEEN_REPORTS = 5.0
 
 
 class PackedRows(Sequence[list[Example]]):
@@ -77,17 +71,8 @@ class _Writer:
         self._append("rows", [self._sequences])
         self.largest_id = max(self.largest_id, int(tokens.max()))
 
-    def sync(self) -> None:
-        for file in self._files.values():
-            file.flush()
-            os.fsync(file.fileno())
-
     def _append(self, name: str, values: Any) -> None:
         self._files[name].write(np.asarray(values, _ARRAYS[name]).tobytes())
-
-
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "windlass"
 
 
 def open_corpus(files: Files, tokenizer: Any, max_tokens: int, held_out_share: float) -> Corpus:
@@ -96,92 +81,51 @@ def open_corpus(files: Files, tokenizer: Any, max_tokens: int, held_out_share: f
     lead_tokens = max(len(start_ids(tokenizer)), 1)
     if max_tokens <= lead_tokens:
         raise InputError(f"data.max_tokens={max_tokens} leaves no token to train on.")
-    root = Path(files.settings.cache_dir or default_cache()).expanduser().absolute()
-    folder = root / _key(files, tokenizer, max_tokens, held_out_share)
-    try:
-        if _manifest(folder) is None:
-            root.mkdir(parents=True, exist_ok=True)
-            with closing(_lock(folder)):
-                if _manifest(folder) is None:
-                    _build(folder, files, tokenizer, max_tokens, held_out_share)
-        manifest = _manifest(folder)
-        assert manifest is not None
-        kept, held_out = (PackedRows(folder, split, lead_tokens) for split in _SPLITS)
-    except OSError as error:
-        raise InputError(f"data.cache_dir: cannot keep the tokens in {root}. {brief(error)}") from None
-    log.info("%s: %d tokens, cached in %s", files.key, len(kept.tokens) + len(held_out.tokens), folder)
-    return Corpus(kept, held_out, Tally(**manifest["tally"]), manifest["largest_id"])
+    versions = file_versions(files)
+    transformed = open_rows(files, "pretrain", 0.0) if files.settings.transform else None
+
+    def build(entry: Entry) -> Facts:
+        with reading(files, versions) as tally, ExitStack() as stack:
+            writers, progress = [_Writer(entry.folder, split, stack) for split in _SPLITS], Progress()
+
+            def describe() -> str:
+                share = "" if transformed else f"{files.share_read():.0%}, "
+                return f"Tokenising {files.key}: {share}{sum(one.tokens for one in writers) / 1e6:.1f} million tokens"
+
+            documents = ([text] for text in transformed.rows) if transformed else read_documents(files)
+            for _ in _pack(documents, tokenizer, max_tokens, held_out_share, writers):
+                progress.report(describe)
+        return {"tally": tally, "largest_id": max(writer.largest_id for writer in writers)}
+
+    def load(entry: Entry, facts: Facts) -> Corpus:
+        kept, held_out = (PackedRows(entry.folder, split, lead_tokens) for split in _SPLITS)
+        log.info("%s: %d tokens, in %s", files.key, len(kept.tokens) + len(held_out.tokens), entry.folder)
+        return Corpus(kept, held_out, transformed.tally if transformed else facts["tally"], facts["largest_id"])
+
+    content = transformed.digest if transformed else [files.content_key, [Path(n).suffixes for n in files.names]]
+    key = key_of(content, tokenizer_key(tokenizer), max_tokens, held_out_share, settings_key(files.settings))
+    # A corpus may be too large for the temporary folder, so a folder that the user chose for it is not replaced.
+    cache = Cache(files.settings.cache_dir, is_required=files.settings.cache_dir is not None)
+    return cache.open(f"corpus-{key}", build, load)
 
 
-def _key(files: Files, tokenizer: Any, max_tokens: int, held_out_share: float) -> str:
-    if tokenizer.is_fast:  # the two entries that are left out hold the options of the latest call
-        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-    else:
-        rules = [type(tokenizer).__name__, tokenizer.get_vocab(), str(tokenizer.init_kwargs)]
-    data = files.settings
-    parts = [_VERSION, files.digest, rules, start_ids(tokenizer), tokenizer.eos_token_id]
-    parts += [tokenizer.split_special_tokens, max_tokens, held_out_share, data.columns.text, data.text_documents]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+def _pack(
+    documents: Iterable[Iterable[str]], tokenizer: Any, max_tokens: int, held_out_share: float, writers: list[_Writer]
+) -> Iterator[None]:
+    """Write the documents' tokens, and yield after each part of a document."""
+    start, end_id = start_ids(tokenizer), tokenizer.eos_token_id
+    packers = [Packer(max_tokens, start, writer.write) for writer in writers]
+    for part, ids in tokenised(tokenizer, (part for blocks in documents for part in parts_of(blocks))):
+        packer, other = packers[:: -1 if is_held_out(part.text, held_out_share) else 1]
+        other.close_document()
+        if not part.before and ids[: len(start)] == start:  # the text brings its own start token
+            ids = ids[len(start) :]
+        packer.extend([*ids, end_id] if part.is_last and ids[-1:] != [end_id] else ids)
+        if part.is_last:
+            packer.close_document()
+        yield
+    for packer in packers:
+        packer.flush()
 
 
-def _manifest(folder: Path) -> dict[str, Any] | None:
-    """None unless the cache is whole."""
-    try:
-        manifest = json.loads((folder / "manifest.json").read_text())
-        return manifest if all((folder / n).stat().st_size == size for n, size in manifest["bytes"].items()) else None
-    except (FileNotFoundError, ValueError):
-        return None
-
-
-def _lock(folder: Path) -> Lock:
-    has_said = False
-    while True:
-        try:
-            return Lock(folder.with_suffix(".lock"))
-        except Held as holder:
-            if not has_said:
-                log.info("Waiting for another run that is tokenising the same documents: %s.", holder)
-            has_said = True
-            time.sleep(1)
-
-
-def _build(folder: Path, files: Files, tokenizer: Any, max_tokens: int, held_out_share: float) -> None:
-    """Under another name, which it loses only when all is on the disk."""
-    partial = folder.with_suffix(".partial")
-    for stale in (partial, folder):
-        shutil.rmtree(stale, ignore_errors=True)
-    partial.mkdir()
-    with ExitStack() as stack:
-        stack.callback(shutil.rmtree, partial, ignore_errors=True)
-        writers = [_Writer(partial, split, stack) for split in _SPLITS]
-        start, end_id = start_ids(tokenizer), tokenizer.eos_token_id
-        packers = [Packer(max_tokens, start, writer.write) for writer in writers]
-        for part, ids in tokenised(tokenizer, _parts(files, writers)):
-            packer, other = packers[:: -1 if is_held_out(part.text, held_out_share) else 1]
-            other.close_document()
-            if not part.before and ids[: len(start)] == start:  # the text brings its own start token
-                ids = ids[len(start) :]
-            packer.extend([*ids, end_id] if part.is_last and ids[-1:] != [end_id] else ids)
-            if part.is_last:
-                packer.close_document()
-        for packer, writer in zip(packers, writers, strict=True):
-            packer.flush()
-            writer.sync()
-        manifest = {
-            "bytes": {file.name: file.stat().st_size for file in partial.iterdir()},
-            "largest_id": max(writer.largest_id for writer in writers),
-            "tally": asdict(files.tally),
-        }
-        (partial / "manifest.json").write_text(json.dumps(manifest))
-        partial.rename(folder)
-
-
-def _parts(files: Files, writers: list[_Writer]) -> Iterator[Part]:
-    """With a report of progress now and then."""
-    reported = time.monotonic()
-    for blocks in read_documents(files):
-        for part in parts_of(blocks):
-            yield part
-            if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-                reported, millions = time.monotonic(), sum(writer.tokens for writer in writers) / 1e6
-                log.info("Tokenising %s: %.0f%%, %.1f million tokens", files.key, 100 * files.share_read(), millions)
+default_cache = None

@@ -1,11 +1,14 @@
 """The limit on a row's length, and what becomes of a prompt that is over it."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from framework.data.prompts import Prompt
 from framework.data.tally import Tally
 from framework.errors import InputError
+
+_NAMED_ROWS = 5
 
 
 class Limit(NamedTuple):
@@ -16,22 +19,26 @@ class Limit(NamedTuple):
         return f"{self.tokens} tokens ({self.reason})"
 
 
-def within(tokenizer: Any, prompts: list[Prompt], limit: Limit, when_long: str, tally: Tally) -> list[Prompt]:
-    long = [prompt for prompt in prompts if len(prompt.ids) > limit.tokens]
-    places = [f"{prompt.row.place} ({len(prompt.ids)} tokens)" for prompt in long]
-    if long and when_long == "error":
-        raise InputError(
-            f"{len(long)} of {len(prompts)} prompts are over {limit}: {'; '.join(places[:5])}"
-            f"{' ...' if len(long) > 5 else '.'} Change the limit, or set data.long_prompts=drop or truncate."
-        )
-    for place in places:
-        if when_long == "drop":
+def within(tokenizer: Any, prompts: Iterable[Prompt], limit: Limit, when_long: str, tally: Tally) -> Iterator[Prompt]:
+    total, refused = 0, list[str]()
+    for prompt in prompts:
+        total += 1
+        if len(prompt.ids) <= limit.tokens:
+            yield prompt
+            continue
+        place = f"{prompt.row.place} ({len(prompt.ids)} tokens)"
+        if when_long == "error":
+            refused.append(place)
+        elif when_long == "drop":
             tally.drop(f"the prompt is over {limit}", place)
         else:
             tally.change(f"the beginning of the prompt is cut to leave {limit}", place)
-    if when_long == "drop":
-        return [prompt for prompt in prompts if len(prompt.ids) <= limit.tokens]
-    return [_truncated(tokenizer, p, limit.tokens) if len(p.ids) > limit.tokens else p for p in prompts]
+            yield _truncated(tokenizer, prompt, limit.tokens)
+    if refused:
+        raise InputError(
+            f"{len(refused)} of {total} prompts are over {limit}: {'; '.join(refused[:_NAMED_ROWS])}"
+            f"{' ...' if refused[_NAMED_ROWS:] else '.'} Change the limit, or set data.long_prompts=drop or truncate."
+        )
 
 
 def _truncated(tokenizer: Any, prompt: Prompt, limit: int) -> Prompt:

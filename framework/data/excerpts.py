@@ -1,0 +1,25 @@
+"""Finding the part of a very long text that has to be tokenised, when only so many tokens of it can be kept."""
+
+from typing import Any
+
+# A text of up to this many characters is always tokenised whole.
+WHOLE_CHARACTERS = 2**17
+_MARGIN_TOKENS = 256  # next to a cut, the tokens may differ from those of the whole text
+_START_CHARACTERS = 256
+
+
+def enough_characters(tokenizer: Any, text: str, tokens: int, *, from_end: bool = False) -> int:
+    """Return a number of characters at the text's start or end that hold well over `tokens` tokens, or its length."""
+    size = max(WHOLE_CHARACTERS // 2, 4 * tokens)
+    while 2 * size < len(text):
+        part = text[-size:] if from_end else text[:size]
+        if len(tokenizer.encode(part, add_special_tokens=False, verbose=False)) > tokens + _MARGIN_TOKENS:
+            return size
+        size *= 2
+    return len(text)
+
+
+def without_middle(tokenizer: Any, text: str, tokens: int) -> str:
+    """Return a text with the same first token and the same last `tokens` tokens. It has more if the original has."""
+    size = enough_characters(tokenizer, text, tokens, from_end=True)
+    return text if size == len(text) else text[:_START_CHARACTERS] + text[-size:]
