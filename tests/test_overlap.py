@@ -1,7 +1,9 @@
 """Choosing the sampler, sampling ahead, and correcting for a sampler that is not quite the actor."""
 
 import random
+import signal
 import threading
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
@@ -170,6 +172,26 @@ def test_a_difference_that_staleness_explains_is_a_warning(pool, overrides, capl
         differences = [recipe.step(step, [0], [0])[1]["training/rollout_log_probs_diff_mean"] for step in (1, 2)]
     assert differences[0] < 1e-4 and differences[1] > 0.15
     assert "but by 0.00 with the same weights" in caplog.text
+
+
+def test_a_signal_during_the_update_does_not_abandon_the_step(pool, overrides):
+    """Or the loop would save the new weights under the number of the step before."""
+    with recipe_on(pool, [*overrides, *AHEAD]) as (recipe, roles, _), closing(recipe):
+        stop, update, supply = recipe._experience.stop, roles.actor.update, recipe._supply
+        recipe._agreement.is_doubtful = lambda difference: True
+
+        def update_and_signal(*arguments):
+            supply._ahead.result()
+            supply._ahead, stop.signal = Future(), signal.SIGTERM  # as if the next step were still being sampled
+            return update(*arguments)
+
+        roles.actor.update = update_and_signal
+        try:
+            metrics = recipe.step(1, [0], [1])[1]
+        except KeyboardInterrupt:
+            pytest.fail("The step was abandoned after its update.")
+        supply._ahead = None
+    assert "actor/grad_norm" in metrics and not stop.is_abandonable
 
 
 @pytest.mark.vllm

@@ -35,6 +35,15 @@ def labelled(label, cluster_nodes):
     return [replace(node, id=f"{label}{node.id}", labels={"ray.io/accelerator-type": label}) for node in cluster_nodes]
 
 
+def test_an_evaluation_reserves_nothing_for_an_actor_that_it_lacks():
+    overrides = ["cluster.nodes=4", "cluster.pools.sampling.roles=rollout", "cluster.label_selector={kind:absent}"]
+    found = plan(nodes(1, 8), *overrides, roles=["rollout"])
+    assert (found.device.name, [(pool.name, pool.roles) for pool in found.pools]) == (
+        "xpu",
+        [("sampling", ("rollout",))],
+    )
+
+
 @pytest.mark.parametrize(("kind", "resource"), [("xpu", "xpu"), ("xpu", "GPU"), ("cuda", "GPU"), ("npu", "NPU")])
 def test_eight_nodes_of_twelve_devices(kind, resource):
     found = plan(nodes(8, 12, kind, resource), "cluster.nodes=8")

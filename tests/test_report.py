@@ -6,6 +6,7 @@ import math
 import random
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,15 @@ def test_the_report_goes_into_a_folder_that_is_named(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "run"]
 
 
+def test_the_report_of_an_older_run_has_no_secret_and_no_infinity(tmp_path, capsys):
+    run = Path(recorded(tmp_path / "\x1b[2Jrun", 3, lambda step: sys.float_info.max))
+    (run / "config.yaml").write_text("reward: {kwargs: {api_key: Zq9xK}}")
+    report([str(run)])
+    data = (run / "report.html").read_text().partition('id="data">')[2].partition("</script>")[0]
+    assert "reward.kwargs.api_key" in data and "Zq9xK" not in data and "Infinity" not in data
+    assert "\\x1b[2Jrun/report.html" in capsys.readouterr().out
+
+
 def test_the_commands_exit_with_1_for_a_difference_and_2_for_no_run(tmp_path):
     good, flat = recorded(tmp_path / "good", 40, rising), recorded(tmp_path / "flat", 40, lambda step: 0)
     alike = recorded(tmp_path / "alike", 40, rising, seed=1)
@@ -109,14 +119,14 @@ def overrides(model, tmp_path):
 def test_a_run_writes_its_report_and_outlives_a_failing_tracker(overrides, monkeypatch, capsys):
     monkeypatch.setattr("trainer.trackers._TensorBoard.write", lambda *_: 1 / 0)
     run = windlass.train([*overrides, "run.steps=4", "run.trackers=tensorboard"])
-    assert capsys.readouterr().out.count("tensorboard did not take") == 3
+    assert "tensorboard did not close. It lacks the steps from 0 on" in capsys.readouterr().out
     page = (run / "report.html").read_text()
     (data,) = json.loads(page.partition('id="data">')[2].partition("</script>")[0])
     assert data["curves"]["val/score"]["x"] == [0, 4] and list(data["samples"]) == ["1", "2", "3", "4"]
 
 
 @pytest.mark.slow
-def test_the_trackers_get_a_run_that_was_resumed(overrides, tmp_path, monkeypatch):
+def test_the_trackers_get_a_run_that_was_resumed_and_nothing_gets_its_secret(overrides, tmp_path, monkeypatch, capsys):
     for name, value in {
         "WANDB_MODE": "offline",
         "WANDB_ERROR_REPORTING": "false",
@@ -127,9 +137,16 @@ def test_the_trackers_get_a_run_that_was_resumed(overrides, tmp_path, monkeypatc
     import wandb
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+    reward = tmp_path / "judge.py"
+    reward.write_text("def f(source, text, answer, info, api_key):\n assert api_key[:5] == 'Zq9xK'\n return len(text)")
     for steps in (1, 2):
-        run = windlass.train([*overrides, f"run.steps={steps}", "run.trackers=[tensorboard,wandb,mlflow]"])
+        more = [f"run.steps={steps}", f"reward.function={reward}:f", f"reward.kwargs.api_key=Zq9xK-{steps}"]
+        monkeypatch.setattr("sys.argv", ["windlass", *more])
+        run = windlass.train([*overrides, *more, "run.trackers=[tensorboard,wandb,mlflow]"])
     wandb.teardown()
+    assert [file for file in run.rglob("*") if file.is_file() and b"Zq9xK" in file.read_bytes()] == []
+    shown = capsys.readouterr().out
+    assert "Zq9xK" not in shown and "reward.kwargs" not in shown and "Changed since the last start: run.steps" in shown
     expected = [line["actor/grad_norm"] for line in tiny.read_rows(run / "metrics.jsonl")[1:]]
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("actor/grad_norm")
     assert [event.value for event in events] == pytest.approx(expected)

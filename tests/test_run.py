@@ -14,6 +14,7 @@ import yaml
 from harness import REWARDS, run_trainer, tiny_run
 
 import windlass
+from framework.masking import MASK
 from framework.settings_check import parse_settings
 from trainer.compose import compose
 
@@ -151,8 +152,10 @@ def test_hydras_flags(tmp_path):
     assert "samples_per_prompt" in run_trainer("--help", cwd=tmp_path).stdout
     (tmp_path / "recipe").mkdir()
     (tmp_path / "recipe" / "mine.yaml").write_text("# @package _global_\ndefaults: [ppo]\nactor: {lr: 0.5}")
-    result = run_trainer("recipe=mine", "--config-dir", tmp_path, "run.seed=4", "--cfg", "job", cwd=tmp_path)
+    more = ["run.seed=4", "reward.kwargs={token:Zq9,n:1}"]
+    result = run_trainer("recipe=mine", "--config-dir", tmp_path, *more[:1], "--cfg", "all", *more[1:], cwd=tmp_path)
     tree = yaml.safe_load(result.stdout)
+    assert tree["reward"]["kwargs"] == {"token": MASK, "n": 1} and "Zq9" not in result.stdout + result.stderr
     assert (tree["algorithm"]["advantage"], tree["actor"]["lr"], tree["run"]["seed"]) == ("gae", 0.5, 4)
 
 
@@ -160,15 +163,18 @@ def test_hydras_flags(tmp_path):
 def test_each_job_of_an_inline_sweep_gets_a_directory_and_ray_is_not_imported(model, rows, tmp_path):
     (tmp_path / "ray.py").write_text("raise SystemExit('Ray was imported')")
     script = "from trainer.cli import main; main()"
+    more = ["run.seed=1,2", "run.dir=sweep", "hydra.output_subdir=.hydra", "model.chat_template_kwargs.api_key=Zq9"]
     result = run_trainer(
-        "-m", *tiny_run(model(), rows, INLINE, "run.seed=1,2"), cwd=tmp_path, command=[sys.executable, "-c", script]
+        "-m", *tiny_run(model(), rows, INLINE, *more), cwd=tmp_path, command=[sys.executable, "-c", script]
     )
     assert result.returncode == 0, result.stderr
-    seeds = [
-        yaml.safe_load((folder.parent / "config.yaml").read_text())["run"]["seed"]
-        for folder in tmp_path.glob("outputs/*/model")
-    ]
-    assert sorted(seeds) == [1, 2]
+    seeds = {
+        folder.parent.name: yaml.safe_load((folder.parent / "config.yaml").read_text())["run"]["seed"]
+        for folder in tmp_path.glob("sweep/*/model")
+    }
+    assert seeds == {"run.seed-1": 1, "run.seed-2": 2}
+    of_hydra = list(tmp_path.glob("outputs/**/*.yaml"))
+    assert len(of_hydra) == 4 and all(MASK in (text := f.read_text()) and "Zq9" not in text for f in of_hydra)
 
 
 def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path):

@@ -44,9 +44,10 @@ REFUSED = r"""(?x)
 
 
 def rows_of(name):
-    if not (file := ROOT.parent / "shared" / "verl" / name).exists():
-        pytest.skip(f"the table of verl's keys is not in {file}")
-    return list(csv.DictReader(file.open(), delimiter="\t", quoting=csv.QUOTE_NONE))
+    """The small sample in the repository, and the full table if it lies beside the repository."""
+    files = [ROOT / "tests" / "verl_tables" / name, *(ROOT.parent / "shared" / "verl").glob(name)]
+    lines = [file.read_text().splitlines() for file in files]
+    return [row for table in lines for row in csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE)]
 
 
 @pytest.mark.parametrize(("table", "recipe"), [("keys.tsv", []), ("sft-keys.tsv", ["recipe=sft"])])
@@ -119,6 +120,10 @@ def test_every_key_of_the_tables_has_its_fate(table, recipe):
             "data.truncation=left algorithm.rollout_correction.rollout_is=token",
             "data.long_prompts=truncate algorithm.correction=token",
         ),
+        ("A.checkpoint.save_contents=[model,hf_model] trainer.save_freq=5", "run.save_every=5 run.export_every=5"),
+        ("A.checkpoint.save_contents=[model,extra] trainer.save_freq=5", "run.save_every=5"),
+        ("A.checkpoint.save_contents=[hf_model] data.train_max_samples=-1 data.val_max_samples=null", ""),
+        ("data.train_max_samples=100 data.val_max_samples=10", "data.max_rows=100 data.max_val_rows=10"),
         ("R.response_length=64", "rollout.max_new_tokens=64"),
         ("trainer.default_local_dir=/x/${trainer.project_name}", "run.dir=/x/verl_examples"),
         (AHEAD, f"{AHEAD} algorithm.correction=auto"),
@@ -179,7 +184,12 @@ def test_the_sft_trainers_keys():
     settings = compose(["recipe=sft", PATHS[1], *older, "model.lora_rank=4", "engine=fsdp", "trainer.test_freq=9"])
     assert (settings.model.path, settings.data.columns.prompt) == ("model", "extra_info.question")
     assert (settings.actor.lr, settings.run.epochs, settings.model.lora.alpha) == (1e-5, 4, 16)
-    assert compose(["recipe=sft", "model.path=model", PATHS[1], "engine=fsdp"]).actor.lr == 1e-3
+    common = ["recipe=sft", "model.path=model", PATHS[1]]
+    settings = compose([*common, "data.enable_thinking_key=enable_thinking"])
+    assert (settings.actor.lr, settings.data.columns.enable_thinking) == (1e-3, None)
+    theirs = ["data.multiturn.enable_thinking_key=thinks", "checkpoint.save_contents=[hf_model]", "trainer.save_freq=3"]
+    settings = compose([*common, *theirs])
+    assert (settings.data.columns.enable_thinking, settings.run.export_every) == ("thinks", 3)
 
 
 @pytest.mark.parametrize(

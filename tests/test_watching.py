@@ -3,6 +3,8 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -11,8 +13,12 @@ from harness import ROOT, recipe_on, tiny_run
 from torch.utils.flop_counter import FlopCounterMode
 
 import windlass
+from engine.meter import Usage
+from framework.flops import Flops
 from trainer.advice import Advice
 from trainer.callbacks import Event
+from trainer.throughput import Throughput
+from workers.roles import Cost
 
 RECORDER = """
 class Recorder(windlass.Callback):
@@ -149,6 +155,22 @@ def test_a_warning_comes_once_per_spell(name, sound, wasteful, words, caplog):
             advice.on_step_end(Event(step, 32, Path(), {"algorithm": {"advantage": "grpo"}}, {name: value}))
         counts.append(len(caplog.records))
     assert counts == [0, 1, 1, 2] and words in caplog.text
+
+
+@pytest.mark.parametrize(("later_peak", "share"), [(4.0, 0.375), (1.0, None)])
+def test_a_peak_that_was_measured_under_load_is_measured_again(later_peak, share, caplog):
+    peaks = [later_peak, 1.0]
+    pool = Mock(size=1, map=lambda *_, **__: [peaks.pop()])
+    roles = SimpleNamespace(costs=[], actor=SimpleNamespace(pool=pool))
+    throughput = Throughput(roles, None, "fp32")
+    roles.costs.append(Cost("update_actor", pool, [Usage(seconds=1.0, flops=Flops(1.5e12, 0))]))
+    for step in (1, 2):
+        event = Event(step, 2, Path(), {}, {"timing_s/update_actor": 1, "perf/samples": 1, "perf/total_num_tokens": 1})
+        throughput.on_step_end(event)
+        assert event.metrics.get("perf/learning/share_of_peak") == share
+    with caplog.at_level("INFO", "windlass"):
+        throughput.on_run_end(event)
+    assert re.findall(r"\d+% of its peak", caplog.text) == (["38% of its peak"] if share else [])
 
 
 def test_entropy_is_held_against_the_steps_before_a_resume(tmp_path, caplog):

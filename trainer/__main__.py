@@ -19,8 +19,8 @@ def main() -> None:
         spec = find_spec(name)
         if spec and spec.origin and Path(spec.origin).resolve().parent != root / name:
             print(
-                f"Error: {spec.origin} hides Windlass's own package {name!r}, because its folder is in PYTHONPATH or "
-                "is the Ray job's working directory. Rename it, or move it to a subfolder.",
+                f"Error: {repr(spec.origin)[1:-1]} hides Windlass's own package {name!r}, because its folder is in "
+                "PYTHONPATH or is the Ray job's working directory. Rename it, or move it to a subfolder.",
                 file=sys.stderr,
             )
             sys.exit(2)

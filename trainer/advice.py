@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from statistics import fmean
+from statistics import mean
 
 from framework.errors import InputError
 from trainer.callbacks import Callback, Event
@@ -29,12 +29,12 @@ class Advice(Callback):
         with suppress(InputError):  # nothing is recorded yet
             entropies = History.read(str(event.directory)).curve("actor/entropy")
             if len(entropies) >= _STEPS:
-                self._first["actor/entropy"] = fmean(islice(entropies.values(), _STEPS))
+                self._first["actor/entropy"] = mean(islice(entropies.values(), _STEPS))
 
     def on_step_end(self, event: Event) -> None:
         for name, value in event.metrics.items():
             self._recent[name].append(value)
-        means = {name: fmean(values) for name, values in self._recent.items() if len(values) == _STEPS}
+        means = {name: sum(values) / _STEPS for name, values in self._recent.items() if len(values) == _STEPS}
         self._first = means | self._first
         found = dict(self._findings(means, event.settings["algorithm"]["advantage"]))
         for kind in found.keys() - self._given:

@@ -5,6 +5,7 @@ import logging
 import re
 import shutil
 import uuid
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -36,6 +37,23 @@ class State(BaseModel):
     chat_template: str | dict[str, str] | None
     files: dict[str, dict[str, int]] = {}  # by path within the checkpoint, with size and checksum
 
+    def sealed(self) -> dict[str, Any]:
+        """Return the tree to store, with a checksum of its other fields."""
+        tree = json.loads(self.model_dump_json())
+        return tree | {"checksum": _crc32(tree)}
+
+    @classmethod
+    def unsealed(cls, tree: dict[str, Any]) -> "State":
+        """Raise ValueError for a tree that has changed since it was stored. Older ones have no checksum."""
+        fields = {name: value for name, value in tree.items() if name != "checksum"}
+        if "checksum" in tree and tree["checksum"] != _crc32(fields):
+            raise ValueError("it is not what was written")
+        return cls.model_validate(fields)
+
+
+def _crc32(tree: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(tree, sort_keys=True).encode())
+
 
 class Damaged(InputError):
     pass
@@ -48,8 +66,8 @@ class Checkpoint:
             tree = json.loads((path / STATE_FILE).read_bytes())
             if tree["format"] > FORMAT:
                 raise InputError(f"{path} has format {tree['format']}, which needs a newer Windlass.")
-            self.state = State.model_validate(tree)
-        except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
+            self.state = State.unsealed(tree)
+        except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise Damaged(f"{path} is damaged: its {STATE_FILE} is unusable ({brief(error)}).") from None
         except OSError as error:
             raise InputError(f"{path} cannot be read. {brief(error)}") from None

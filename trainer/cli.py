@@ -4,16 +4,22 @@ import argparse
 import os
 import signal
 import sys
+import traceback
+from contextlib import nullcontext
 from types import FrameType
 
 import hydra
 from hydra._internal.utils import get_args_parser
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from framework.errors import InputError, OutOfTime, RunError, suggest
 from trainer.compose import CONFIG_DIR, config_errors, in_our_words, settings_from
-from trainer.display import printable
+from trainer.display import shown
+from trainer.hydra_output import MASKING_OVERRIDE, masked_printing
 from trainer.plugins import load_plugins
+from trainer.sweeps import job_directory
 from trainer.verl import STOCK_CONFIGS
 
 _COMMANDS = ("plan", "inspect", "eval", "prepare", "doctor", "export", "report", "compare")
@@ -82,9 +88,9 @@ def _drop_verls_config() -> None:
 
 def _reported(error: InputError | RunError) -> int:
     if isinstance(error, OutOfTime):
-        print(f"Stopped: {error}", file=sys.stderr)
+        print(f"Stopped: {shown(str(error))}", file=sys.stderr)
         return os.EX_TEMPFAIL
-    print(f"Error: {printable(str(error))}", file=sys.stderr)
+    print(f"Error: {shown(str(error))}", file=sys.stderr)
     return 2 if isinstance(error, InputError) else 1
 
 
@@ -102,6 +108,9 @@ def main() -> None:
     @hydra.main(config_path=str(CONFIG_DIR), config_name="config", version_base="1.3")
     def job(config: DictConfig) -> None:
         try:
+            if HydraConfig.get().mode == RunMode.MULTIRUN:
+                with config_errors():
+                    config.run.dir = job_directory(config, HydraConfig.get(), checked)
             _job(command, as_json, config)
         except (InputError, RunError) as error:  # here, so that the other jobs of a sweep still run
             statuses.append(_reported(error))
@@ -121,16 +130,25 @@ def main() -> None:
 
             sys.exit(0 if compare(sys.argv[1:]) else 1)
         _drop_verls_config()
-        parsed = get_args_parser().parse_intermixed_args()
+        parsed, unknown = get_args_parser().parse_known_intermixed_args()
+        if unknown:
+            raise InputError(f"{unknown[0].partition('=')[0]} is not a flag. Settings are key=value; see --help.")
         checked, only_validates = in_our_words(parsed.overrides, shows_them=bool(parsed.cfg))
         command = command or ("eval" if only_validates else None)
         # Flags first, because Hydra's parser stops reading overrides at a flag that stands between them.
         sys.argv[1:] = [text for text in sys.argv[1:] if text not in parsed.overrides] + checked
-        with config_errors():
+        only_shows = parsed.cfg or parsed.info or parsed.help
+        if not (only_shows or parsed.shell_completion):
+            sys.argv.append(MASKING_OVERRIDE)
+        printing = masked_printing(is_yaml=bool(parsed.cfg), package=parsed.package) if only_shows else nullcontext()
+        with config_errors(), printing:
             job()
     except (InputError, RunError) as error:
         statuses.append(_reported(error))
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         statuses.append(128 + signal.SIGINT)
+    except Exception:
+        print(shown(traceback.format_exc()), end="", file=sys.stderr)
+        statuses.append(1)
     sys.exit(max(statuses))

@@ -8,16 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
+from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from framework.errors import InputError, suggest
+from framework.masking import MASK, masked_keys, remember_secrets
 from framework.settings import FREE_FORM, Settings, is_setting
 from framework.settings_check import parse_settings, unknown_key
-from trainer.display import printable
+from trainer.display import shown
+from trainer.hydra_output import masked_override, remember_secrets_of
 from trainer.verl import translate
 
 _HERE = Path(__file__).resolve().parent
@@ -56,14 +61,15 @@ def checked_override(text: str) -> str:
 
 def in_our_words(overrides: Sequence[str], *, shows_them: bool = False) -> tuple[list[str], bool]:
     """The checked overrides for Hydra, and whether they ask for validation alone. Says what became of verl's."""
+    remember_secrets_of(overrides)
     translation = translate(overrides)
     checked = [checked_override(text) for text in translation.overrides]
     if shows_them and translation.overrides != list(overrides):
-        translation.notes.append(f"In Windlass's words: {shlex.join(translation.overrides)}")
+        translation.notes.append(f"In Windlass's words: {shlex.join(map(masked_override, translation.overrides))}")
     if not shows_them:
         translation.require_no_run_of_verls()
     for note in translation.notes:
-        print(printable(note), file=sys.stderr)
+        print(shown(note), file=sys.stderr)
     return checked, translation.only_validates
 
 
@@ -82,27 +88,52 @@ def config_errors() -> Iterator[None]:
 def settings_from(config: DictConfig, command: str | None = None) -> Settings:
     with config_errors():
         tree = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    remember_secrets(tree)
+    if keys := list(masked_keys(tree)):
+        raise InputError(f"{', '.join(keys)}: {MASK} stands for a secret that was not stored. Give the real value.")
     return parse_settings(tree, command)
+
+
+@contextmanager
+def _our_hydra() -> Iterator[None]:
+    """Hydra's state is global. That of a caller which is itself a Hydra program is set aside, and put back."""
+    theirs, base, name = (
+        GlobalHydra.instance().hydra,
+        VersionBase.instance().version_base,
+        JobRuntime().conf.get("name"),
+    )
+    GlobalHydra.instance().clear()
+    try:
+        with config_errors(), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra, VersionBase.instance().version_base = theirs, base
+        JobRuntime().set("name", name)
 
 
 def compose(overrides: Sequence[str], command: str | None = None) -> Settings:
     checked, only_validates = in_our_words(overrides)
     if only_validates and command != "eval":
         raise InputError("trainer.val_only=True is the `eval` command.")
-    with config_errors(), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+    with _our_hydra():
         return settings_from(hydra.compose("config", checked), command)
 
 
 def restored(stored: dict[str, Any], overrides: Sequence[str]) -> Settings:
-    """A run's settings with changes to `model.*`. Settings that are newer than the run have their defaults."""
+    """A run's settings with changes to `model.*`. Those that are newer than the run, or masked, have their defaults."""
     for text in overrides:
         if not checked_override(text).startswith(("model.path=", "model.export_dtype=")):
             raise InputError(f"{text}: export takes only model.path and model.export_dtype.")
-    with config_errors(), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+    with _our_hydra():
         defaults: Any = OmegaConf.to_container(hydra.compose("config"), resolve=True)
         given = hydra.compose("config", list(overrides)).model
         changes = {name: given[name] for text in overrides for name in [text.partition("=")[0].removeprefix("model.")]}
-    return parse_settings(_overlaid(_overlaid(defaults, stored), {"model": changes}), "export")
+    return parse_settings(_overlaid(_overlaid(defaults, _without_masks(stored)), {"model": changes}), "export")
+
+
+def _without_masks(tree: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in tree.items() if isinstance(value, dict) or MASK not in str(value)}
+    return {key: _without_masks(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:

@@ -6,17 +6,14 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
 from framework.errors import OutOfTime
+from framework.masking import scrubbed
 from trainer.callbacks import Callback, Event
-
-if TYPE_CHECKING:
-    from trainer.experience import Sample
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STEP_COLUMNS = {
@@ -38,7 +35,6 @@ _VALIDATION_COLUMNS = {
     "val/accuracy": "accuracy {:.3f}",
     "val/longer_accuracy": "(picking the longer answer: {:.3f})",
 }
-_EXAMPLES = 4
 _SECONDS_BETWEEN_SAMPLES = 60.0
 
 
@@ -47,7 +43,18 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def _excerpt(text: str) -> str:
+def shown(text: str) -> str:
+    """Return a message as it may be printed or logged: printable, and without the settings' secrets."""
+    return printable(scrubbed(text))
+
+
+def _clean(record: logging.LogRecord) -> bool:
+    """A program that calls `windlass.train` may have handlers of its own, which get our records too."""
+    record.msg, record.args = shown(record.getMessage()), None
+    return True
+
+
+def excerpt(text: str) -> str:
     text = text.replace("\n", "\\n")
     return text if len(text) <= 200 else f"{text[:120]} [...] {text[-70:]}"
 
@@ -85,6 +92,7 @@ class Display(logging.Handler, Callback):
     def open(self) -> Iterator["Display"]:
         logger = logging.getLogger("windlass")
         logger.setLevel(logging.INFO)
+        logger.addFilter(_clean)
         logger.addHandler(self)
         try:
             yield self
@@ -106,13 +114,13 @@ class Display(logging.Handler, Callback):
     def parts(self, parts: Sequence[tuple[str, str]]) -> None:
         """One line, of texts with their styles."""
         encoding = self._console.encoding
-        safe = [(printable(text).encode(encoding, "backslashreplace").decode(encoding), style) for text, style in parts]
+        safe = [(shown(text).encode(encoding, "backslashreplace").decode(encoding), style) for text, style in parts]
         with suppress(OSError):  # a closed terminal or a full disk must not keep the run from saving
             self._console.print(Text.assemble(*safe))
         self._record("".join(text for text, _ in parts))
 
     def _record(self, text: str) -> None:
-        self._unwritten.append(f"{time.strftime('%F %T')} {printable(text).strip()}\n")
+        self._unwritten.append(f"{time.strftime('%F %T')} {shown(text).strip()}\n")
         if self._file is not None:
             with suppress(OSError), self._file.open("a", encoding="utf-8") as file:
                 file.writelines(self._unwritten)
@@ -136,30 +144,8 @@ class Display(logging.Handler, Callback):
         is_due = time.monotonic() - self._sampled_at > _SECONDS_BETWEEN_SAMPLES
         if self._console.is_terminal and is_due and event.samples and (sample := event.samples[0])["score"] is not None:
             self._sampled_at = time.monotonic()
-            self.line(
-                f"  {_excerpt(sample['prompt'])}\n  ({sample['score']:.2f}) {_excerpt(sample['response'])}", "dim"
-            )
+            self.line(f"  {excerpt(sample['prompt'])}\n  ({sample['score']:.2f}) {excerpt(sample['response'])}", "dim")
 
     def on_validation_end(self, event: Event) -> None:
         if parts := _formatted(_VALIDATION_COLUMNS, event.metrics):
             self.line(f"validation at step {event.step}: {'  '.join(parts)}", "bold")
-
-    def before_and_after(self, before: Sequence["Sample"], after: Sequence["Sample"]) -> None:
-        """Examples, mostly of improvement, after the counts that say how typical they are."""
-        pairs = [(old, new) for old, new in zip(before, after, strict=True) if old.index == 0]
-        scored = [
-            (new.score - old.score, (old, new)) for old, new in pairs if old.score is not None and new.score is not None
-        ]
-        better, worse = ([pair for gain, pair in scored if sign * gain > 0] for sign in (1, -1))
-        if pairs:
-            self.line(
-                f"\nOf {len(pairs)} validation prompts, {len(better)} score higher than before, and {len(worse)} lower."
-            )
-        chosen = better[: _EXAMPLES - 1] + worse[:1]
-        chosen += [pair for pair in pairs[: 2 * _EXAMPLES] if pair not in chosen]
-        for old, new in chosen[:_EXAMPLES]:
-            messages = old.prompt.messages
-            self.line(f"\n{_excerpt(messages[-1].get('content', '') if messages else old.prompt.text)}", "bold")
-            for label, sample in (("before", old), ("after ", new)):
-                score = "skipped" if sample.score is None else f"{sample.score:.2f}"
-                self.line(f"  {label} ({score}): {_excerpt(sample.text)}")

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from framework.errors import InputError, brief
+from framework.masking import masked
 from framework.settings_check import refuse_url
 
 
@@ -62,6 +63,6 @@ class History:
         if not (file := self.folder / "config.yaml").exists():
             return {}
         try:
-            return flat_settings(yaml.safe_load(file.read_bytes()))
+            return flat_settings(masked(yaml.safe_load(file.read_bytes())))  # an older run stored its secrets
         except (OSError, yaml.YAMLError) as error:
             raise InputError(f"{file} cannot be read. {brief(error)}") from None

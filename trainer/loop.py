@@ -6,10 +6,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from framework.errors import OutOfTime, RunError, WorkerLost, brief, is_out_of_space
+from framework.errors import OutOfTime, RunError, WorkerLost
+from framework.masking import masked
 from framework.metrics import Metrics, timed
 from framework.settings import Settings
 from trainer.advice import Advice
+from trainer.before_after import keep_if_first, show_before_and_after
 from trainer.callbacks import Callback, CallbackFailed, Event, users_callbacks
 from trainer.checkpoints import State
 from trainer.display import Display
@@ -24,9 +26,7 @@ from trainer.throughput import Throughput
 from trainer.tracing import Tracing
 from trainer.trackers import Tracker
 from trainer.watchdog import watching_the_driver
-from workers.pool import broadcast
 from workers.roles import NeedsLeanerWorkers
-from workers.worker import Worker
 
 log = logging.getLogger("windlass")
 
@@ -57,10 +57,6 @@ def _train_with_restarts(prepared: Prepared, start: Start, stop: Stop, display: 
         try:
             with prepared.with_workers(stop, start.identity, is_restart=is_restart) as session:
                 return _train(session, start, display, added)
-        except OSError as error:
-            if not is_out_of_space(error):
-                raise
-            raise RunError(f"{directory.path} is out of space. Free some, and resume. {brief(error)}") from None
         except WorkerLost as error:
             if stop.signal is not None:
                 raise
@@ -79,10 +75,8 @@ def _train_with_restarts(prepared: Prepared, start: Start, stop: Stop, display: 
 def _train(session: Session, start: Start, display: Display, added: list[Callback]) -> None:
     rewind(session.directory, start)
     settings, roles, hooks = session.settings, session.roles, session.hooks
-    peak_tflops = (
-        settings.cluster.peak_tflops or broadcast(roles.actor.pool, Worker.peak_tflops, settings.model.dtype)[0]
-    )
-    hooks.callbacks += [Tracing(roles.pools), Throughput(roles, peak_tflops), *added, display, Advice(), Reporter()]
+    throughput = Throughput(roles, settings.cluster.peak_tflops, settings.model.dtype)
+    hooks.callbacks += [Tracing(roles.pools), throughput, *added, display, Advice(), Reporter()]
     hooks.event = Event(
         0, start.order.total_steps(settings.run), session.directory.path, settings.model_dump(mode="json")
     )
@@ -119,8 +113,7 @@ class _Loop:
         self.step = start.step  # the last that finished
         self._merit: float | None = None  # of its validation
         self._is_in_step = False
-        self._before: list[Any] = []
-        self._after: list[Any] = []
+        self._validated: list[Any] = []  # the results of the latest validation
 
     def close(self) -> None:
         self._saver.close()
@@ -147,8 +140,8 @@ class _Loop:
         if self._stop.signal is not None:
             self._save_now()
             raise KeyboardInterrupt
-        if self._session.settings.algorithm.is_online and self._before is not self._after:
-            self._display.before_and_after(self._before, self._after)
+        if self._session.settings.algorithm.is_online:
+            show_before_and_after(self._display, self._directory.path, self.step, self._validated)
 
     def _steps(self) -> None:
         """The start's step is only validated, if it is due and was not. For a new run, that is step 0."""
@@ -188,12 +181,14 @@ class _Loop:
                 self._hooks.fire("step_end", step=self.step, metrics=metrics, samples=Records(samples))
             if self._validates(self.step) and self._stop.signal is None:
                 self._hooks.fire("validation_start", step=self.step)
-                self._after, found = self.recipe.validate()
-                self._hooks.fire("validation_end", step=self.step, metrics=found, samples=Records(self._after))
-                self._before, metrics = self._before or self._after, metrics | found
+                self._validated, found = self.recipe.validate()
+                self._hooks.fire("validation_end", step=self.step, metrics=found, samples=Records(self._validated))
+                metrics = metrics | found
                 self._merit = -found["val/loss"] if "val/loss" in found else found.get("val/score")
+                if self._session.settings.algorithm.is_online:
+                    keep_if_first(self._directory.path, self.step, self._validated)
                 if self._run.dump_rollouts:
-                    self._directory.dump("validation", self.step, self._after)
+                    self._directory.dump("validation", self.step, self._validated)
         finally:
             if metrics:
                 record = self._directory.replace_metrics if samples is None else self._directory.append_metrics
@@ -207,7 +202,7 @@ class _Loop:
             recipe=self.recipe.state(),
             merit=self._merit,
             identity=self._start.identity,
-            settings=session.settings.model_dump(mode="json"),
+            settings=masked(session.settings.model_dump(mode="json")),
             adapter=session.inputs.adapter.config if session.inputs.adapter else None,
             chat_template=session.inputs.tokenizer.chat_template,
             compute_dtype=session.roles.actor.compute_dtype(),

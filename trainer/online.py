@@ -74,8 +74,8 @@ class OnlineRecipe:
             if step > self._settings.algorithm.critic_only_steps:
                 with timed(metrics, "update_actor"):
                     metrics |= self._actor.learn(batch, step)
-        if self._agreement.is_doubtful(difference := metrics.get("training/rollout_log_probs_diff_mean", 0)):
-            self._supply.update_sampler({})
+        difference = metrics.get("training/rollout_log_probs_diff_mean", 0)
+        if self._agreement.is_doubtful(difference) and self._supply.wait_unless_stopped():
             self._agreement.explain(difference, [sample.prompt for sample in samples if sample.index == 0], step)
         return samples, metrics
 

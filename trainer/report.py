@@ -3,25 +3,27 @@
 import argparse
 import json
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
-from statistics import fmean
+from statistics import mean
 from typing import Any
 
 from framework.errors import InputError, brief
 from framework.settings_check import refuse_url
 from trainer.callbacks import Callback, Event
+from trainer.display import printable
 from trainer.history import History, json_lines
+from trainer.write_errors import explaining_write_errors
 
 log = logging.getLogger("windlass")
 
 SAMPLES_FILE = "samples.jsonl"
 _POINTS = 1000  # of a curve; more steps are averaged in runs
+_LARGEST = 1e300  # beyond it, a sum or a rounded value may be infinite, which JSON cannot hold
 _STEPS_WITH_SAMPLES, _SAMPLES, _CHARACTERS = 200, 4, 2000
 
 
@@ -29,7 +31,7 @@ class Reporter(Callback):
     """Keeps a few samples of each step, whether or not all are dumped."""
 
     def on_step_end(self, event: Event) -> None:
-        with (event.directory / SAMPLES_FILE).open("a", encoding="utf-8") as file:
+        with explaining_write_errors(event.directory), (event.directory / SAMPLES_FILE).open("a") as file:
             for sample in event.samples[:: max(-(-len(event.samples) // _SAMPLES), 1)]:
                 texts = {name: _shortened(sample[name]) for name in ("prompt", "response")}
                 file.write(json.dumps({"step": event.step, "score": sample["score"]} | texts) + "\n")
@@ -38,7 +40,7 @@ class Reporter(Callback):
         try:
             if (metrics := event.directory / "metrics.jsonl").exists() and metrics.stat().st_size:
                 write_report([History.read(str(event.directory))], event.directory / "report.html")
-        except InputError as error:
+        except (InputError, OSError) as error:
             log.warning("There is no new report.html. %s", error)
 
     on_run_end = on_save_end
@@ -49,12 +51,14 @@ def report(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("report", description=__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("--output", help="a file or folder; default: the run, or for several this folder")
-    parsed = parser.parse_args(arguments)
+    parsed, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        raise InputError(f"{unknown[0]} is not a flag of report. Usage: report RUN... [--output FILE]")
     runs = [History.read(name) for name in parsed.runs]
     refuse_url("--output", parsed.output or "")
     place = Path(parsed.output) if parsed.output else (runs[0].folder if len(runs) == 1 else Path())
     write_report(runs, file := place / "report.html" if place.is_dir() else place)
-    print(f"The report is in {file.absolute()}")
+    print(printable(f"The report is in {file.absolute()}"))
 
 
 def write_report(runs: Sequence[History], file: Path) -> None:
@@ -75,7 +79,7 @@ def _described(run: History) -> dict[str, Any]:
     curves: dict[str, dict[int, float]] = defaultdict(dict)
     for line in run.lines:
         for name, value in line.items():
-            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
+            if name != "step" and isinstance(value, int | float) and abs(value) < _LARGEST:
                 curves[name][line["step"]] = value
     return {
         "name": run.name,
@@ -92,7 +96,7 @@ def _thinned(curve: Mapping[int, float]) -> dict[str, list[float]]:
     firsts = range(0, len(steps), size)
     return {
         "x": [steps[first : first + size][-1] for first in firsts],
-        "y": [float(f"{fmean(values[first : first + size]):.5g}") for first in firsts],
+        "y": [float(f"{mean(values[first : first + size]):.5g}") for first in firsts],
     }
 
 

@@ -17,14 +17,16 @@ import yaml
 
 from framework.errors import InputError, RunError, brief
 from framework.locks import Held, Lock
+from framework.masking import masked
 from framework.settings import Settings
 from framework.versions import versions
 from trainer.experience import Sample
 from trainer.history import json_lines
 from workers.placement import Plan
 
-_RESULTS = ("metrics.jsonl", "model", "adapter", "rollouts", "validation", "checkpoints")
+_RESULTS = ("metrics.jsonl", "model", "adapter", "rollouts", "validation", "checkpoints", "exports")
 IDENTITY_FILE = "identity.json"
+FIRST_VALIDATION_FILE = "first_validation.jsonl"
 _EXPORT_FILE = "exported_step"
 
 
@@ -87,8 +89,9 @@ class RunDirectory:
                 "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
             },
         }
+        stored = masked(settings.model_dump(mode="json"))
         environment = {"packages": versions(), "hardware": hardware}
-        for name, tree in (("environment.yaml", environment), ("config.yaml", settings.model_dump(mode="json"))):
+        for name, tree in (("environment.yaml", environment), ("config.yaml", stored)):
             write_atomically(self.path / name, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
         if identity is None:
             (self.path / IDENTITY_FILE).unlink(missing_ok=True)  # of a run that failed to start
@@ -103,7 +106,7 @@ class RunDirectory:
 
     def replace_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         """Those of the last step."""
-        earlier = (line for line in self._metric_lines() if line["step"] < step)
+        earlier = (line for line in self._metric_lines() if _step_of(line) < step)
         write_atomically(self._metrics, _as_lines([*earlier, _metric_line(step, metrics)]))
 
     def sync_metrics(self) -> None:
@@ -111,17 +114,20 @@ class RunDirectory:
             os.fsync(file.fileno())
 
     def metrics_of(self, step: int) -> dict[str, float]:
-        found = next((line for line in self._metric_lines() if line["step"] == step), {})
-        return {name: math.nan if value is None else value for name, value in found.items() if name != "step"}
+        found = next((line for line in self._metric_lines() if _step_of(line) == step), {})
+        numbers = {name: value for name, value in found.items() if isinstance(value, int | float | None)}
+        return {name: math.nan if value is None else value for name, value in numbers.items() if name != "step"}
 
     def drop_steps_after(self, step: int) -> None:
         """Their metrics are kept apart: they may show what went wrong."""
         lines = list(self._metric_lines())
-        if dropped := [line for line in lines if line["step"] > step]:
+        if dropped := [line for line in lines if _step_of(line) > step]:
             with (self.path / "metrics_redone.jsonl").open("a", encoding="utf-8") as redone:
                 redone.write(_as_lines(dropped))
         if self._metrics.exists():
-            write_atomically(self._metrics, _as_lines([line for line in lines if line["step"] <= step]))
+            write_atomically(self._metrics, _as_lines([line for line in lines if _step_of(line) <= step]))
+        if step < 0:
+            (self.path / FIRST_VALIDATION_FILE).unlink(missing_ok=True)
         for folder in ("rollouts", "validation"):
             for file in (self.path / folder).glob("step_*.jsonl"):
                 if (number := file.stem.removeprefix("step_")).isdigit() and int(number) > step:
@@ -140,7 +146,13 @@ class RunDirectory:
     def exported_step(self) -> int | None:
         """The step at which the run last finished."""
         file = self.path / _EXPORT_FILE
-        return int(file.read_text()) if file.exists() else None
+        try:
+            return int(file.read_bytes()) if file.exists() else None
+        except (OSError, ValueError):
+            raise InputError(
+                f"{file} is damaged: it should hold the step at which the run last finished. Write that number into "
+                "it, or delete it to go on from the newest checkpoint."
+            ) from None
 
     def make_room_for_export(self, step: int) -> None:
         """What a shorter run exported stays, under a name with its step."""
@@ -151,6 +163,11 @@ class RunDirectory:
                 is_free = earlier is not None and not target.exists()
                 (self.path / name).rename(target if is_free else self.path / f"{name}_{uuid.uuid4().hex[:8]}")
         write_atomically(self.path / _EXPORT_FILE, str(step))
+
+
+def _step_of(line: Mapping[str, Any]) -> int:
+    """A line that something else added, without a step, counts as the earliest, and so is kept."""
+    return step if type(step := line.get("step")) is int else -1
 
 
 def _metric_line(step: int, metrics: Mapping[str, float]) -> dict[str, Any]:

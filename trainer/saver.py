@@ -1,5 +1,6 @@
 """Saving a run's checkpoints, one at a time, and pruning them."""
 
+import json
 import logging
 import shutil
 import sys
@@ -87,7 +88,7 @@ class Saver:
     def set_merit(self, checkpoint: Checkpoint, merit: float | None) -> None:
         """Of a step that was saved before it was validated."""
         checkpoint.state.merit = merit
-        write_atomically(checkpoint.path / STATE_FILE, checkpoint.state.model_dump_json(indent=1))
+        write_atomically(checkpoint.path / STATE_FILE, json.dumps(checkpoint.state.sealed(), indent=1))
 
     def finish_after_error(self) -> None:
         """Within a time limit, since the error may have left ranks waiting in a collective."""

@@ -21,6 +21,7 @@ from trainer.roles import Roles
 from trainer.rundir import RunDirectory
 from trainer.stopping import Stop
 from trainer.validation import OnlineValidation
+from trainer.write_errors import explaining_write_errors
 from workers.launch import check_request, open_site
 from workers.pool import broadcast
 from workers.visibility import require_shared
@@ -116,4 +117,5 @@ def prepared_session(settings: Settings, *, trains: bool) -> Iterator[Prepared]:
             rewards.start(settings.reward.terms)
         directory = stack.enter_context(closing(RunDirectory(settings.run.dir)))
         log.info("Run directory: %s", directory.path)
-        yield Prepared(settings, inputs, directory, rewards, trains)
+        with explaining_write_errors(directory.path):
+            yield Prepared(settings, inputs, directory, rewards, trains)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,8 @@ from framework.sampling import SamplingParams
 from trainer.experience import Draw, Experience, Sample, grouped, sample_metrics
 
 log = logging.getLogger("windlass")
+
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 Draws = tuple[Draw, Draw | None]  # the second is ReMax's greedy one
 
@@ -58,6 +60,19 @@ class Supply:
         with timed(metrics, "update_weights"):
             self._roles.rollout.follow(self._roles.actor)
 
+    def wait_unless_stopped(self) -> bool:
+        """Return True once the sampler is idle, or False after a signal.
+
+        This is the wait for a step whose weights have changed: it has to be counted, so it cannot be abandoned.
+        """
+        while self._ahead is not None and not self._ahead.done():
+            if self._stop.signal is not None:
+                return False
+            wait([self._ahead], _SECONDS_BETWEEN_LOOKS)
+        if self._ahead is not None:
+            self._ahead.result()
+        return True
+
     def close(self) -> None:
         if self._ahead is not None and not self._ahead.done():
             self._roles.rollout.pool.abandon()
@@ -91,9 +106,9 @@ class Supply:
     ) -> tuple[list[Sample], list[Sample]]:
         """DAPO's dynamic sampling. The further rows are picked at random, and keep their own turn in the epoch."""
         kept, rounds = self._telling(samples), 0
-        shuffled = np.random.default_rng([self._settings.run.seed, step, 1]).permutation(
-            len(self._experience.inputs.train)
-        )
+        count = len(self._experience.inputs.train)
+        first = rows[0] // count * count  # with data.weights, the rows' numbers go on through the epochs
+        shuffled = first + np.random.default_rng([self._settings.run.seed, step, 1]).permutation(count)
         spare = shuffled[~np.isin(shuffled, rows)]
         while len(kept) < len(rows) and rounds < self._settings.algorithm.refill_rounds and len(spare):
             more, spare = np.split(spare, [2 * (len(rows) - len(kept))])

@@ -8,7 +8,9 @@ from framework.memory import GIB
 from framework.metrics import Metrics
 from trainer.callbacks import Callback, Event
 from trainer.roles import Roles
+from workers.pool import broadcast
 from workers.roles import Cost
+from workers.worker import Worker
 
 log = logging.getLogger("windlass")
 
@@ -22,11 +24,16 @@ _SUMMARY = {
     "tflops_per_device": "{:.3g} TFLOP/s per device",
     "share_of_peak": "{:.0%} of its peak",
 }
+_DOUBTFUL_SHARE = 0.5  # of a peak that was measured, perhaps while something else had the cores
 
 
 class Throughput(Callback):
-    def __init__(self, roles: Roles, peak_tflops: float | None) -> None:
-        self._costs, self._peak_tflops = roles.costs, peak_tflops
+    def __init__(self, roles: Roles, peak_tflops: float | None, dtype_setting: str) -> None:
+        """Without `peak_tflops`, the actor's device is asked for it."""
+        self._costs, self._is_given = roles.costs, bool(peak_tflops)
+        self._ask_device = lambda: broadcast(roles.actor.pool, Worker.peak_tflops, dtype_setting)[0] or 0.0
+        self._peak_tflops = peak_tflops or self._ask_device()
+        self._checked_tflops = 0.0  # the last rate for which it was asked again
         self._sums: dict[str, float] = defaultdict(float)  # each rate times its seconds, and those
         self._steps = 0
 
@@ -59,13 +66,23 @@ class Throughput(Callback):
             "recomputed_tflops_per_device": sum(own.recomputed for own in flops) / devices / seconds / 1e12,
             "slowest_rank": sum(map(max, times)) / sum(map(fmean, times)),
         }
-        return rates | ({"share_of_peak": rates["tflops_per_device"] / self._peak_tflops} if self._peak_tflops else {})
+        self._check_peak(rates["tflops_per_device"])
+        return rates | self._share_of_peak(rates["tflops_per_device"])
+
+    def _check_peak(self, tflops: float) -> None:
+        """Measure the peak again whenever a rate near it is clearly the best so far. Load only ever lowers it."""
+        is_doubtful = tflops > max(_DOUBTFUL_SHARE * self._peak_tflops, 1.1 * self._checked_tflops)
+        if is_doubtful and self._peak_tflops and not self._is_given:
+            self._peak_tflops, self._checked_tflops = max(self._peak_tflops, self._ask_device()), tflops
+
+    def _share_of_peak(self, tflops: float) -> Metrics:
+        """A measured peak that a step exceeds is wrong, and gives no share."""
+        return {"share_of_peak": tflops / self._peak_tflops} if self._is_given or tflops < self._peak_tflops else {}
 
     def on_run_end(self, event: Event) -> None:
         for part in _PHASES:
             if seconds := self._sums.get(f"{part}/seconds"):
-                means = {
-                    name: self._sums[key] / seconds for name in _SUMMARY if (key := f"{part}/{name}") in self._sums
-                }
+                means = {name: self._sums[f"{part}/{name}"] / seconds for name in _SUMMARY if name != "share_of_peak"}
+                means |= self._share_of_peak(means["tflops_per_device"])
                 figures = ", ".join(_SUMMARY[name].format(value) for name, value in means.items())
                 log.info("%s, after the first step: %s.", part.capitalize(), figures)

@@ -1,151 +1,140 @@
 """`run.trackers`: metrics for TensorBoard, Weights & Biases and MLflow. One that fails never stops training."""
 
 import logging
-import os
-import re
+import sys
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Protocol
 
+from engine.progress import note_progress
 from framework.errors import InputError, brief
+from framework.masking import masked, scrubbed
 from trainer.callbacks import Callback, Event
-from trainer.history import flat_settings
+from trainer.hydra_output import masked_override
+from trainer.mlflow_writer import MlflowWriter
 
 log = logging.getLogger("windlass")
 
-_FAILURES_IN_A_ROW = 3  # after which a tracker is given up
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 5.0, 1800.0
+_MOST_UNSENT = 10_000  # steps and validations; older ones give way
 
 
 class _Writer(Protocol):
-    def write(self, step: int, metrics: Mapping[str, float]) -> None: ...
+    def write(self, step: int, metrics: Mapping[str, float], when: float) -> None:
+        """`when` is the end of the step, in seconds since 1970."""
 
     def close(self, is_finished: bool) -> None: ...
 
 
-def _lasting_id(file: Path, new: Callable[[], str]) -> str:
-    """So that a resumed run goes on in the same place."""
-    if not file.exists():
-        file.write_text(new())
-    return file.read_text()
-
-
-def _names(event: Event) -> tuple[str, str]:
-    return event.settings["run"]["project"], event.settings["run"]["name"] or event.directory.name
-
-
 class _TensorBoard:
-    def __init__(self, event: Event) -> None:
+    def __init__(self, event: Event, project: str, name: str) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(event.directory / "tensorboard", purge_step=event.step + 1 if event.step else 0)
 
-    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+    def write(self, step: int, metrics: Mapping[str, float], when: float) -> None:
         for name, value in metrics.items():
-            self._writer.add_scalar(name, value, step)
+            self._writer.add_scalar(name, value, step, walltime=when)
 
     def close(self, is_finished: bool) -> None:
         self._writer.close()
 
 
 class _Wandb:
-    def __init__(self, event: Event) -> None:
+    def __init__(self, event: Event, project: str, name: str) -> None:
         import wandb
 
-        project, name = _names(event)
-        self._run = wandb.init(
-            project=project,
-            name=name,
-            id=_lasting_id(event.directory / "wandb_id", lambda: uuid.uuid4().hex),
-            resume="allow",
-            dir=event.directory,
-            config=dict(event.settings),
-            settings=wandb.Settings(silent=True, console="off"),
-        )
+        if not ((file := event.directory / "wandb_id").exists() and file.read_text()):
+            file.write_text(uuid.uuid4().hex)
+        # It uploads the command line, and has no setting for that alone.
+        arguments, sys.argv = sys.argv, [scrubbed(masked_override(text)) for text in sys.argv]
+        try:
+            self._run = wandb.init(
+                project=project,
+                name=name,
+                id=file.read_text(),
+                resume="allow",
+                dir=event.directory,
+                config=dict(event.settings),
+                settings=wandb.Settings(silent=True, console="off"),
+            )
+        finally:
+            sys.argv = arguments
         self._run.define_metric("*", step_metric="step")  # its own step could not go back after a restart
 
-    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+    def write(self, step: int, metrics: Mapping[str, float], when: float) -> None:
         self._run.log({**metrics, "step": step})
 
     def close(self, is_finished: bool) -> None:
         self._run.finish(exit_code=int(not is_finished))
 
 
-class _Mlflow:
-    def __init__(self, event: Event) -> None:
-        # Or a server that is down holds a step for minutes.
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
-        import mlflow
-
-        logging.getLogger("mlflow").setLevel(logging.WARNING)
-        self._client = mlflow.MlflowClient(
-            os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{event.directory}/mlflow.db"
-        )
-        self._id = _lasting_id(event.directory / "mlflow_id", lambda: self._new_run(event))
-
-    def _new_run(self, event: Event) -> str:
-        from mlflow.entities import Param
-
-        project, name = _names(event)
-        known = self._client.get_experiment_by_name(project)
-        experiment = known.experiment_id if known else self._client.create_experiment(project)
-        run_id = self._client.create_run(experiment, run_name=name).info.run_id
-        settings = flat_settings(dict(event.settings)).items()
-        self._client.log_batch(run_id, params=[Param(self._allowed(key), str(value)[:500]) for key, value in settings])
-        return run_id
-
-    @staticmethod
-    def _allowed(name: str) -> str:
-        return re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))
-
-    def write(self, step: int, metrics: Mapping[str, float]) -> None:
-        from mlflow.entities import Metric
-
-        now_ms = int(1000 * time.time())
-        self._client.log_batch(
-            self._id, [Metric(self._allowed(name), float(v), now_ms, step) for name, v in metrics.items()]
-        )
-
-    def close(self, is_finished: bool) -> None:
-        self._client.set_terminated(self._id, "FINISHED" if is_finished else "KILLED")
-
-
-_WRITERS: dict[str, Callable[[Event], _Writer]] = {"tensorboard": _TensorBoard, "wandb": _Wandb, "mlflow": _Mlflow}
+_WRITERS: dict[str, Callable[[Event, str, str], _Writer]] = {
+    "tensorboard": _TensorBoard,
+    "wandb": _Wandb,
+    "mlflow": MlflowWriter,
+}
 
 
 class Tracker(Callback):
+    """Keeps what its service does not take, and tries again after ever longer pauses, during which training goes on."""
+
     def __init__(self, name: str) -> None:
         if find_spec(name) is None:
             raise InputError(f"run.trackers: {name} is not installed. Install it, or Windlass's {name} extra.")
-        self._name, self._failures = name, 0
+        self._name = name
+        self._start: Event | None = None
         self._writer: _Writer | None = None
+        self._unsent: deque[tuple[int, dict[str, float], float]] = deque(maxlen=_MOST_UNSENT)
+        self._pause_s = self._next_try = 0.0
 
     def on_run_start(self, event: Event) -> None:
-        try:
-            self._writer, self._failures = _WRITERS[self._name](event), 0
-        except Exception as error:
-            log.warning("The run goes on without %s, which did not start. %s", self._name, brief(error))
+        self._start = replace(event, settings=masked(dict(event.settings)))
+        self._send_or_pause()
 
     def on_step_end(self, event: Event) -> None:
-        if self._writer is None or self._failures >= _FAILURES_IN_A_ROW:
-            return
-        try:
-            self._writer.write(event.step, event.metrics)
-            self._failures = 0
-        except Exception as error:
-            self._failures += 1
-            last = " It gets no more." * (self._failures == _FAILURES_IN_A_ROW)
-            log.warning("%s did not take step %d.%s %s", self._name, event.step, last, brief(error))
+        self._unsent.append((event.step, dict(event.metrics), time.time()))
+        if time.monotonic() >= self._next_try:
+            self._send_or_pause()
 
     on_validation_end = on_step_end
 
     def on_run_end(self, event: Event) -> None:
-        writer, self._writer = self._writer, None
         try:
-            if writer is not None:
-                writer.close(event.step >= event.total_steps)
+            if self._unsent:
+                self._send()
+            if self._writer is not None:
+                self._writer.close(event.step >= event.total_steps)
         except Exception as error:
-            log.warning("%s did not close. %s", self._name, brief(error))
+            lacking = f" It lacks the steps from {self._unsent[0][0]} on." if self._unsent else ""
+            log.warning("%s did not close.%s %s", self._name, lacking, brief(error))
+        self._writer = None
+        self._unsent.clear()
+
+    def _send(self) -> None:
+        assert self._start is not None
+        if self._writer is None:
+            run = self._start.settings["run"]
+            self._writer = _WRITERS[self._name](self._start, run["project"], run["name"] or self._start.directory.name)
+        while self._unsent:
+            self._writer.write(*self._unsent[0])
+            self._unsent.popleft()
+            note_progress()
+
+    def _send_or_pause(self) -> None:
+        try:
+            self._send()
+        except Exception as error:
+            self._pause_s = min(2 * self._pause_s or _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
+            what = "start" if self._writer is None else f"take step {self._unsent[0][0]}"
+            log.warning(
+                "%s did not %s. The steps are kept for another try in %g s. %s",
+                *(self._name, what, self._pause_s, brief(error)),
+            )
+        else:
+            self._pause_s = 0.0
+        self._next_try = time.monotonic() + self._pause_s

@@ -28,8 +28,9 @@ class UnfinishedSave:
     def begin(cls, parent: Path, state: State, ranks: Mapping[str, int]) -> "UnfinishedSave":
         # A name of its own, since the workers of a driver that died may still be writing.
         path = parent / f"step_{state.step}.{uuid.uuid4().hex[:8]}.partial"
-        path.mkdir(parents=True)
-        write_atomically(path / _PENDING_FILE, json.dumps({"state": state.model_dump(mode="json"), "ranks": ranks}))
+        parent.mkdir(exist_ok=True)  # but not a run directory that was moved away
+        path.mkdir()
+        write_atomically(path / _PENDING_FILE, json.dumps({"state": state.sealed(), "ranks": ranks}))
         return cls(path, state, ranks)
 
     def written_files(self) -> dict[str, Checksum] | None:
@@ -46,7 +47,7 @@ class UnfinishedSave:
     def complete(self, files: Mapping[str, Checksum]) -> None:
         """Make it a checkpoint. It is one as soon as it has its state file, whether or not it can be renamed."""
         self.state.files = {name: dict(checksum) for name, checksum in files.items()}  # type: ignore[arg-type]
-        write_atomically(self.path / STATE_FILE, self.state.model_dump_json(indent=1))
+        write_atomically(self.path / STATE_FILE, json.dumps(self.state.sealed(), indent=1))
         for file in [self.path / _PENDING_FILE, *(file for _, file in self._receipts())]:
             with suppress(OSError):
                 file.unlink()
@@ -66,10 +67,10 @@ def complete_whole_saves(run: Path) -> None:
     for file in list(run.glob(f"checkpoints/*.partial/{_PENDING_FILE}")):
         try:
             pending = json.loads(file.read_bytes())
-            save = UnfinishedSave(file.parent, State.model_validate(pending["state"]), pending["ranks"])
+            save = UnfinishedSave(file.parent, State.unsealed(pending["state"]), pending["ranks"])
             if (files := save.written_files()) is not None:
                 save.complete(files)
-        except (OSError, ValueError, LookupError, TypeError) as error:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             log.warning("%s cannot be made a checkpoint. %s", file.parent, brief(error))
 
 

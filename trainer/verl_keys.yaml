@@ -31,6 +31,7 @@ sft_older:
   checkpoint.: ACTOR.checkpoint.
   trainer.checkpoint.: ACTOR.checkpoint.
   data.multiturn.messages_key: data.messages_key
+  data.multiturn.enable_thinking_key: data.enable_thinking_key
   data.chat_template: MODEL.custom_chat_template
   trainer.seed: data.seed
   trainer.max_ckpt_to_keep: trainer.max_actor_ckpt_to_keep
@@ -113,6 +114,9 @@ combined:
   ACTOR.optim.lr_warmup_steps: -1
   data.truncation: error
   data.prompt_key: null
+  data.enable_thinking_key: enable_thinking
+  data.{train,val}_max_samples: -1
+  ACTOR.checkpoint.save_contents: [model, optimizer, extra]
   trainer.{save_freq,test_freq}: -1
   trainer.project_name: verl_examples
   trainer.experiment_name: gsm8k
@@ -183,8 +187,6 @@ refused:
     trainer.v1.sampler.custom_sampler.{path,name}: [null]
     reward.{reward_manager.module.path,reward_model.reward_loop_module_path}: [null]
     "{MODEL,critic.model,reward.reward_model.model}.external_lib": [null]
-  a limit on the number of rows (data.transform filters them):
-    data.{train,val}_max_samples: [-1, null]
   such columns:
     data.reward_fn_key: [data_source]
     data.{,multiturn.}tools_key: [tools]
@@ -237,7 +239,8 @@ without_effect:
   - "{REF,ROLLOUT}.log_prob_{micro_batch_size,micro_batch_size_per_gpu,use_dynamic_bsz,max_token_len_per_gpu}"
   - "{critic,reward.reward_model}.forward_{micro_batch_size,micro_batch_size_per_gpu,max_token_len_per_gpu}"
   - "{ACTOR,REF,critic}.{rollout_n,model_engine,megatron.*,veomni.*,torchtitan.*}"
-  - "{ACTOR,critic}.checkpoint.{save_contents,load_contents,async_save,strict}"
+  - "{ACTOR,critic}.checkpoint.{load_contents,async_save,strict}"
+  - critic.checkpoint.save_contents
   - "{ACTOR,critic}.optim.override_optimizer_config.{optimizer_offload_fraction,optimizer_cpu_offload,\
     overlap_cpu_optimizer_d2h_h2d,use_precision_aware_optimizer}"
   - "{ACTOR,critic}.optim.{optimizer_impl,total_training_steps,zero_indexed_step}"
@@ -271,7 +274,6 @@ without_effect:
   - data.{return_raw_chat,return_raw_input_ids,return_full_prompt,return_multi_modal_inputs,image_patch_size}
   - data.{filter_overlong_prompts_workers,mm_processor_kwargs.*,ignore_input_ids_mismatch,multiturn.enable}
   - data.{micro_batch_size,micro_batch_size_per_gpu,max_token_len_per_gpu,use_dynamic_bsz,pad_mode,balance_dp_token}
-  - data.enable_thinking_key
   - reward.{reward_manager.source,reward_manager.module.name,reward_kwargs.overlong_buffer_cfg.log}
   - reward.sandbox_fusion.{max_concurrent,memory_limit_mb}
   - reward.reward_model.{enable_resource_pool,n_gpus_per_node,nnodes,rollout.*,max_length,launch_reward_fn_async}

@@ -49,6 +49,29 @@ def saving(get: Get) -> Ours:
     return {"run.save_every": "auto" if every == "after_each_epoch" else max(every, 0)}
 
 
+def exporting(get: Get) -> Ours:
+    """verl writes `hf_model` with each checkpoint. After the last step, Windlass exports anyway."""
+    if "hf_model" not in (get("ACTOR.checkpoint.save_contents") or ()):
+        return {}
+    every = get("trainer.save_freq")
+    return {"run.export_every": every} if every != "after_each_epoch" and every > 0 else {}
+
+
+def training_rows(get: Get) -> Ours:
+    return {"data.max_rows": most} if (most := get("data.train_max_samples") or 0) > 0 else {}
+
+
+def validation_rows(get: Get) -> Ours:
+    most = get("data.val_max_samples") or 0
+    return {"data.max_val_rows": most} if most > 0 and get("data.val_files") else {}
+
+
+def thinking_column(get: Get) -> Ours:
+    """A column of the default name is recognised, and need not exist."""
+    name = get("data.enable_thinking_key")
+    return {} if name in (None, "enable_thinking") else {"data.columns.enable_thinking": name}
+
+
 def validating(get: Get) -> Ours:
     every = get("trainer.test_freq")
     return {"run.val_every": max(every, 0) if every != "after_each_epoch" and get("data.val_files") else 0}
@@ -225,7 +248,10 @@ def implied_by(recipe: str) -> dict[str, Any]:
     return {"algorithm.adv_estimator": estimators.get(recipe, "grpo"), "reward.reward_manager.name": "dapo"}
 
 
-_SHARED = (lora, warm_up, saving, validating, directory, trackers)
+_SHARED = (
+    *(lora, warm_up, saving, exporting, validating, directory, trackers),
+    *(training_rows, validation_rows, thinking_column),
+)
 SFT_RULES = (*_SHARED, long_rows, sft_columns)
 ONLINE_RULES = (
     *_SHARED,

@@ -18,9 +18,14 @@ def train(overrides: Sequence[str]) -> Path:
     """Run what `python -m trainer` would with these overrides. Returns the run directory."""
     # Here, so that a plug-in, which every node imports, does not wait for transformers.
     from trainer.compose import compose
+    from trainer.display import shown
     from trainer.loop import run
     from trainer.plugins import load_plugins
 
-    settings = compose(overrides)
-    load_plugins(settings.run.plugins)
-    return run(settings)
+    try:
+        settings = compose(overrides)
+        load_plugins(settings.run.plugins)
+        return run(settings)
+    except (InputError, RunError) as error:
+        error.args = (shown(str(error)),)
+        raise

@@ -42,7 +42,7 @@ class PoolShape:
 class Plan:
     device: Device
     resource: str | None  # of which each worker takes one unit, beside a CPU
-    pools: tuple[PoolShape, ...]  # the actor's comes first
+    pools: tuple[PoolShape, ...]  # the actor's comes first, if it has one
     nodes: tuple[Node, ...]  # those that may get workers
 
     @property
@@ -104,7 +104,8 @@ def plan_on(nodes: Sequence[Node], cluster: ClusterSettings, roles: Collection[s
     `may_grow` says that the cluster has an autoscaler, so its present nodes don't show whether it has accelerators.
     """
     found = "".join(f"\n  {node}" for node in nodes)
-    for_actor = [node for node in nodes if node.matches(cluster.label_selector)]
+    first_pool = pool_shapes(cluster, roles, find_device("cpu"), 1)[0]  # the actor's, unless it has none
+    for_actor = [node for node in nodes if node.matches(first_pool.label_selector)]
     device = find_device(cluster.device) if cluster.device != "auto" else _preferred_device(for_actor, found)
     if device is None and may_grow:
         raise TooSmall(
@@ -117,7 +118,8 @@ def plan_on(nodes: Sequence[Node], cluster: ClusterSettings, roles: Collection[s
     for_actor = [node for node in for_actor if node in able]
     resource = next((name for name in device.ray_resources if any(n.resources.get(name) for n in for_actor)), None)
     if device.ray_resources and resource is None:
-        which = " that matches cluster.label_selector" if cluster.label_selector else ""
+        group = "cluster" if first_pool.name == "main" else f"cluster.pools.{first_pool.name}"
+        which = f" that matches {group}.label_selector" if first_pool.label_selector else ""
         raise TooSmall(
             f"Asked for {device.name}, and no node{which} both declares {' or '.join(device.ray_resources)} and has a "
             f"torch that finds the device. Start the nodes with scripts/start_node.py. Found:{found}",
@@ -181,4 +183,5 @@ def pool_shapes(
     ]
     rest = tuple(role for role in roles if not any(role in pool.roles for pool in others))
     per_node = cluster.devices_per_node or (all_of_a_node if device.ray_resources else 1)
-    return (PoolShape("main", rest, cluster.nodes, per_node, cluster.label_selector), *others)
+    main = PoolShape("main", rest, cluster.nodes, per_node, cluster.label_selector)
+    return (main, *others) if rest or not others else tuple(others)
