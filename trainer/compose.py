@@ -59,11 +59,21 @@ def checked_override(text: str) -> str:
     return text
 
 
+def _refuse_keys_in_a_list(overrides: Sequence[str]) -> None:
+    bare = [text.lstrip("+") for text in overrides]
+    if all(any(text.startswith(start) for text in bare) for start in ("reward.functions=[", "reward.functions.")):
+        raise InputError(
+            "reward.functions is a list, so its entries have no keys yet. Give a weight inside it: "
+            "[math,{function:format,weight:0.2}]."
+        )
+
+
 def in_our_words(overrides: Sequence[str], *, shows_them: bool = False) -> tuple[list[str], bool]:
     """The checked overrides for Hydra, and whether they ask for validation alone. Says what became of verl's."""
     remember_secrets_of(overrides)
     translation = translate(overrides)
     checked = [checked_override(text) for text in translation.overrides]
+    _refuse_keys_in_a_list(checked)
     if shows_them and translation.overrides != list(overrides):
         translation.notes.append(f"In Windlass's words: {shlex.join(map(masked_override, translation.overrides))}")
     if not shows_them:
@@ -122,12 +132,14 @@ def compose(overrides: Sequence[str], command: str | None = None) -> Settings:
 def restored(stored: dict[str, Any], overrides: Sequence[str]) -> Settings:
     """A run's settings with changes to `model.*`. Those that are newer than the run, or masked, have their defaults."""
     for text in overrides:
-        if not checked_override(text).startswith(("model.path=", "model.export_dtype=")):
-            raise InputError(f"{text}: export takes only model.path and model.export_dtype.")
+        if not checked_override(text).startswith(("model.path=", "model.revision=", "model.export_dtype=")):
+            raise InputError(f"{text}: export takes only model.path, model.revision and model.export_dtype.")
     with _our_hydra():
         defaults: Any = OmegaConf.to_container(hydra.compose("config"), resolve=True)
         given = hydra.compose("config", list(overrides)).model
         changes = {name: given[name] for text in overrides for name in [text.partition("=")[0].removeprefix("model.")]}
+    if "path" in changes:
+        changes.setdefault("revision", None)  # the stored one belongs to the stored name
     return parse_settings(_overlaid(_overlaid(defaults, _without_masks(stored)), {"model": changes}), "export")
 
 

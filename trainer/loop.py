@@ -16,6 +16,7 @@ from trainer.callbacks import Callback, CallbackFailed, Event, users_callbacks
 from trainer.checkpoints import State
 from trainer.display import Display
 from trainer.export import export_run
+from trainer.periodic_exports import export_if_due, set_aside_exports_after
 from trainer.report import Reporter
 from trainer.resume import Start, find_start, rewind
 from trainer.rundir import Records
@@ -74,6 +75,7 @@ def _train_with_restarts(prepared: Prepared, start: Start, stop: Stop, display: 
 
 def _train(session: Session, start: Start, display: Display, added: list[Callback]) -> None:
     rewind(session.directory, start)
+    set_aside_exports_after(session.directory.path, start.step if start.is_own else 0)
     settings, roles, hooks = session.settings, session.roles, session.hooks
     throughput = Throughput(roles, settings.cluster.peak_tflops, settings.model.dtype)
     hooks.callbacks += [Tracing(roles.pools), throughput, *added, display, Advice(), Reporter()]
@@ -144,12 +146,13 @@ class _Loop:
             show_before_and_after(self._display, self._directory.path, self.step, self._validated)
 
     def _steps(self) -> None:
-        """The start's step is only validated, if it is due and was not. For a new run, that is step 0."""
+        """The start's step is only validated and exported, where that is outstanding. For a new run, it is step 0."""
         metrics = self._directory.metrics_of(self.step)
         if self._validates(self.step) and "timing_s/testing" not in metrics:
             self._finish_step(metrics, None)
             if self._start.is_own and self._start.checkpoint is not None:
                 self._saver.set_merit(self._start.checkpoint, self._merit)
+        self._export()
         while self.step < self._last_step and self._stop.signal is None:
             if self._stop.would_overrun(self._saver.longest_s):
                 self._save_now()
@@ -165,10 +168,18 @@ class _Loop:
             if self._run.dump_rollouts and samples:
                 self._directory.dump("rollouts", step, samples)
             self._finish_step(metrics | step_metrics | {"training/epoch": self._start.order.epoch(step)}, samples)
-            self._stop.longest_step_s = max(self._stop.longest_step_s, time.monotonic() - began)
+            step_s = time.monotonic() - began
             self._saver.finish(wait=False)
             if self._saver.is_due(step, self._merit, step == self._last_step):
                 self._saver.begin(self._state())
+            self._stop.longest_step_s = max(self._stop.longest_step_s, step_s + self._export())
+
+    def _export(self) -> float:
+        """Return the seconds that it took. After a signal, the time is for the save, and the resumed run exports."""
+        began = time.monotonic()
+        if self._stop.signal is None:
+            export_if_due(self._session, self.recipe, self.step)
+        return time.monotonic() - began
 
     def _validates(self, step: int) -> bool:
         is_due = step in (0, self._last_step) or (self._run.val_every > 0 and step % self._run.val_every == 0)
@@ -181,7 +192,7 @@ class _Loop:
                 self._hooks.fire("step_end", step=self.step, metrics=metrics, samples=Records(samples))
             if self._validates(self.step) and self._stop.signal is None:
                 self._hooks.fire("validation_start", step=self.step)
-                self._validated, found = self.recipe.validate()
+                self._validated, found = self.recipe.validate(self.step)
                 self._hooks.fire("validation_end", step=self.step, metrics=found, samples=Records(self._validated))
                 metrics = metrics | found
                 self._merit = -found["val/loss"] if "val/loss" in found else found.get("val/score")

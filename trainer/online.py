@@ -28,7 +28,7 @@ class OnlineRecipe:
     """PPO, GRPO and their relatives, which differ only in the advantage and the loss that the settings name."""
 
     def __init__(self, settings: Settings, experience: Experience, total_steps: int, hooks: Hooks) -> None:
-        self._hooks = hooks
+        self._hooks, experience = hooks, replace(experience, total_steps=total_steps)
         self._settings, self._experience, self._roles = settings, experience, experience.roles
         self._params, algorithm = experience.sampling_params(), settings.algorithm
         self._supply = Supply(experience, self._params)
@@ -99,9 +99,9 @@ class OnlineRecipe:
             metrics |= experience_metrics(batch, rewards_T)
         return batch
 
-    def validate(self) -> tuple[list[Sample], Metrics]:
+    def validate(self, step: int = 0) -> tuple[list[Sample], Metrics]:
         self._supply.update_sampler({})
-        return OnlineValidation(self._experience).validate()
+        return OnlineValidation(self._experience).validate(step)
 
     def state(self) -> dict[str, Any]:
         """Sampling needs none: its seeds follow from the step."""

@@ -22,10 +22,10 @@ from framework.settings import Settings
 from framework.versions import versions
 from trainer.experience import Sample
 from trainer.history import json_lines
+from trainer.revisions import IDENTITY_FILE
 from workers.placement import Plan
 
 _RESULTS = ("metrics.jsonl", "model", "adapter", "rollouts", "validation", "checkpoints", "exports")
-IDENTITY_FILE = "identity.json"
 FIRST_VALIDATION_FILE = "first_validation.jsonl"
 _EXPORT_FILE = "exported_step"
 

@@ -17,6 +17,7 @@ from trainer.experience import Experience
 from trainer.inputs import Inputs, read_inputs
 from trainer.offline import OfflineRecipe
 from trainer.online import OnlineRecipe
+from trainer.revisions import as_begun
 from trainer.roles import Roles
 from trainer.rundir import RunDirectory
 from trainer.stopping import Stop
@@ -110,7 +111,8 @@ def prepared_session(settings: Settings, *, trains: bool) -> Iterator[Prepared]:
         rewards, is_by_source = stack.enter_context(RewardFunctions(settings.reward)), settings.reward.is_by_source
         if not is_by_source:
             rewards.start(settings.reward.terms)
-        inputs = read_inputs(settings, trains=trains)
+        pinned, data_commits = as_begun(settings) if trains else (settings, None)
+        inputs = read_inputs(pinned, trains=trains, data_commits=data_commits)
         is_online = settings.algorithm.is_online
         if is_online and is_by_source and all(function_for(prompt.row.data_source) for prompt in inputs.val):
             log.info("No reward is given, so each row's data_source picks a built-in one.")
