@@ -3,11 +3,13 @@
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from framework.adapters import KEY_PREFIX, WEIGHTS_FILE, AdapterSpec
 from framework.errors import InputError, brief
@@ -37,6 +39,18 @@ def _targets(model: Any, spec: AdapterSpec, head: Any) -> dict[str, list[str]]:
     return {"target_modules": sorted(layers - {"gate", "gate_proj", "up_proj", "down_proj"})}
 
 
+def _forward_rounding_once(layer: Any, inputs: Tensor) -> Tensor:
+    """Compute what peft's layer does, but add the adapter's part inside the matrix product, which sums in fp32.
+
+    peft adds it to a result that is already a bf16 number, and a part under half the gap between two of those is then
+    rounded away. The actor would show a fraction of what a young adapter does to the sampler and to the export.
+    """
+    base, rows = layer.base_layer, inputs.reshape(-1, inputs.shape[-1])
+    part = layer.lora_B["default"](layer.lora_A["default"](rows) * layer.scaling["default"])
+    outputs = torch.addmm(part, rows, base.weight if layer.fan_in_fan_out else base.weight.T)
+    return (outputs if base.bias is None else outputs + base.bias).view(*inputs.shape[:-1], part.shape[-1])
+
+
 class Adapter:
     """Puts peft's layers into a model whose parameters are on the meta device."""
 
@@ -62,6 +76,8 @@ class Adapter:
                         f"model.lora: {name} is not a linear layer in a block. Leave it out of the targets."
                     )
                 self._layers[name] = layer
+                if type(layer.base_layer) in (torch.nn.Linear, Conv1D):  # a subclass may compute something else
+                    layer.forward = MethodType(_forward_rounding_once, layer)
         names = [name for name, _ in model.named_modules()]
         for target in [] if spec.weights or isinstance(given := spec.config["target_modules"], str) else given:
             if not any(name == target or name.endswith(f".{target}") for name in names):

@@ -7,9 +7,12 @@ import torch
 from harness import random_batch, role_on, sampler_on, settings_of, weights_of
 
 from engine.export import Destination
+from engine.lora import Adapter
+from engine.pretrained import Pretrained
 from engine.rounding import rounded_without_bias
 from framework.adapters import find_adapter
 from framework.losses import Loss
+from framework.sources import find_model
 from workers.pool import broadcast
 from workers.worker import Worker
 
@@ -35,6 +38,27 @@ def test_rounding_does_not_wait_for_the_device():
     with meta_device.watched():
         rounded = rounded_without_bias("weight", torch.empty(12288, 4096, device=meta_device.META), torch.bfloat16)
     assert rounded.is_meta and rounded.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(("family", "name"), [("llama", "layers.0.mlp.up_proj"), ("gpt2", "h.0.mlp.c_fc")])
+def test_the_actors_own_layers_keep_a_young_adapter_in_bf16(model, device, family, name):
+    """GPT-2's layers are transposed, and have a bias."""
+    skeleton = Pretrained(find_model("model.path", str(model(family)))).skeleton(torch.bfloat16)
+    Adapter(skeleton, find_adapter(settings_of("model.lora.rank=16").model.lora, 0))
+    layer = skeleton.base_model.get_submodule(name).to_empty(device=device).bfloat16().requires_grad_(False)
+    torch.manual_seed(0)
+    for parameter in layer.parameters():
+        parameter.normal_()
+    inputs, up = torch.randn(2, 2000, 32, device=device).bfloat16(), layer.lora_B["default"].weight.mul_(2**-14)
+    expected = 2 * inputs.float() @ layer.lora_A["default"].weight.float().T @ up.float().T
+    with_adapter = layer(inputs).float()
+    up.zero_()
+
+    def share_kept(after, before):
+        return ((after - before.float()) * expected).sum() / expected.square().sum()
+
+    assert share_kept((layer(inputs) + expected).bfloat16().float(), layer(inputs)) < 0.3
+    assert share_kept(with_adapter, layer(inputs)).item() == pytest.approx(1, abs=0.05)
 
 
 def after_one_step(pool, folder, adapter):
