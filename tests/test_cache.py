@@ -151,6 +151,7 @@ def test_values_keep_their_types(start, tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"prompt": "a"} | values]), file := tmp_path / "a.parquet")
     start(file=file)
     assert (found := start(file=file)).work == {} and found.inputs.train[0].row.extra_info == values
+    assert found.inputs.columns == {"prompt", *values}
     (file := tmp_path / "a.jsonl").write_text('{"prompt": "a", "price": 1.50}')
     assert str(start(file=file).inputs.train[0].row.extra_info["price"]) == "1.50"
     others = [np.float32(2), np.ones((1, 2), np.int8), {1: (2, {3})}]

@@ -32,6 +32,7 @@ class Inputs:
     algorithm: tuple[Advantage, PolicyLoss] | None  # of an online recipe that trains
     former_data_digests: Callable[[], list[str]] = list  # as release 0.1.0 made them, which loads a Hub data set
     data_commits: dict[str, str] = field(default_factory=dict)  # of the Hub data sets
+    columns: frozenset[str] = frozenset()  # that any row has in its file
 
     def source_of(self, role: str) -> ModelSource:
         reward = self.reward_model.source if self.reward_model else None
@@ -55,9 +56,17 @@ def read_inputs(settings: Settings, *, trains: bool = True, data_commits: dict[s
         reward_model = ClassifierCodec(source, own)
     train, val = data.encode(Readers(chat, end_ids, policy, [critic or policy, reference]))
     files, models = list(data.files.values()), (policy, adapter, critic, reference, reward_model)
-    rows = (train, val, list(map(digest_of, files)))
     return Inputs(
-        *models, chat.tokenizer, end_ids, *rows, algorithm, lambda: [one.former_digest for one in files], data.commits
+        *models,
+        chat.tokenizer,
+        end_ids,
+        train,
+        val,
+        list(map(digest_of, files)),
+        algorithm,
+        former_data_digests=lambda: [one.former_digest for one in files],
+        data_commits=data.commits,
+        columns=frozenset(data.columns),
     )
 
 

@@ -73,6 +73,7 @@ class DataReader:
         if settings.algorithm.is_online and (scores or not reward.is_by_source):
             built_in = [[term.function, term.kwargs] for term in reward.terms.values() if term.function in BUILT_IN]
             check = Check(partial(require_answer, reward=reward), built_in) if built_in else None
+        self.columns = set[str]()  # that any row has
         self._entries: dict[str, list[_Entry]] = {key: [] for key in keys}
         for key, files in self.files.items():
             is_mixed = key == _TRAIN and data.weights
@@ -81,6 +82,7 @@ class DataReader:
                 self._entries[key].append(_Entry(own, stored))
                 if stored:
                     add_tally(files.tally, stored.tally)
+                    self.columns |= stored.columns
 
     def encode(self, readers: Readers) -> Splits:
         data, found = self._settings.data, {}

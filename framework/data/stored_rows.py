@@ -27,6 +27,7 @@ class StoredRows(NamedTuple):
     rows: Store  # of Rows, or of the texts of documents, with the column "is_held_out"
     tally: Tally
     digest: str  # of the rows
+    columns: set[str]  # that any row has in its file
 
 
 class StoredTokens(NamedTuple):
@@ -52,7 +53,7 @@ def open_rows(files: Files, objective: str, held_out_share: float, check: Check 
     versions = file_versions(files)
 
     def build(entry: Entry) -> Facts:
-        progress = Progress()
+        progress, columns = Progress(), set[str]()
         with reading(files, versions) as tally, StoreWriter(entry, "is_held_out") as writer:
             for row in map("".join, read_documents(files)) if objective == "pretrain" else read_rows(files, objective):
                 if isinstance(row, str):
@@ -60,9 +61,10 @@ def open_rows(files: Files, objective: str, held_out_share: float, check: Check 
                 else:
                     if check:
                         check.function(row)
+                    columns.update(row.columns)
                     writer.add(row.place, row, is_held_out(row.opening, held_out_share))
                 progress.report(lambda: f"Reading {files.key}: {files.share_read():.0%}, {writer.rows:,} rows")
-        return {"tally": tally, "digest": writer.digest.hexdigest()}
+        return {"tally": tally, "digest": writer.digest.hexdigest(), "columns": columns}
 
     def load(entry: Entry, facts: Facts) -> StoredRows:
         return StoredRows(Store(entry), **facts)
