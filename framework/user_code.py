@@ -1,8 +1,12 @@
-"""What a setting names as `file.py:name`. Reward functions are loaded elsewhere, in processes of their own."""
+"""What a setting names as `file.py:name` or `package.module:name`. Reward functions load in processes of their own."""
 
+import importlib
 import inspect
+import os
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -10,44 +14,88 @@ from typing import Any
 
 from framework.errors import InputError, RunError, brief
 
+IMPORTING = "WINDLASS_IMPORTING"  # this variable holds the setting whose code is being imported
+
+
+def refuse_run_within_import() -> None:
+    """Stop a script that names its own file in a setting from starting itself again and again."""
+    if key := os.environ.get(IMPORTING):
+        raise InputError(
+            f"Importing {key} starts another run. Put the code that starts the run under "
+            '`if __name__ == "__main__":`, or move what the setting names to a file of its own.'
+        )
+
+
+def locate(key: str, setting: str) -> tuple[Path | str, str]:
+    """Return the file, or the name of the module, and the name within it."""
+    source, colon, name = setting.rpartition(":")
+    if not colon:
+        raise InputError(f"{key} is neither file.py:name nor package.module:name.")
+    if not source.endswith(".py") and all(part.isidentifier() for part in source.split(".")):
+        return source, name
+    file = Path(source).expanduser().absolute()
+    if not file.is_file():
+        raise InputError(f"{key}: there is no file {file}.")
+    return file, name
+
 
 class UserCode:
-    """It travels to workers as its file's text, so their nodes need not have the file."""
+    """A file travels to workers as its text, so their nodes need not have it. A module is imported there."""
 
     def __init__(self, key: str, setting: str) -> None:
-        self.key, (file, _, self._name) = f"{key}={setting}", setting.rpartition(":")
-        self.file = Path(file).expanduser().absolute()
-        if self.file.suffix != ".py" or not self.file.is_file():
-            raise InputError(f"{self.key} is not FILE.py:NAME with a file that exists.")
-        try:
-            self._source = self.file.read_bytes()
-        except OSError as error:
-            raise InputError(f"{self.key} cannot be read. {brief(error)}") from None
-        self._module_name = f"windlass_{key.replace('.', '_')}_{self.file.stem}"
+        refuse_run_within_import()
+        self.key, self._text = f"{key}={setting}", None
+        source, self._name = locate(self.key, setting)
+        if isinstance(source, str):
+            self._module_name, self._folder = source, os.getcwd()
+        elif source.suffix != ".py":
+            raise InputError(f"{self.key}: the file's name has to end in .py.")
+        else:
+            self.file, self._folder = source, str(source.parent)
+            self._module_name = f"windlass_{key.replace('.', '_')}_{source.stem}"
+            try:
+                self._text = source.read_bytes()
+            except OSError as error:
+                raise InputError(f"{self.key} cannot be read. {brief(error)}") from None
         if not callable(self.value):
-            raise InputError(f"{self.key}: the file has no function {self._name}.")
+            raise InputError(
+                f"{self.key}: the {'module' if self._text is None else 'file'} has no function {self._name}."
+            )
+        if self._text is None:  # a package may only pass the name on
+            modules = (inspect.getmodule(self.value), sys.modules[self._module_name])
+            files = [file for module in modules if (file := getattr(module, "__file__", None))]
+            self.file = Path(files[0] if files else os.devnull)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "value"}
 
     @cached_property
     def value(self) -> Any:
-        module = sys.modules.get(self._module_name)
-        if getattr(module, "__windlass_source__", None) != (self.file, self._source):
-            module = sys.modules[self._module_name] = ModuleType(self._module_name)
-            module.__file__, folder = str(self.file), str(self.file.parent)
-            sys.path.append(folder)  # last, so that it hides nothing, and not for long: Ray passes it on
-            try:
-                exec(compile(self._source, self.file, "exec", dont_inherit=True), vars(module))
-            except (Exception, SystemExit) as error:
-                raise InputError(f"{self.key} cannot be loaded.\n{their_traceback(error)}") from None
-            finally:
-                sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(folder))
-            vars(module)["__windlass_source__"] = (self.file, self._source)
-        return getattr(module, self._name, None)
+        with self._importing():
+            if self._text is None:
+                return getattr(importlib.import_module(self._module_name), self._name, None)
+            module = sys.modules.get(self._module_name)
+            if getattr(module, "__windlass_source__", None) != (self.file, self._text):
+                module = sys.modules[self._module_name] = ModuleType(self._module_name)
+                module.__file__ = str(self.file)
+                exec(compile(self._text, self.file, "exec", dont_inherit=True), vars(module))
+                vars(module)["__windlass_source__"] = (self.file, self._text)
+            return getattr(module, self._name, None)
+
+    @contextmanager
+    def _importing(self) -> Iterator[None]:
+        sys.path.append(self._folder)  # last, so that it hides nothing, and not for long: Ray passes it on
+        os.environ[IMPORTING] = self.key
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            raise InputError(f"{self.key} cannot be loaded.\n{their_traceback(error)}") from None
+        finally:
+            os.environ.pop(IMPORTING, None)
+            sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(self._folder))
 
     def call(self, **offered: Any) -> Any:
-        """With those of these arguments that the function names."""
+        """Call the function with those of these arguments that it names."""
         parameters = inspect.signature(self.value).parameters.values()
         if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
             if unknown := [p.name for p in parameters if p.name not in offered and p.default is p.empty]:
@@ -63,6 +111,6 @@ class UserCode:
 
 def their_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
-    ours = (str(Path(__file__).parent), "<frozen import")
+    ours = (str(Path(__file__).parent), "<frozen import", importlib.__file__)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     return "".join(report.format()).removeprefix("Traceback (most recent call last):\n").rstrip()

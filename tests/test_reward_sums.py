@@ -1,72 +1,15 @@
-"""The built-in rewards beyond numbers, the other forms of a function, and several rewards together."""
+"""Rewards within a step: the forms of a function, several rewards together, and validation's metrics."""
 
-import subprocess
 import sys
+from itertools import combinations
+from statistics import fmean
 
-import pyarrow.parquet
 import pytest
 import tiny
 from harness import assert_near, recipe_on, tiny_run
 
 from framework.errors import InputError, RunError
-from framework.rewards.builtin import BUILT_IN
-from framework.rewards.totals import Score, validation_metrics
-
-
-@pytest.mark.parametrize(
-    ("name", "response", "answer", "kwargs", "score"),
-    [
-        ("math", r"so \boxed{3}, no: \boxed{\frac{1}{2}}.", "0.5", {}, 1),
-        ("math", r"\boxed{(x+1)^2}", r"Hence $\boxed{x^2+2x+1}$.", {}, 1),
-        ("math", r"\boxed{\left\{1\right\}}", "2", {}, 0),
-        ("math", "The answer is 2", "2", {}, 0),
-        ("math", r"\boxed{2", "2", {}, 0),
-        ("dapo", "Answer: 3\nor rather\n**Answer:** $34$.", "34", {}, 1),
-        ("dapo", r"Answer: \boxed{34}", 34, {}, 1),
-        ("dapo", "Answer: 34" + " and so on" * 40, "34", {}, -1),
-        ("gsm8k_strict", "it is 18", "18", {}, 0),
-        ("gsm8k_strict", "#### 18\n#### Notes on 3", "18", {}, 1),
-        ("exact_match", " Paris\n", ["Lutetia", "Paris"], {}, 1),
-        ("exact_match", "paris", "Paris", {}, 0),
-        ("exact_match", "paris", "Paris", {"ignore_case": True}, 1),
-        ("regex", "<a>1</a> <a>2</a>", "2", {"pattern": "<a>(.*?)</a>"}, 1),
-        ("regex", "<a>2</a> <a>1</a>", "2", {"pattern": "<a>(.*?)</a>"}, 0),
-        ("regex", "well. Done", None, {"pattern": "Done$"}, 1),
-        ("format", "<think>a\nb</think>\n<answer>c</answer>", None, {}, 1),
-        ("format", "<think>a</think> so <answer>c</answer>", None, {}, 0),
-        ("format", "<think><think>a</think><answer>c</answer>", None, {}, 0),
-        ("length", "", None, {"target_tokens": 40}, 0.75),
-        ("by_source", "#### 4", "4", {}, 1),
-    ],
-)
-def test_built_ins(name, response, answer, kwargs, score):
-    result = BUILT_IN[name]("openai/gsm8k", response, answer, {"response_tokens": 30}, **kwargs)
-    assert (result["score"] if isinstance(result, dict) else result) == score
-
-
-def test_every_math500_solution_scores_one(public_data):
-    rows = pyarrow.parquet.read_table(public_data / "formats" / "verl_math500.parquet").to_pylist()
-    answers = [(row["data_source"], row["extra_info"]["solution"], row["reward_model"]["ground_truth"]) for row in rows]
-    assert [BUILT_IN["by_source"](*answer, {})["score"] for answer in answers] == [1] * 500
-
-
-@pytest.mark.slow
-def test_a_response_is_never_compiled_as_python():
-    code = r"""
-import sys
-from framework.rewards.builtin import boxed_math, dapo
-def watch(event, arguments):
-    if event == "compile" and "marker" in repr(arguments[0]).lower()[:60]:
-        print(arguments)
-sys.addaudithook(watch)
-plain = ["marker()", "__import__('marker')", "marker.x + 1", "2**marker"]
-for text in [*plain, r"\text{marker(1)}", r"1 < marker(2) < 3", r"\operatorname{marker}(1)"]:
-    assert boxed_math("", "\\boxed{%s}" % text, "7", {})["score"] == 0
-    assert dapo("", "Answer: " + text, "7", {})["score"] == -1
-"""
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, ""), result.stderr
-
+from framework.rewards.totals import Score, overlong_penalty, score_metrics, validation_metrics
 
 FUNCTIONS = """
 import asyncio
@@ -83,6 +26,12 @@ async def meets(solution_str, **_):
     while len(waiting) < 8:
         await asyncio.sleep(0.01)
     return 1
+def columns(completions, tests, level, **rest):
+    return [row.count(None) for row in zip(tests, level, rest["hint"])]
+def huge(**_):
+    return 1e308
+def steps(extra_info, **_):
+    return extra_info["step"]
 async def hangs(extra_info, **_):
     await asyncio.sleep(60 * extra_info["level"])
     return 1
@@ -104,7 +53,7 @@ def run_with(pool, model, tmp_path):
     return run
 
 
-def test_functions_of_all_three_forms_are_weighted_and_logged(run_with):
+def test_functions_of_all_three_forms_are_weighted_and_logged(run_with, caplog):
     overrides = ["reward.function=:single", "reward.kwargs.scale=3", "reward.weight=0.5", "val.samples_per_prompt=2"]
     overrides += [
         "reward.functions.all.function=:batch",
@@ -122,8 +71,15 @@ def test_functions_of_all_three_forms_are_weighted_and_logged(run_with):
         sum(own) / 4,
     )
     assert metrics["reward/acc/mean"] == sum(sample.text > "m" for sample in samples) / 8
-    core = {f"val-core/quiz/acc/{name}" for name in ("mean@2", "best@2/mean", "maj@2/mean")}
+    core = {f"val-core/quiz/acc/{name}" for name in ("mean@2", "best@2/mean", "maj@2/mean", "pass@1", "pass@2")}
     assert {name for name in metrics if name.startswith("val-core")} == core
+    assert "identical samples" in caplog.text and "val.temperature" in caplog.text
+
+
+def test_a_column_that_only_another_file_has_is_none(run_with, tmp_path):
+    other = tiny.write_rows(tmp_path / "other.jsonl", [{"prompt": "ho", "tests": 3, "hint": "h"}])
+    samples, _ = run_with("reward.function=:columns", f"data.train_files=[{other},{tmp_path}/rows.jsonl]")
+    assert [sample.score for sample in samples] == [1] * 4 + [2] * 4
 
 
 def test_a_row_that_no_function_applies_to_is_a_failure(run_with):
@@ -161,5 +117,36 @@ def test_mean_best_and_majority():
 
     groups = [group("right", "a", "a", "b"), group("right", "", "", ""), group("right", "right", "a", "a")]
     found = validation_metrics({"s": groups}, 4)
-    expected = {"mean@4": 1 / 3, "best@4/mean": 1, "maj@4/mean": 0.5}
+    expected = {"mean@4": 1 / 3, "best@4/mean": 1, "maj@4/mean": 0.5, "pass@1": 1 / 3, "pass@2": 11 / 18, "pass@4": 1}
     assert found == pytest.approx({f"val-core/s/reward/{name}": value for name, value in expected.items()})
+
+
+def test_pass_at_k_is_the_share_of_subsets_with_a_right_sample():
+    rights = [1.0, 0.0, 0.0, 1.0, 0.0, 0.0]
+    group = [Score(2 * right - 1, 0, {"function": 0}, {"acc": right}) for right in rights]
+    found = {name: value for name, value in validation_metrics({"s": [group]}, 6).items() if "pass@" in name}
+    expected = {f"val-core/s/acc/pass@{k}": fmean(map(max, combinations(rights, k))) for k in (1, 2, 4, 6)}
+    assert found == pytest.approx(expected)
+    assert validation_metrics({"s": [group[1:3]]}, 6)["val-core/s/acc/pass@4"] == 0  # four were skipped
+    assert not any("pass@" in name for name in validation_metrics({"s": [[Score(3.0, 0), Score(1.0, 0)]]}, 2))
+
+
+def test_the_largest_float_has_a_mean_as_a_field_and_is_refused_as_a_score(run_with):
+    scores = [Score(0.0, 0.0, {"function": 0.0}, {"cost": sys.float_info.max, "pred": "a"})] * 3
+    found = score_metrics(scores) | validation_metrics({"s": [scores] * 3}, 3)
+    assert [value for name, value in found.items() if "/cost/" in name] == [sys.float_info.max] * 4
+    with pytest.raises(RunError, match=r"row 1 is 1e\+308, which fp32 cannot hold"):
+        run_with("reward.function=:huge")
+
+
+def test_validation_has_its_own_length_limit_and_its_step(pool, model, tmp_path):
+    (tmp_path / "f.py").write_text(FUNCTIONS)
+    file = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "hi"}])
+    overrides = [f"data.val_files={file}", f"reward.function={tmp_path}/f.py:steps", "reward.overlong_tokens=2"]
+    overrides += ["rollout.max_new_tokens=3", "val.max_new_tokens=9", "val.temperature=1.0", "val.samples_per_prompt=8"]
+    with recipe_on(pool, tiny_run(model(), file, *overrides)) as (recipe, _, _):
+        checked, trained = recipe.validate(4)[0], recipe.step(5, [0])[0]
+    assert any(sample.is_truncated for sample in checked)
+    assert [s.score for s in checked] == [4 + {8: -0.5, 9: -1}.get(len(s.completion.ids), 0) for s in checked]
+    assert [s.score for s in trained] == [5 + {2: -0.5, 3: -1}.get(len(s.completion.ids), 0) for s in trained]
+    assert [overlong_penalty(tokens, 10, 100) for tokens in (0, 10)] == [0, -1]

@@ -1,4 +1,4 @@
-"""Built-in rewards, users' functions and reward models."""
+"""Users' functions and reward models."""
 
 import textwrap
 from contextlib import closing
@@ -9,66 +9,17 @@ import tiny
 import torch
 import transformers
 from harness import REWARDS, assert_near, paths_of, recipe_on, role_on, settings_of, tiny_run
+from tokenizers import decoders
 
 from framework.data.prompts import Prompt
 from framework.data.rows import Row
 from framework.errors import InputError, RunError
-from framework.rewards.builtin import final_number, gsm8k, gsm8k_strict
 from framework.rewards.classifier import ClassifierCodec
 from framework.rewards.processes import RewardCall, RewardFunction
+from framework.sampling import Completion, Request, add_texts
 from framework.sources import find_model
 
 SIGNATURE = "def score(data_source, solution_str, ground_truth, extra_info):"
-
-
-@pytest.mark.parametrize(
-    ("response", "answer", "score"),
-    [
-        ("#### 1,080", "1080", 1),
-        ("It is 1080", "so\n#### 1,080", 1),
-        ("#### -3", "-3", 1),
-        ("#### 3", "-3", 0),
-        ("She owes -$3.", -3, 1),
-        ("$18.00", "18", 1),
-        ("The answer is 18.", 18.0, 1),
-        ("18.5", "18", 0),
-        ("#### 18 (that is 9 x 2)", "18", 1),
-        ("18, no, 19", "18", 0),
-        ("20-3", "-3", 0),
-        ("\\boxed{1{,}080}", "1080", 1),
-        ("no idea", "0", 0),
-        ("", "0", 0),
-    ],
-)
-def test_gsm8k_compares_numbers(response, answer, score):
-    assert gsm8k("", response, answer, {})["score"] == score
-
-
-def test_every_gsm8k_gold_solution_scores_one_and_no_wrong_one_does(public_data):
-    solutions = [
-        row["answer"] for part in ("train", "test") for row in tiny.read_rows(public_data / "gsm8k" / f"{part}.jsonl")
-    ]
-    assert len(solutions) == 8792
-    for solution in solutions:
-        number = int(solution.split("####")[1].replace(",", ""))
-        assert gsm8k("", solution, solution, {})["score"] == gsm8k_strict("", solution, number, {})["score"] == 1
-        assert gsm8k("", solution, number + 1, {})["score"] == 0
-
-
-@pytest.mark.parametrize("answer", [None, "n/a", float("nan"), True, [3], "1/3", "\\sqrt{3}", "1e-3", "#### 3 or 4"])
-def test_an_answer_that_is_no_number_is_an_error_not_a_zero(answer):
-    with pytest.raises(ValueError, match="not a plain number"):
-        gsm8k("", "3", answer, {})
-
-
-def test_final_number_wants_a_reply_that_ended():
-    assert [
-        final_number("", "3 + 4 = 7", "7", {"finish_reason": why})["score"] for why in ("eos", "stop", "length")
-    ] == [
-        1,
-        1,
-        0,
-    ]
 
 
 @pytest.fixture
@@ -176,6 +127,39 @@ def test_a_text_over_the_context_loses_its_beginning_and_is_counted(tmp_path):
     folder = tiny.save_model(tmp_path, classifier=True, tokens=tokens, num_labels=1, max_position_embeddings=6)
     batch, truncated = codec_of(folder).encode([Prompt(None, None, "ab", [9])] * 2, ["cd", "cdefg"])
     assert ([tokens.decode(ids) for ids in batch.prompts()], truncated) == (["<s>abcd</s>", "<s>defg</s>"], 1)
+
+
+def read_by(codec, prompt, response, **options):
+    return codec.source.tokenizer().decode(codec.encode([prompt], [response], **options)[0].prompts()[0])
+
+
+def test_a_prefill_and_its_continuation_are_one_turn(model, tmp_path):
+    messages = [{"role": "user", "content": "why"}, {"role": "assistant", "content": "well"}]
+    prompt = Prompt(Row("row", messages), messages, "", [9], prefill="well")
+    assert (
+        read_by(codec_of(model(classifier=True, num_labels=1)), prompt, " so")
+        == "<s>[user]why</s>[assistant]well so</s>"
+    )
+    plain = tiny.save_model(tmp_path, classifier=True, tokens=tiny.tokenizer(template=None), num_labels=1)
+    assert read_by(codec_of(plain), prompt, " so").endswith("why\n\nwell so")
+
+
+def test_a_prompt_in_the_templates_form_is_not_wrapped_again(model, caplog):
+    codec, text = codec_of(model(classifier=True, num_labels=1)), "<s>[user]why</s>[assistant]well"
+    own, foreign = (Prompt(Row("row", one), None, one, [9]) for one in (text, "[q]why[a]"))
+    assert (read_by(codec, own, " so", policy_has_template=True), caplog.text) == (text + " so</s>", "")
+    read_by(codec, foreign, "so", policy_has_template=True)
+    assert "Give such prompts as lists of messages" in caplog.text
+
+
+def test_special_tokens_are_decoded_apart_and_a_continuation_keeps_its_space():
+    tokens = tiny.tokenizer()
+    tokens.add_special_tokens({"pad_token": "<blank>", "additional_special_tokens": ["<think>"]})
+    tokens.backend_tokenizer.decoder = decoders.Sequence([decoders.Fuse(), decoders.Strip(" ", left=1)])
+    a, space, think = tokens.convert_tokens_to_ids(["a", " ", "<think>"])
+    completion = Completion([space, think, tokens.pad_token_id, a, tiny.EOS], [], "eos")
+    add_texts(tokens, Request([a], [], continues_text=True), completion)
+    assert (completion.text, completion.text_with_special_tokens) == (" a", " <think>a")
 
 
 def test_labels_and_probabilities(model):

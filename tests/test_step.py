@@ -11,12 +11,14 @@ import tiny
 import torch
 from harness import REWARDS, pairs_of, recipe_on, record_updates, settings_of, tiny_run, weights_of
 
+from framework.advantages import reinforce_pp
+from framework.batch import Batch
 from framework.data.prompts import Prompt
 from framework.errors import RunError
 from framework.losses import Loss
 from framework.rewards.totals import Score
 from framework.sampling import Completion
-from trainer.experience import Sample, to_batch
+from trainer.experience import Sample, to_batch, token_rewards
 from workers.pool import broadcast
 from workers.weights import HostWeight
 
@@ -195,6 +197,14 @@ def test_truncated_responses(choice, rewards, trained):
     cut = replace(ended, completion=Completion([6, 7], [0.0, 0.0], "length"))
     batch, rewards_T = to_batch([ended, cut], settings_of(f"algorithm.truncated={choice}").algorithm)
     assert (rewards_T.tolist(), batch.trained_T.tolist()) == (rewards, trained)
+
+
+def test_a_score_is_on_the_last_trained_token_and_so_in_the_returns():
+    batch = Batch.of([[5]], [[[6, 7, 8, 9], [6, 7], [6, 7]]])
+    batch = replace(batch, trained_T=torch.tensor([1, 0, 1, 0, 0, 0, 1, 1], dtype=torch.bool))
+    rewards_T = token_rewards(batch, torch.tensor([1.0, 2.0, 3.0]))
+    assert rewards_T.tolist() == [0, 0, 1, 0, 0, 2, 0, 3]
+    assert reinforce_pp(batch, rewards_T, settings_of().algorithm)[1].tolist() == [1, 0, 1, 0, 0, 0, 3, 3]
 
 
 @pytest.mark.parametrize("recipe_name", ["grpo", "ppo"])

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -16,7 +17,7 @@ from framework.batch import Batch, joined
 from framework.data.prompts import Prompt
 from framework.errors import RunError
 from framework.metrics import Metrics, describe
-from framework.rewards.processes import Outcome, RewardCall, failed
+from framework.rewards.processes import Outcome, RewardCall, RunProgress, failed
 from framework.rewards.scoring import RewardFunctions, Scoring
 from framework.rewards.totals import Score, overlong_penalty, score_metrics
 from framework.sampling import Completion, Request, SamplingParams, sample_seed
@@ -27,6 +28,9 @@ from trainer.stopping import Stop
 from workers.roles import Cost
 
 log = logging.getLogger("windlass")
+
+_PROMPT_END_CHARACTERS = 2000  # in which the built-in rewards look for a tag that the prompt has opened
+_LARGEST_SCORE = torch.finfo(torch.float32).max
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Draw:
     scoring: Scoring
     seconds: float  # that sampling took
     usages: list[Usage]
+    max_new_tokens: int
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ class Experience:
     rewards: RewardFunctions
     settings: Settings
     stop: Stop
+    total_steps: int = 0  # for reward functions
 
     def sampling_params(self) -> SamplingParams:
         rollout = self.settings.rollout
@@ -72,49 +78,58 @@ class Experience:
             rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, self.inputs.end_ids, rollout.stop
         )
 
-    def draw(self, prompts: Mapping[int, Prompt], count: int, params: SamplingParams, step: int) -> Draw:
-        """`count` samples for each prompt, given by its row number. This is the one place where a row is played out.
+    def draw(
+        self, prompts: Mapping[int, Prompt], count: int, params: SamplingParams, step: int, *, validates: bool = False
+    ) -> Draw:
+        """Draw `count` samples for each prompt, given by its row number. Rows are played out only here.
 
         A group goes to the reward function as soon as it has ended. Only the rollout's pool is called.
+        Validation has the same seeds after every step, so that a change in the score is a change in the model.
         """
-        began, listed, seed = time.perf_counter(), list(prompts.values()), self.settings.run.seed
+        began, listed = time.perf_counter(), list(prompts.values())
+        seed_of = partial(sample_seed, self.settings.run.seed, 0 if validates else step)
         requests = [
             Request(
-                prompt.ids, [sample_seed(seed, step, row, index) for index in range(count)], prompt.messages is None
+                prompt.ids,
+                [seed_of(row, index) for index in range(count)],
+                continues_text=prompt.messages is None or bool(prompt.prefill),
             )
             for row, prompt in prompts.items()
         ]
+        progress = RunProgress(step, steps_done=step if validates else step - 1, total_steps=self.total_steps)
+        keeps_special = self.settings.reward.keep_special_tokens
         groups, scoring, usages = {}, Scoring(self.rewards), list[Usage]()
         for group, completions in self.roles.rollout.stream(requests, params, usages):
             groups[group] = [
-                Sample(group, index, listed[group], one, one.text) for index, one in enumerate(completions)
+                Sample(group, index, listed[group], one, one.text_with_special_tokens if keeps_special else one.text)
+                for index, one in enumerate(completions)
             ]
-            scoring.add(group, [_reward_call(sample) for sample in groups[group]])
+            scoring.add(group, [self._reward_call(sample)._replace(progress=progress) for sample in groups[group]])
         if len(groups) < len(requests):
             raise RunError("Sampling was given up, since the run is stopping.")
         scoring.finish()
-        return Draw(
-            [sample for group in sorted(groups) for sample in groups[group]],
-            scoring,
-            time.perf_counter() - began,
-            usages,
-        )
+        samples = [sample for group in sorted(groups) for sample in groups[group]]
+        return Draw(samples, scoring, time.perf_counter() - began, usages, params.max_new_tokens)
 
     def score(self, draw: Draw) -> tuple[list[Sample], Metrics]:
-        """The weighted sum of the functions' scores, the model's and the overlong penalty."""
+        """Give each sample the weighted sum of the functions' scores, the model's and the overlong penalty."""
         samples, reward, metrics = draw.samples, self.settings.reward, Metrics()
         self.roles.costs.append(Cost("gen", self.roles.rollout.pool, draw.usages))
         with self.stop.abandonable(), bounded_wait():  # by reward.timeout_s
             outcomes = draw.scoring.outcomes()
         weights = {name: term.weight for name, term in self.rewards.terms.items()}
         if self.roles.reward is not None and (codec := self.inputs.reward_model) is not None:
-            texts, truncated = codec.encode([sample.prompt for sample in samples], [sample.text for sample in samples])
+            texts, truncated = codec.encode(
+                [s.prompt for s in samples],
+                [s.completion.text for s in samples],
+                policy_has_template=bool(self.inputs.tokenizer.chat_template),
+            )
             outcomes["model"] = [Outcome(score, {}, None) for score in codec.scores(self.roles.reward.infer(texts))]
             weights["model"], metrics["reward/truncated_texts"] = reward.model.weight, truncated
         if not outcomes:  # `eval` can do without
             return samples, metrics
         scores = [
-            self._total(sample, dict(zip(outcomes, own, strict=True)), weights)
+            self._total(sample, dict(zip(outcomes, own, strict=True)), weights, draw.max_new_tokens)
             for sample, *own in zip(samples, *outcomes.values(), strict=True)
         ]
         failures = [score for score in scores if isinstance(score, str)]
@@ -127,19 +142,23 @@ class Experience:
             replace(sample, scored=score) if isinstance(score, Score) else sample for sample, score in pairs
         ], metrics
 
-    def _total(self, sample: Sample, outcomes: Mapping[str, Outcome], weights: Mapping[str, float]) -> Score | str:
-        """Or why there is none."""
+    def _total(
+        self, sample: Sample, outcomes: Mapping[str, Outcome], weights: Mapping[str, float], limit_tokens: int
+    ) -> Score | str:
+        """Return the weighted score, or the failure message."""
         reward = self.settings.reward
         parts = {name: outcome.score for name, outcome in outcomes.items() if outcome.score is not None}
         if failure := next((outcome.failure for outcome in outcomes.values() if outcome.failure), None):
             return failure
         if not parts:
             failure = f"Every reward function returned None for {sample.prompt.row.place}."
-            return str(failed(failure, _reward_call(sample), reward).failure)
+            return str(failed(failure, self._reward_call(sample), reward).failure)
         total = sum(weights[name] * part for name, part in parts.items())
+        if not abs(total) <= _LARGEST_SCORE:
+            failure = f"The score for {sample.prompt.row.place} is {total:g}, which fp32 cannot hold. Scale it down."
+            return str(failed(failure, self._reward_call(sample), reward).failure)
         if reward.overlong_tokens:
-            limit = self.settings.rollout.max_new_tokens
-            parts["overlong"] = overlong_penalty(len(sample.completion.tokens), limit, reward.overlong_tokens)
+            parts["overlong"] = overlong_penalty(len(sample.completion.tokens), limit_tokens, reward.overlong_tokens)
         fields = {
             key if name == "function" else f"{name}/{key}": value
             for name, outcome in outcomes.items()
@@ -147,18 +166,26 @@ class Experience:
         }
         return Score(total + reward.overlong_penalty * parts.get("overlong", 0.0), total, parts, fields)
 
-
-def _reward_call(sample: Sample) -> RewardCall:
-    row, completion = sample.prompt.row, sample.completion
-    ours = {"finish_reason": completion.finish_reason, "response_tokens": len(completion.tokens)}
-    info = {"prompt": row.prompt} | row.extra_info | ours
-    return RewardCall(
-        row.place, row.data_source, sample.text, row.answer, info, row.columns, completion.tokens, row.prompt
-    )
+    def _reward_call(self, sample: Sample) -> RewardCall:
+        prompt, row, completion = sample.prompt, sample.prompt.row, sample.completion
+        ours = {"finish_reason": completion.finish_reason, "response_tokens": len(completion.tokens)}
+        return RewardCall(
+            place=row.place,
+            data_source=row.data_source,
+            solution_str=completion.text,
+            ground_truth=row.answer,
+            extra_info={"prompt": row.prompt} | row.extra_info | ours,
+            columns=dict.fromkeys(self.inputs.columns) | dict(row.columns),
+            response_ids=completion.tokens,
+            prompt=row.prompt,
+            with_special_tokens=completion.text_with_special_tokens,
+            prompt_end=prompt.text.removesuffix(prompt.prefill)[-_PROMPT_END_CHARACTERS:],
+            prefill=prompt.prefill,
+        )
 
 
 def grouped(samples: Sequence[Sample]) -> list[list[Sample]]:
-    """Those that have a score."""
+    """Group the scored samples by prompt."""
     scored = (sample for sample in samples if sample.scored)
     return [list(group) for _, group in groupby(scored, key=lambda sample: sample.group)]
 
@@ -176,7 +203,7 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
 
 
 def to_batch(samples: Sequence[Sample], settings: AlgorithmSettings) -> tuple[Batch, Tensor]:
-    """The scored samples as a batch, and per-token rewards with each score on its response's last token."""
+    """Return the scored samples as a batch, and their rewards per token."""
     groups = grouped(samples)
     samples = [sample for group in groups for sample in group]
     batch = Batch.of(
@@ -194,6 +221,15 @@ def to_batch(samples: Sequence[Sample], settings: AlgorithmSettings) -> tuple[Ba
         scores_S = scores_S - settings.truncated_penalty * truncated_S.double()
     if settings.truncated == "mask":
         batch = replace(batch, trained_T=batch.spread(~truncated_S))
-    rewards_T = torch.from_numpy(np.zeros(len(log_probs)))
-    rewards_T[batch.response_lengths_S.cumsum(0) - 1] = scores_S
-    return batch, rewards_T
+    return batch, token_rewards(batch, scores_S)
+
+
+def token_rewards(batch: Batch, scores_S: Tensor) -> Tensor:
+    """Put each score on its response's last trained token, since returns step over the others.
+
+    A response without a trained token has the score on its last one, where it still counts in its group.
+    """
+    rewards_T, trained_T = np.zeros(len(batch.trained_T)), batch.trained_T.numpy()
+    last_tokens = [span.stop - 1 - trained_T[span][::-1].argmax() for span in batch.spans_of(range(len(batch)))]
+    rewards_T[last_tokens] = scores_S.numpy()
+    return torch.from_numpy(rewards_T)

@@ -1,5 +1,6 @@
 """Validation in the online recipes."""
 
+import logging
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -8,19 +9,28 @@ from framework.metrics import Metrics, timed
 from framework.rewards.totals import validation_metrics
 from trainer.experience import Experience, Sample, grouped
 
+log = logging.getLogger("windlass")
+
 
 @dataclass(frozen=True)
 class OnlineValidation:
     experience: Experience
 
-    def validate(self) -> tuple[list[Sample], Metrics]:
-        """With the same seeds every time, so that a change in the score is a change in the model."""
+    def validate(self, step: int = 0) -> tuple[list[Sample], Metrics]:
+        """Sample and score the validation prompts with the model as it is after this step."""
         val, metrics = self.experience.settings.val, Metrics()
         own = val.model_dump(exclude={"samples_per_prompt"}, exclude_none=True)
         params, prompts = replace(self.experience.sampling_params(), **own), dict(enumerate(self.experience.inputs.val))
+        if val.samples_per_prompt > 1 and (params.temperature == 0 or params.top_k == 1):
+            log.warning(
+                "val.samples_per_prompt=%d draws identical samples, since validation is greedy. For best@N, maj@N and "
+                "pass@k to mean anything, set val.temperature above 0%s.",
+                val.samples_per_prompt,
+                " and val.top_k to other than 1" * (params.top_k == 1),
+            )
         with timed(metrics, "testing"):
             with self.experience.stop.abandonable():
-                draw = self.experience.draw(prompts, val.samples_per_prompt, params, step=0)
+                draw = self.experience.draw(prompts, val.samples_per_prompt, params, step, validates=True)
             samples, counts = self.experience.score(draw)
         if scores := [sample.score for sample in samples if sample.score is not None]:
             metrics["val/score"] = fmean(scores)

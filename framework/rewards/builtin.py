@@ -1,128 +1,117 @@
-"""The built-in reward functions. Reward processes load this file by path, so it imports nothing of ours."""
+"""The built-in reward functions."""
 
-import logging
+import ast
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from framework.rewards.answers import (
+    labelled_answer,
+    last_boxed,
+    marked_number,
+    numbers,
+    plain_number,
+    strictly_marked_number,
+)
+from framework.rewards.mathematics import same_mathematics
+
 Result = dict[str, Any]
 
-_LONGEST_ANSWER = 500  # in characters; parsing takes ever longer
-
-# A minus is a sign only where it cannot be a subtraction or a hyphen.
-_NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-\u2212])?(?:\\?\$)?"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-)
+_TAIL_CHARACTERS = 300  # in which verl looks for the answer
 
 
-def _numbers(text: str) -> list[Decimal]:
-    found = _NUMBER.finditer(text.replace("{,}", ","))
-    return [Decimal(("-" if match["sign"] else "") + match["digits"].replace(",", "")) for match in found]
+def _alternatives(ground_truth: Any) -> Sequence[Any]:
+    """Return the answers that count as right: the items of a list, or the one answer."""
+    return ground_truth if isinstance(ground_truth, list | tuple) and ground_truth else [ground_truth]
 
 
-def _answer(text: str) -> Decimal | None:
-    """The first number after the last `####`; without that mark, the last number."""
-    _, mark, tail = text.rpartition("####")
-    numbers = _numbers(tail)
-    return numbers[0 if mark else -1] if numbers else None
-
-
-def _expected(ground_truth: Any) -> Decimal:
-    if type(ground_truth) in (int, float) and math.isfinite(ground_truth):
-        return Decimal(str(ground_truth))
-    # Nothing but a number: the last one in 1/2 or \sqrt{2} would make wrong responses right.
-    text = ground_truth.rpartition("####")[2].strip().rstrip(".") if isinstance(ground_truth, str) else ""
-    if not _NUMBER.fullmatch(text.replace("{,}", ",")):
+def _expected_number(answer: Any) -> Decimal:
+    if type(answer) is int or (type(answer) is float and math.isfinite(answer)):
+        return Decimal(str(answer))
+    text = answer.rpartition("####")[2].strip().rstrip(".") if isinstance(answer, str) else ""
+    if (number := plain_number(re.sub(r"^\$(.*)\$$", r"\1", text))) is None:
         raise ValueError(
-            f"the row's answer, {str(ground_truth)[-80:]!r}, is not a plain number, alone or after ####. "
+            f"the row's answer, {str(answer)[-80:]!r}, is not a plain number, alone or after ####. "
             "Check data.columns.answer, or give a function of your own."
         )
-    return _numbers(text)[0]
+    return number
 
 
-def _result(is_right: bool, answer: object) -> Result:
-    text = "" if answer is None else f"{answer.normalize():f}" if isinstance(answer, Decimal) else str(answer)
-    return {"score": float(is_right), "acc": is_right, "pred": text}
-
-
-def _text(ground_truth: Any) -> str:
-    if not isinstance(ground_truth, str | int | float) or not str(ground_truth).strip():
+def _text(answer: Any) -> str:
+    if not isinstance(answer, str | int | float) or not str(answer).strip():
         raise ValueError(
-            f"the row's answer is {ground_truth!r:.80}, not a text or a number. Check data.columns.answer."
+            f"the row's answer is {answer!r:.80}, not a text, a number or a list of them. Check data.columns.answer."
         )
-    return str(ground_truth).strip()
+    return str(answer).strip()
 
 
-def _last_boxed(text: str) -> str | None:
-    """What the last box holds, if it is closed."""
-    start, depth = max((match.end() for match in re.finditer(r"\\(?:boxed|fbox)\s*\{", text)), default=0), 1
-    for brace in re.finditer(r"\\.|[{}]", text[start:]) if start else ():
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[start : start + brace.start()].strip()
-    return None
+def _result(is_right: bool, answer: str | None) -> Result:
+    return {"score": float(is_right), "acc": is_right, "pred": answer or ""}
 
 
-def _same_mathematics(answer: str | None, expected: str) -> bool:
-    """Only as LaTeX: math-verify hands plain expressions to SymPy's parser, which evaluates them."""
-    if not answer or answer == expected or len(answer) > _LONGEST_ANSWER:
-        return answer == expected
-    from math_verify import LatexExtractionConfig, parse, verify
+def _judge_number(answer: Decimal | None, ground_truth: Any) -> Result:
+    expected = [_expected_number(one) for one in _alternatives(ground_truth)]
+    return _result(answer in expected, None if answer is None else f"{answer.normalize():f}")
 
-    logging.getLogger("math_verify").setLevel(logging.CRITICAL)  # it would print responses that it gives up on
-    gold, given = (
-        parse(f"$\\boxed{{{text}}}$", [LatexExtractionConfig(boxed_match_priority=0)]) for text in (expected, answer)
-    )
-    return verify(gold, given)
+
+def _judge_mathematics(answer: str | None, ground_truth: Any) -> Result:
+    if isinstance(ground_truth, str) and ground_truth.startswith(('["', "['")):  # a list, as a CSV file holds it
+        with suppress(SyntaxError, ValueError):
+            ground_truth = ast.literal_eval(ground_truth)
+    texts = [_text(one) for one in _alternatives(ground_truth)]
+    expected = [last_boxed(text) or re.sub(r"(?<!\\)\$|^\\[(\[]|\\[)\]]$", "", text) for text in texts]
+    return _result(any(same_mathematics(answer, one) for one in expected), answer)
 
 
 def gsm8k(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> Result:
-    """1 if the response's answer equals the row's as a number."""
-    return _result((answer := _answer(solution_str)) == _expected(ground_truth), answer)
+    """Score 1 if the number that `####` marks, or else the last number, is the row's answer."""
+    return _judge_number(marked_number(solution_str), ground_truth)
 
 
 def gsm8k_strict(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> Result:
-    """The same, of the number that directly follows the last `####` that has one, in the last 300 characters."""
-    marked = [tail for tail in solution_str[-300:].split("####")[1:] if _NUMBER.match(tail.lstrip(" "))]
-    return gsm8k(data_source, f"####{marked[-1]}" if marked else "", ground_truth, extra_info)
+    """Score 1 if the number directly after a `####` near the end is the row's answer."""
+    return _judge_number(strictly_marked_number(solution_str[-_TAIL_CHARACTERS:]), ground_truth)
 
 
 def final_number(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> Result:
-    """1 if the response was not cut off and its last number is the row's answer."""
-    answer = next(reversed(_numbers(solution_str)), None) if extra_info["finish_reason"] != "length" else None
-    return _result(answer == _expected(ground_truth), answer)
+    """Score 1 if the response was not cut off and its last number is the row's answer."""
+    answer = next(reversed(numbers(solution_str)), None) if extra_info["finish_reason"] != "length" else None
+    return _judge_number(answer, ground_truth)
 
 
 def boxed_math(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> Result:
-    """1 if the last box equals the row's answer, or that one's last box, as mathematics."""
-    expected, answer = _text(ground_truth), _last_boxed(solution_str)
-    return _result(_same_mathematics(answer, _last_boxed(expected) or expected.strip("$")), answer)
+    """Score 1 if the last box equals the row's answer, or that one's last box, as mathematics."""
+    return _judge_mathematics(last_boxed(solution_str), ground_truth)
 
 
 def dapo(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> Result:
-    """1 or -1, by the last `Answer:` line of the last 300 characters, or else by a box there."""
-    lines = re.findall(r"(?i)answer\s*:\s*(.+)", tail := solution_str[-300:])
-    answer = _last_boxed(lines[-1]) or lines[-1].strip(" \t\r*$.") if lines else _last_boxed(tail)
-    result = _result(_same_mathematics(answer, _text(ground_truth)), answer)
+    """Score 1 or -1, by the last `Answer:` label near the end, or else by a box there."""
+    result = _judge_mathematics(labelled_answer(solution_str[-_TAIL_CHARACTERS:]), ground_truth)
     return result | {"score": 2 * result["score"] - 1}
 
 
 def exact_match(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any], ignore_case: bool = False
 ) -> Result:
-    """1 if the response is the answer, or one of a list of them, but for the space around it."""
+    """Score 1 if the response is the answer, but for the space around it."""
     fold = str.casefold if ignore_case else str
-    answers = [fold(_text(one)) for one in (ground_truth if isinstance(ground_truth, list) else [ground_truth])]
+    answers = [fold(_text(one)) for one in _alternatives(ground_truth)]
     return _result(fold(solution_str.strip()) in answers, fold(solution_str.strip()))
 
 
 def regex(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any], pattern: str) -> Result:
-    """1 if the pattern is found. If it has a group, what that holds in the last match has to be the answer."""
+    """Score 1 if the pattern is found. If it has a group, what that holds in the last match has to be the answer.
+
+    Where the response alone has no match, one may begin in the prefill or at a tag that the prompt has opened.
+    """
     compiled = re.compile(pattern, re.DOTALL)
+    opened = re.search(r"<[\w:-]+>\s*\Z", extra_info.get("prompt_end", ""))
+    given = (opened[0] if opened else "") + extra_info.get("prefill", "")
     matches = list(compiled.finditer(solution_str))
+    matches = matches or [match for match in compiled.finditer(given + solution_str) if match.end() > len(given)]
     if not compiled.groups:
         return {"score": float(bool(matches))}
     return exact_match(data_source, matches[-1][1] or "" if matches else "", ground_truth, extra_info)
@@ -135,16 +124,39 @@ def tag_format(
     extra_info: dict[str, Any],
     tags: Sequence[str] = ("think", "answer"),
 ) -> float:
-    """1 if the response consists of these elements, each once and in this order."""
+    """Score 1 if the assistant's turn consists of these elements, each once and in this order."""
     marks = [f"<{slash}{tag}>" for tag in ([tags] if isinstance(tags, str) else tags) for slash in ("", "/")]
-    pieces = re.split(f"({'|'.join(map(re.escape, marks))})", solution_str)
-    return float(pieces[1::2] == marks and not "".join(pieces[::4]).strip())
+    if not marks:
+        raise ValueError("tags is empty. Name at least one, such as [think,answer].")
+    any_mark = re.compile(f"({'|'.join(map(re.escape, marks))})")
+
+    def is_well_formed(turn: str) -> bool:
+        pieces = any_mark.split(turn)
+        return pieces[1::2] == marks and not "".join(pieces[::4]).strip()
+
+    prefill, begun = extra_info.get("prefill", ""), _begun_in(extra_info.get("prompt_end", ""), marks, any_mark)
+    turn = prefill + solution_str
+    if begun.rstrip().endswith(tuple(marks[::2])):
+        return float(is_well_formed(begun + turn))
+    # The model is not to blame for words that the prefill has before the first tag.
+    first = any_mark.search(turn)
+    own = turn[min(first.start(), len(prefill)) :] if first else turn
+    return float(is_well_formed(own) or is_well_formed(begun + turn))
+
+
+def _begun_in(prompt_end: str, marks: list[str], any_mark: re.Pattern[str]) -> str:
+    """Return the unfinished elements with which a prompt ends. A tag that it only mentions begins nothing."""
+    before, mark, after = prompt_end.rpartition(marks[0])
+    words = any_mark.sub("", after).strip()
+    # A prompt of plain text, or one that is in the template's form already, may go on after the tag.
+    goes_on = "<" not in words and re.search(r"(?i)(?:[\n>]|assistant:) *\Z", before)
+    return mark + after if mark and marks[-1] not in after and (not words or goes_on) else ""
 
 
 def length(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any], target_tokens: int
 ) -> float:
-    """1 at the target, falling evenly to 0 at no tokens and at twice as many."""
+    """Score 1 at the target, falling evenly to 0 at no tokens and at twice as many."""
     return max(1 - abs(extra_info["response_tokens"] - target_tokens) / target_tokens, 0.0)
 
 
@@ -153,7 +165,7 @@ def function_for(data_source: str) -> Callable[..., Result] | None:
 
 
 def by_source(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> Result:
-    """The built-in that does the job of verl's for this data source."""
+    """Score with the built-in that does the job of verl's for this data source."""
     if (function := function_for(data_source)) is None:
         raise ValueError(
             f"no built-in goes with its data_source, {data_source!r}. "
@@ -172,3 +184,5 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     for function in (gsm8k, gsm8k_strict, final_number, dapo, exact_match, regex, length, by_source)
 }
 BUILT_IN |= {"math": boxed_math, "format": tag_format}
+# These see special tokens, and get `prompt_end` and `prefill` in their extra_info.
+READING_TAGS = ("format", "regex")

@@ -1,66 +1,106 @@
-"""The program of a reward process: `child.py FILE NAME SOCKET_FD...`.
+"""The program of a reward process: `child.py SOCKET_FD...`.
 
 It imports only the standard library, so the user's own `config.py`, `engine.py` or `framework.py` is the one found.
-The first socket brings the function's further arguments, and gets `(form, is_async)` or what went
-wrong. Then a request is a list of samples with a time limit, and its reply has `(score, fields, what went wrong)` for
-each. An empty text there means that the time ran out.
-Only an async function has use for the other sockets.
+Messages are pickles of `(number, content)`, and a reply has its request's number. The first request says what to load,
+and gets `(form, is_async, required columns)` or what went wrong. Each later one is a list of samples with a time limit,
+and gets `(score, fields, failure)` for each. A failure is `(kind, text)`. Only an async function uses several sockets.
 """
 
 import asyncio
+import importlib
 import importlib.util
 import inspect
 import math
 import os
+import pickle
 import signal
+import socket
 import sys
 import traceback
-from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
+_STATE = "trainer_state"
+_SERVING_PID = os.getpid()
 
 Sample = dict[str, Any]
-Reply = list[tuple[float | None, dict[str, float | str], str | None]]
+Failure = tuple[str, str]
+Result = tuple[float | None, dict[str, float | str], Failure | None]
 
 
 class _Unusable(Exception):
     """The user's code ran, but is not or did not give what a reward needs."""
 
 
+class _TrainerState(list[int]):
+    """The progress of the run, under the names of transformers' TrainerState.
+
+    It is also a list with an entry per sample, for functions that take all their `**kwargs` to be columns.
+    """
+
+    def __init__(self, samples: list[Sample]) -> None:
+        self.global_step, self.max_steps = samples[0]["steps_done"], samples[0]["total_steps"]
+        super().__init__([self.global_step] * len(samples))
+
+
 class _Function:
-    def __init__(self, file: Path, name: str, kwargs: dict[str, Any]) -> None:
-        self._function, self._kwargs = _load(file, name), kwargs
-        self._signature = signature = inspect.signature(self._function)
-        self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
-        names = signature.parameters
-        self.form = "trl" if "completions" in names else "batch" if "solution_strs" in names else "single"
+    def __init__(self, function: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+        self._function, self._kwargs = function, kwargs
+        signature = inspect.signature(function)
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        parameters = signature.parameters.values()
+        self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self._takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        self.form = "batch" if "solution_strs" in self._named else "single"
         self._names = [f"{name}s" if self.form == "batch" else name for name in _ARGUMENTS]
-        self._by_name = _accepts(signature, **dict.fromkeys(self._names) | kwargs)
-        if self.form != "trl" and not self._by_name and not _accepts(signature, *_ARGUMENTS, **kwargs):
-            raise _Unusable(f"it takes {signature}, but is called with ({', '.join([*self._names, *kwargs])})")
+        further = dict.fromkeys(self._named.keys() & {_STATE}) | kwargs
+        self._by_name = _accepts(signature, **dict.fromkeys(self._names) | further)
+        required = [name for name, p in self._named.items() if p.default is p.empty and name not in further]
+        is_verls = self._by_name or _accepts(signature, *_ARGUMENTS, **further)
+        takes_columns = self._takes_all and self._named.keys().isdisjoint(self._names)
+        names_trls = (self._named.keys() - kwargs.keys()) & {*_TRL_ARGUMENTS, _STATE}
+        is_trls = "completions" in self._named or not _TRL_ARGUMENTS.isdisjoint(required)
+        self.columns: list[str] = []
+        if is_trls or (takes_columns and (names_trls or not is_verls)):
+            self.form, self.columns = "trl", [name for name in required if name not in _TRL_ARGUMENTS]
+            if unknown := [name for name in kwargs if name not in self._named and not self._takes_all]:
+                raise _Unusable(f"it takes {signature}, but its kwargs have {unknown[0]}")
+        elif not is_verls:
+            raise _Unusable(
+                f"it takes {signature}, but is called with ({', '.join([*self._names, *kwargs])}). "
+                "A function of TRL's kind has to name prompts, completions or completion_ids"
+            )
 
     def call(self, samples: list[Sample]) -> Any:
         if self.form == "trl":
             return self._function(**self._trl_arguments(samples))
         values = [[s[name] for s in samples] if self.form == "batch" else samples[0][name] for name in _ARGUMENTS]
+        further = ({_STATE: _TrainerState(samples)} if _STATE in self._named else {}) | self._kwargs
         if self._by_name:
-            return self._function(**dict(zip(self._names, values, strict=True)) | self._kwargs)
-        return self._function(*values, **self._kwargs)
+            return self._function(**dict(zip(self._names, values, strict=True)) | further)
+        return self._function(*values, **further)
 
     def _trl_arguments(self, samples: list[Sample]) -> dict[str, Any]:
-        arguments = {name: [s["columns"].get(name) for s in samples] for name in samples[0]["columns"]}
+        arguments: dict[str, Any] = {_STATE: _TrainerState(samples)}
+        arguments |= {name: [s["columns"].get(name) for s in samples] for name in samples[0]["columns"]}
         prompts, texts = [s["prompt"] for s in samples], [s["solution_str"] for s in samples]
         turns = [[{"role": "assistant", "content": text}] for text in texts]
-        arguments |= {"prompts": prompts, "completions": texts if isinstance(prompts[0], str) else turns}
+        # TRL's own functions read only messages, and their annotations say so.
+        annotation = str(self._named["completions"].annotation) if "completions" in self._named else ""
+        as_turns = not isinstance(prompts[0], str) or (
+            annotation.startswith("list[list[dict") and "|" not in annotation
+        )
+        arguments |= {"prompts": prompts, "completions": turns if as_turns else texts}
         arguments["completion_ids"] = [s["response_ids"] for s in samples]
-        parameters = self._signature.parameters
-        takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-        return {name: value for name, value in arguments.items() if takes_all or name in parameters} | self._kwargs
+        return {
+            name: value for name, value in arguments.items() if self._takes_all or name in self._named
+        } | self._kwargs
 
-    def reply(self, result: Any, count: int) -> Reply:
+    def reply(self, result: Any, count: int) -> list[Result]:
         if self.form == "single":
             return [_judged(result)]
         if isinstance(result, str | Mapping) or not hasattr(result, "__len__") or len(result) != count:
@@ -69,18 +109,23 @@ class _Function:
         return [(None, {}, None) if item is None and self.form == "trl" else _judged(item) for item in result]
 
 
-def _load(file: Path, name: str) -> Callable[..., Any]:
-    sys.path[:0] = [str(file.parent), os.getcwd()]
-    module_name = f"reward_{file.stem}" if file.stem in sys.modules else file.stem
-    spec = importlib.util.spec_from_file_location(module_name, file)
-    if spec is None or spec.loader is None:
-        raise _Unusable("it is not a Python file")
-    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+def _load(source: Path | str, name: str, first_folders: list[str], last_folders: list[str]) -> Callable[..., Any]:
+    """Load a function from a file, or from a module that is given by its name."""
+    sys.path[:] = [*first_folders, *sys.path, *last_folders]
+    if isinstance(source, str):
+        module = importlib.import_module(source)
+    else:
+        module_name = f"reward_{source.stem}" if source.stem in sys.modules else source.stem
+        spec = importlib.util.spec_from_file_location(module_name, source)
+        if spec is None or spec.loader is None:
+            raise _Unusable("it is not a Python file")
+        module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
     function = getattr(module, name, None)
     if not callable(function):
-        defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise _Unusable(f"the file has no function {name}; it has {defined}")
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        what = "module" if isinstance(source, str) else "file"
+        raise _Unusable(f"the {what} has no function {name}; it has {getattr(module, '__all__', functions)}")
     return function
 
 
@@ -99,73 +144,105 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def _judged(result: Any) -> tuple[float | None, dict[str, float | str], str | None]:
+def _judged(result: Any) -> Result:
     given = dict(result) if isinstance(result, Mapping) else {"score": result}
     if (score := _number(given.pop("score", None))) is None or not math.isfinite(score):
-        return None, {}, f"it returned {repr(result)[:200]}, not a finite number or a dict with one as 'score'."
+        text = f"it returned {repr(result)[:200]}, not a finite number or a dict with one as 'score'."
+        return None, {}, ("unusable", text)
     fields = {str(key): str(value) if isinstance(value, str) else _number(value) for key, value in given.items()}
     return score, {key: value for key, value in fields.items() if value is not None}, None
 
 
-def _failure(error: BaseException) -> str:
+def _failure(error: BaseException) -> Failure:
     if isinstance(error, _Unusable):
-        return f"{error}."
+        return "unusable", f"{error}."
     report = traceback.TracebackException.from_exception(error)
-    ours = (__file__, "<frozen importlib", os.path.dirname(asyncio.__file__))
+    ours = (__file__, "<frozen importlib", importlib.__file__, os.path.dirname(asyncio.__file__))
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-    return "it raised an error.\n" + "".join(report.format()).rstrip()
+    return "raised", "it raised an error.\n" + "".join(report.format()).rstrip()
 
 
-def _serve_plainly(function: _Function, connection: Connection) -> None:
-    """Outside any event loop, since a plain function may start one of its own."""
+@contextmanager
+def _ending_forks() -> Iterator[None]:
+    """End a fork that leaves the user's code as a program would end, so that it never serves or answers."""
+    status = 0
+    try:
+        yield
+    except BaseException as error:
+        code = (error.code or 0) if isinstance(error, SystemExit) else 1
+        status = code if isinstance(code, int) else 1
+        if os.getpid() != _SERVING_PID and not isinstance(error, SystemExit):
+            traceback.print_exc()
+        raise
+    finally:
+        if os.getpid() != _SERVING_PID:
+            os._exit(status)
+
+
+def _receive(lane: socket.socket) -> tuple[int, Any]:
+    with lane.makefile("rb") as stream:
+        return pickle.load(stream)
+
+
+def _serve_plainly(function: _Function, lane: socket.socket) -> None:
+    """Serve outside any event loop, since a plain function may start one of its own."""
     loop = asyncio.new_event_loop()  # one for all calls, since clients that the user keeps are bound to it
     while True:
-        samples, _ = connection.recv()
+        number, (samples, _) = _receive(lane)
         try:
-            result = function.call(samples)
-            reply = function.reply(
-                loop.run_until_complete(result) if inspect.isawaitable(result) else result, len(samples)
-            )
+            with _ending_forks():
+                result = function.call(samples)
+                result = loop.run_until_complete(result) if inspect.isawaitable(result) else result
+            reply = function.reply(result, len(samples))
         except BaseException as error:
             reply = [(None, {}, _failure(error))] * len(samples)
-        connection.send(reply)
+        lane.sendall(pickle.dumps((number, reply)))
 
 
-async def _serve_concurrently(function: _Function, connection: Connection) -> None:
-    asyncio.get_running_loop().add_reader(connection.fileno(), (asked := asyncio.Event()).set)
-    while await asked.wait():
-        asked.clear()
-        if not connection.poll():
-            continue
-        samples, timeout_s = connection.recv()
+async def _serve_concurrently(function: _Function, lane: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    while True:
+        loop.add_reader(lane, (asked := asyncio.Event()).set)
+        await asked.wait()
+        loop.remove_reader(lane)
+        number, (samples, timeout_s) = _receive(lane)
         try:
             async with (limit := asyncio.timeout(timeout_s)):
-                reply = function.reply(await function.call(samples), len(samples))
+                with _ending_forks():
+                    result = await function.call(samples)
+            reply = function.reply(result, len(samples))
         except BaseException as error:
-            reply = [(None, {}, "" if limit.expired() else _failure(error))] * len(samples)
-        connection.send(reply)
+            reply = [(None, {}, ("timeout", "") if limit.expired() else _failure(error))] * len(samples)
+        lane.sendall(pickle.dumps((number, reply)))
 
 
-async def _serve_all(function: _Function, connections: list[Connection]) -> None:
-    await asyncio.gather(*(_serve_concurrently(function, connection) for connection in connections))
+async def _serve_all(function: _Function, lanes: list[socket.socket]) -> None:
+    await asyncio.gather(*(_serve_concurrently(function, lane) for lane in lanes))
 
 
-def _serve(file: Path, name: str, connections: list[Connection]) -> None:
-    kwargs = connections[0].recv()
+def _serve(lanes: list[socket.socket]) -> None:
+    for lane in lanes:  # no process that the user's code starts gets them
+        lane.set_inheritable(False)
+        os.register_at_fork(after_in_child=lane.close)
+    number, (target, kwargs, importing) = _receive(lanes[0])
     try:
-        function = _Function(file, name, kwargs)
+        os.environ.update(importing)
+        with _ending_forks():
+            function = _Function(_load(*target), kwargs)
     except BaseException as error:
-        connections[0].send(_failure(error))
+        lanes[0].sendall(pickle.dumps((number, _failure(error)[1])))
         return
-    connections[0].send((function.form, function.is_async))
+    for name in importing:
+        os.environ.pop(name, None)
+    lanes[0].sendall(pickle.dumps((number, (function.form, function.is_async, function.columns))))
     if function.is_async:
-        asyncio.run(_serve_all(function, connections))
+        asyncio.run(_serve_all(function, lanes))
     else:
-        _serve_plainly(function, connections[0])
+        _serve_plainly(function, lanes[0])
 
 
 if __name__ == "__main__":
     try:
-        _serve(Path(sys.argv[1]), sys.argv[2], [Connection(int(number)) for number in sys.argv[3:]])
-    except (EOFError, ConnectionError):  # the driver is gone
+        _serve([socket.socket(fileno=int(number)) for number in sys.argv[1:]])
+    except (EOFError, ConnectionError, pickle.UnpicklingError):  # the driver is gone
         os.killpg(0, signal.SIGKILL)

@@ -1,5 +1,6 @@
 """The driver's side of a reward model: the ids that it reads, and the score taken from its logits."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,10 @@ from framework.sources import ModelSource
 
 if TYPE_CHECKING:  # workers need no data libraries
     from framework.data.prompts import Prompt
+
+log = logging.getLogger("windlass")
+
+_QUESTION, _REPLY = "\ue000question", "\ue000reply"  # stand-ins that no template writes
 
 
 class ScoreScale(NamedTuple):
@@ -76,15 +81,18 @@ class ClassifierCodec:
         self._tokenizer = source.tokenizer()
         self._tokenizer.truncation_side = "left"
         self._limit_tokens = min(self._tokenizer.model_max_length, source.context_tokens() or 2**31)
+        self._has_warned = False
 
-    def encode(self, prompts: Sequence["Prompt"], responses: Sequence[str]) -> tuple[Batch, int]:
-        """The texts in the model's own tokens, and how many lost their beginning to its context.
+    def encode(
+        self, prompts: Sequence["Prompt"], responses: Sequence[str], *, policy_has_template: bool = False
+    ) -> tuple[Batch, int]:
+        """Return the texts in the model's own tokens, and how many lost their beginning to its context.
 
         Each text is a prompt with one placeholder for a response, so a per-token column holds one value per text.
         """
         texts, truncated = [], 0
         for prompt, response in zip(prompts, responses, strict=True):
-            text, is_templated = self._text(prompt, response)
+            text, is_templated = self._text(prompt, response, policy_has_template)
             ids = self._tokenizer.encode(text, add_special_tokens=not is_templated, verbose=False)
             if len(ids) > self._limit_tokens:
                 truncated += 1
@@ -101,18 +109,47 @@ class ClassifierCodec:
             logits_SL = logits_SL.sigmoid() if logits_SL.shape[1] == 1 else logits_SL.softmax(-1)
         return ((logits_SL[:, self._label] - self._scale.mean) / self._scale.std).tolist()
 
-    def _text(self, prompt: "Prompt", response: str) -> tuple[str, bool]:
-        if self._tokenizer.chat_template:
-            messages = prompt.messages or [{"role": "user", "content": prompt.text}]
-            try:
-                conversation = [*messages, {"role": "assistant", "content": response}]
-                arguments = self._template_kwargs | ({"tools": prompt.row.tools} if prompt.row.tools else {})
-                return self._tokenizer.apply_chat_template(conversation, tokenize=False, **arguments), True
-            except Exception as error:  # a template is a program, and can raise anything
-                raise InputError(f"{prompt.row.place}: the template of {self.source} failed. {brief(error)}") from None
-        if prompt.messages is None:
+    def _text(self, prompt: "Prompt", response: str, policy_has_template: bool) -> tuple[str, bool]:
+        """Return what the model reads, and whether its template wrote that. A prefill and its response are one turn."""
+        has_template, messages = bool(self._tokenizer.chat_template), prompt.messages
+        if messages is None and policy_has_template:  # the prompt is in the form of that template already
+            if has_template and (ending := self._ending_for(prompt)) is not None:
+                return prompt.text + response + ending, True
+            self._warn_of_foreign_form(prompt)
+        if messages is None and not has_template:
             return prompt.text + response, False
-        return "\n\n".join([*(message.get("content", "") for message in prompt.messages), response]), False
+        messages = messages or [{"role": "user", "content": prompt.text.removesuffix(prompt.prefill)}]
+        is_begun = messages[-1]["role"] == "assistant"
+        turn = (messages[-1] if is_begun else {"role": "assistant"}) | {"content": prompt.prefill + response}
+        conversation = [*(messages[:-1] if is_begun else messages), turn]
+        if has_template:
+            return self._render(prompt, conversation), True
+        return "\n\n".join(message.get("content") or "" for message in conversation), False
+
+    def _render(self, prompt: "Prompt", conversation: list[dict[str, Any]]) -> str:
+        row = prompt.row
+        arguments = self._template_kwargs | ({"tools": row.tools} if row.tools else {})
+        try:
+            return self._tokenizer.apply_chat_template(conversation, tokenize=False, **arguments)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(f"{row.place}: the template of {self.source} failed. {brief(error)}") from None
+
+    def _ending_for(self, prompt: "Prompt") -> str | None:
+        """Return what ends the assistant's turn, or None if the prompt's text is not in this model's form."""
+        turns = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _REPLY}]
+        header, _, ending = self._render(prompt, turns).partition(_QUESTION)[2].partition(_REPLY)
+        header = header.partition("<think>")[0].strip()  # some templates add empty reasoning to a finished turn
+        return ending if header and header in prompt.text else None
+
+    def _warn_of_foreign_form(self, prompt: "Prompt") -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "%s: the prompt is written in the policy's chat template, which %s does not share. It reads the "
+                "template's marks as part of the text. Give such prompts as lists of messages.",
+                prompt.row.place,
+                self.source,
+            )
 
 
 def _label_index(source: ModelSource, label: int | str | None) -> int:

@@ -1,14 +1,12 @@
 """Running a reward function in processes of its own, so that one that hangs or crashes can be ended and named."""
 
+import logging
 import os
-import signal
-import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from multiprocessing.connection import Pipe
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -19,10 +17,21 @@ from numpy.typing import ArrayLike
 from framework.errors import InputError, RunError, suggest
 from framework.guardian import Guardian
 from framework.rewards import builtin
+from framework.rewards.link import Failure, RewardProcess
 from framework.settings import RewardSettings, RewardTerm
+from framework.user_code import IMPORTING, locate
+
+log = logging.getLogger("windlass")
 
 _MIN_IMPORT_TIMEOUT_S = 300.0  # importing the user's file may load a model
 _GRACE_S = 2.0  # for an async function to be cancelled, which spares the other calls in its process
+_SLOW_CALL_S, _SLOW_TOTAL_S = 0.1, 3.0  # a plain function is slow once its calls average and add up to these
+
+
+class RunProgress(NamedTuple):
+    step: int = 0  # under which the samples' metrics are recorded
+    steps_done: int = 0
+    total_steps: int = 0
 
 
 class RewardCall(NamedTuple):
@@ -31,9 +40,13 @@ class RewardCall(NamedTuple):
     solution_str: str
     ground_truth: Any
     extra_info: dict[str, Any]
-    columns: Mapping[str, Any] = {}  # for TRL's form, as are the next
+    columns: Mapping[str, Any] = {}  # for TRL's form, as are the next two
     response_ids: ArrayLike = ()
     prompt: Any = None
+    with_special_tokens: str | None = None  # the response
+    prompt_end: str = ""  # the last of the rendered prompt, before the prefill
+    prefill: str = ""
+    progress: RunProgress = RunProgress()
 
 
 class Outcome(NamedTuple):
@@ -42,59 +55,20 @@ class Outcome(NamedTuple):
     failure: str | None
 
 
-def _locate(key: str, function: str) -> tuple[Path, str]:
+def _target(key: str, function: str) -> tuple[Path | str, str, list[str], list[str]]:
+    """Return a file or a module, a name in it, and the folders that go before and after the import path."""
     if function in builtin.BUILT_IN:
-        return Path(builtin.__file__), builtin.BUILT_IN[function].__name__
-    file, colon, name = function.rpartition(":")
-    if not colon:
+        return builtin.__name__, builtin.BUILT_IN[function].__name__, [str(Path(__file__).parents[2])], []
+    if ":" not in function:
         names = builtin.BUILT_IN
         raise InputError(
-            f"{key} is neither file.py:name nor a built-in ({', '.join(names)}).{suggest(function, names)}"
+            f"{key} is not file.py:name, package.module:name or a built-in ({', '.join(names)})."
+            f"{suggest(function, names)}"
         )
-    path = Path(file).expanduser().absolute()
-    if not path.is_file():
-        raise InputError(f"{key}: there is no file {path}.")
-    return path, name
-
-
-class _Process:
-    """Each of its lanes carries one call at a time."""
-
-    def __init__(self, file: Path, name: str, lanes: int, guardian: Guardian) -> None:
-        self._lanes, theirs = zip(*(Pipe() for _ in range(lanes)), strict=True)
-        numbers = [end.fileno() for end in theirs]
-        # -P keeps our folder off its import path. In a session of its own, it can be ended with its children.
-        self._popen = subprocess.Popen(
-            [sys.executable, "-P", "-u", Path(__file__).with_name("child.py"), file, name, *map(str, numbers)],
-            env=os.environ | guardian.mark,
-            pass_fds=numbers,
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        for end in theirs:
-            end.close()
-
-    def ask(self, lane: int, request: Any, wait_s: float) -> Any:
-        """Its reply, or a text that says why there is none. That is empty if the time ran out."""
-        try:
-            self._lanes[lane].send(request)
-            if self._lanes[lane].poll(min(wait_s, 10**6)):
-                return self._lanes[lane].recv()
-        except (EOFError, ConnectionError):
-            self.end()
-            return f"its process died, with status {self._popen.returncode}."
-        self.end()
-        return ""
-
-    @property
-    def ended(self) -> bool:
-        return self._popen.returncode is not None
-
-    def end(self) -> None:
-        if not self.ended:
-            with suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a process that has exited
-                os.killpg(self._popen.pid, signal.SIGKILL)
-            self._popen.wait()
+    source, name = locate(key, function)
+    if isinstance(source, str):
+        return source, name, [os.getcwd()], list(sys.path)
+    return source, name, [str(source.parent), os.getcwd()], []
 
 
 class RewardFunction:
@@ -102,17 +76,20 @@ class RewardFunction:
 
     def __init__(self, key: str, term: RewardTerm, settings: RewardSettings) -> None:
         self._key, self._kwargs, self._settings = f"{key}={term.function}", term.kwargs, settings
-        file, name = _locate(self._key, term.function)
+        self._target = _target(self._key, term.function)
+        self._is_users = term.function not in builtin.BUILT_IN
+        self._reads_tags = term.function in builtin.READING_TAGS
         self._guardian = Guardian()  # a call that hangs, and whatever it has started, must not outlive the driver
-        self._target = (file, name, -(-settings.concurrency // settings.processes), self._guardian)
+        self._lanes = -(-settings.concurrency // settings.processes)
         self._idle: SimpleQueue[tuple[int, int]] = SimpleQueue()  # lanes, each with its process's number
         self._threads = ThreadPoolExecutor(settings.processes)
-        self._lock, self._restarting, self._is_closed = threading.Lock(), threading.Lock(), False
-        self._processes: list[_Process] = []
+        self._lock, self._restarting, self._closed = threading.Lock(), threading.Lock(), threading.Event()
+        self._processes: list[RewardProcess] = []
+        self._calls, self._calls_s, self._warnings = 0, 0.0, set[str]()
         try:
             for _ in range(settings.processes):
-                self._processes.append(_Process(*self._target))
-            self.form, self._is_async = [self._load(process) for process in self._processes].pop()
+                self._processes.append(RewardProcess(self._lanes, self._guardian))
+            self.form, self._is_async, self._columns = [self._load(process) for process in self._processes].pop()
         except BaseException:
             self.close()
             raise
@@ -123,12 +100,21 @@ class RewardFunction:
 
     def close(self) -> None:
         with self._lock:
-            self._is_closed = True
+            self._closed.set()
             self._threads.shutdown(wait=False, cancel_futures=True)
             for process in self._processes:
                 process.end()
         self._guardian.close()
         self._threads.shutdown()
+
+    def require_columns(self, columns: Collection[str]) -> None:
+        """Refuse a function of TRL's kind that needs a column which no row has."""
+        for name in self._columns:
+            if name not in columns:
+                raise InputError(
+                    f"{self._key} takes {name}, but no row has that column. The columns are {sorted(columns)[:30]}."
+                    f"{suggest(name, columns)} Add it with data.transform, or give the argument in the reward's kwargs."
+                )
 
     def submit(self, calls: Sequence[RewardCall]) -> list[Future[list[Outcome]]]:
         """Unless `reward.on_error` is `skip`, the result of a call that failed is an error that ends the run."""
@@ -136,39 +122,90 @@ class RewardFunction:
         return [self._threads.submit(self._call, part) for part in parts]
 
     def _call(self, calls: Sequence[RewardCall]) -> list[Outcome]:
-        unused = () if self.form == "trl" else ("columns", "response_ids", "prompt")
-        samples = [{name: value for name, value in call._asdict().items() if name not in unused} for call in calls]
-        for sample in samples if self.form == "trl" else ():
-            sample["response_ids"] = np.asarray(sample["response_ids"]).tolist()
-        timeout_s = self._settings.timeout_s * len(calls)
+        samples, attempts = [self._sample(call) for call in calls], 0
+        while True:
+            results, attempts = self._attempt(samples), attempts + 1
+            failure = results[0][2]  # a function that raises fails all the samples of its call
+            if not (failure and failure.kind == "raised" and attempts <= self._settings.retries):
+                break
+            error = failure.text.splitlines()[-1][:300]
+            self._warn_once("retry", f"{self._key} raised, and is called again (reward.retries). The first: {error}")
+            if self._closed.wait(self._settings.retry_pause_s * 2 ** (attempts - 1)):
+                raise RunError("The run is ending.")
+        return [
+            self._failed(failure, call, attempts) if failure else Outcome(score, fields, None)
+            for (score, fields, failure), call in zip(results, calls, strict=True)
+        ]
+
+    def _sample(self, call: RewardCall) -> dict[str, Any]:
+        """Return what this function's process needs of a call."""
+        sees_special = self._reads_tags or (self._is_users and self._settings.keep_special_tokens)
+        text = call.with_special_tokens if sees_special and call.with_special_tokens is not None else call.solution_str
+        sample = {"solution_str": text} | call.progress._asdict()
+        if self.form == "trl":
+            ids = np.asarray(call.response_ids).tolist()
+            return sample | {"columns": call.columns, "prompt": call.prompt, "response_ids": ids}
+        info = {"step": call.progress.step, "total_steps": call.progress.total_steps} | call.extra_info
+        if self._reads_tags:
+            info |= {"prompt_end": call.prompt_end, "prefill": call.prefill}
+        return sample | {"data_source": call.data_source, "ground_truth": call.ground_truth, "extra_info": info}
+
+    def _attempt(self, samples: list[dict[str, Any]]) -> list[tuple[float | None, dict[str, Any], Failure | None]]:
+        timeout_s = self._settings.timeout_s * len(samples)
         lane, number = self._idle.get()
         try:
-            reply = self._running(number).ask(lane, (samples, timeout_s), timeout_s + _GRACE_S * self._is_async)
+            process, began = self._running(number), time.monotonic()
+            reply = process.ask(lane, (samples, timeout_s), timeout_s + _GRACE_S * self._is_async)
         finally:
             self._idle.put((lane, number))
-        replies = [(None, {}, reply)] * len(calls) if isinstance(reply, str) else reply
-        return [self._judged(Outcome(*values), call) for values, call in zip(replies, calls, strict=True)]
+        if isinstance(reply, Failure):
+            return [(None, {}, reply)] * len(samples)
+        self._note_duration(time.monotonic() - began)
+        return [(score, fields, Failure(*failure) if failure else None) for score, fields, failure in reply]
 
-    def _judged(self, outcome: Outcome, call: RewardCall) -> Outcome:
-        if outcome.failure is None:
-            return outcome
-        cause = outcome.failure or f"it did not return within reward.timeout_s={self._settings.timeout_s:g}."
-        return failed(f"{self._key} failed on {call.place}: {cause}", call, self._settings)
+    def _note_duration(self, seconds: float) -> None:
+        settings = self._settings
+        if not self._is_users or self._is_async or self.form == "batch" or settings.concurrency <= settings.processes:
+            return
+        self._calls, self._calls_s = self._calls + 1, self._calls_s + seconds
+        if self._calls > settings.processes and self._calls_s > max(_SLOW_TOTAL_S, _SLOW_CALL_S * self._calls):
+            self._warn_once(
+                "slow",
+                f"{self._key} takes {self._calls_s / self._calls:.1f} s a call, and runs {settings.processes} at a "
+                f"time. If it waits for a server, write it with `async def`, which runs up to reward.concurrency="
+                f"{settings.concurrency} calls at once. If it computes, raise reward.processes.",
+            )
 
-    def _running(self, number: int) -> _Process:
+    def _warn_once(self, kind: str, message: str) -> None:
+        with self._lock:
+            if kind not in self._warnings:
+                self._warnings.add(kind)
+                log.warning("%s", message)
+
+    def _failed(self, failure: Failure, call: RewardCall, attempts: int) -> Outcome:
+        cause = failure.text
+        if failure.kind == "timeout":
+            cause = f"it did not return within reward.timeout_s={self._settings.timeout_s:g}."
+        times = f" {attempts} times" if attempts > 1 else ""
+        return failed(f"{self._key} failed{times} on {call.place}: {cause}", call, self._settings)
+
+    def _running(self, number: int) -> RewardProcess:
         with self._restarting:
             if self._processes[number].ended:
                 with self._lock:
-                    if self._is_closed:
+                    if self._closed.is_set():
                         raise RunError("The run is ending.")
-                    self._processes[number] = _Process(*self._target)
+                    self._processes[number] = RewardProcess(self._lanes, self._guardian)
                 self._load(self._processes[number])
             return self._processes[number]
 
-    def _load(self, process: _Process) -> tuple[str, bool]:
+    def _load(self, process: RewardProcess) -> tuple[str, bool, list[str]]:
         timeout_s = max(self._settings.timeout_s, _MIN_IMPORT_TIMEOUT_S)
-        if isinstance(reply := process.ask(0, self._kwargs, timeout_s), str):
-            raise InputError(f"{self._key} cannot be loaded: {reply or f'importing it took over {timeout_s:g} s.'}")
+        reply = process.ask(0, (self._target, self._kwargs, {IMPORTING: self._key}), timeout_s)
+        if isinstance(reply, Failure):
+            reply = f"importing it took over {timeout_s:g} s." if reply.kind == "timeout" else reply.text
+        if isinstance(reply, str):
+            raise InputError(f"{self._key} cannot be loaded: {reply}")
         return reply
 
 
@@ -176,6 +213,7 @@ def failed(failure: str, call: RewardCall, settings: RewardSettings) -> Outcome:
     if settings.on_error == "stop":
         raise RunError(
             f"{failure}\nThe response was {call.solution_str[:300]!r}.\n"
-            "To leave such samples out instead, set reward.on_error=skip."
+            "To leave such samples out instead, set reward.on_error=skip. "
+            "To call a function again when it raises, set reward.retries."
         )
     return Outcome(None, {}, failure)

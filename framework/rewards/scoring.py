@@ -1,16 +1,18 @@
 """All of a run's reward functions, and one step's calls to them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 
 from framework.rewards.processes import Outcome, RewardCall, RewardFunction
 from framework.settings import RewardSettings, RewardTerm
+from framework.user_code import refuse_run_within_import
 
 
 class RewardFunctions(ExitStack):
     def __init__(self, settings: RewardSettings) -> None:
         super().__init__()
+        refuse_run_within_import()
         self._settings = settings
         self.terms: dict[str, RewardTerm] = {}
         self.running: dict[str, RewardFunction] = {}
@@ -19,6 +21,10 @@ class RewardFunctions(ExitStack):
         for name, term in terms.items():
             function = RewardFunction(self._settings.key_of(name), term, self._settings)
             self.terms[name], self.running[name] = term, self.enter_context(closing(function))
+
+    def require_columns(self, columns: Collection[str]) -> None:
+        for function in self.running.values():
+            function.require_columns(columns)
 
 
 class Scoring:
@@ -42,7 +48,7 @@ class Scoring:
                 self._futures[name][0] = function.submit(all_calls)
 
     def outcomes(self) -> dict[str, list[Outcome]]:
-        """Waits for them. For each function, in the order of the groups' numbers."""
+        """Wait for each function's outcomes, and return them in the order of the groups' numbers."""
         return {
             name: [outcome for group in sorted(futures) for future in futures[group] for outcome in future.result()]
             for name, futures in self._futures.items()

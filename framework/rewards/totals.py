@@ -4,9 +4,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, mean
 
 from framework.metrics import Metrics
+
+Vote = tuple[float, float | str | None]  # a sample's figure, and its answer
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,20 @@ class Score:
 
 
 def overlong_penalty(tokens: int, limit_tokens: int, buffer_tokens: int) -> float:
-    """From 0 where the buffer begins to -1 at the limit (DAPO, Yu et al. 2025)."""
+    """Return a penalty that falls from 0 where the buffer begins to -1 at the limit (DAPO, Yu et al. 2025)."""
+    buffer_tokens = min(buffer_tokens, limit_tokens)
     return min((limit_tokens - buffer_tokens - tokens) / buffer_tokens, 0.0)
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """Estimate without bias the chance that at least one of k samples passes (Chen et al. 2021)."""
+    k = min(k, samples)  # some may have been skipped
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def _mean(values: Sequence[float]) -> float:
+    """A sum of floats can overflow where their mean does not. Only the slower `mean` adds them exactly."""
+    return fmean(values) if max(map(abs, values)) < 1e290 else mean(values)
 
 
 def score_metrics(scores: Sequence[Score]) -> Metrics:
@@ -31,33 +45,42 @@ def score_metrics(scores: Sequence[Score]) -> Metrics:
     for score in scores:
         for name, value in score.figures().items():
             values[name].append(value)
-    return {f"reward/{name}/mean": fmean(own) for name, own in values.items()}
+    return {f"reward/{name}/mean": _mean(own) for name, own in values.items()}
 
 
 def validation_metrics(groups_by_source: Mapping[str, Sequence[Sequence[Score]]], samples: int) -> Metrics:
-    """Under verl's names. The best and the majority are those of a prompt's own samples."""
+    """Return the metrics under verl's names. The best and the majority are those of a prompt's own samples."""
     metrics = {}
     for source, groups in groups_by_source.items():
-        per_prompt: dict[tuple[str, str], list[float]] = defaultdict(list)
+        votes_by_name: dict[str, list[list[Vote]]] = defaultdict(list)
         for group in groups:
-            figures = [score.figures() | {"reward": score.total} for score in group]
-            for name in {name for own in figures for name in own}:
-                votes = [
-                    (own[name], s.fields.get("pred")) for own, s in zip(figures, group, strict=True) if name in own
-                ]
-                per_prompt[name, f"mean@{samples}"].append(fmean(value for value, _ in votes))
-                if samples > 1:
-                    per_prompt[name, f"best@{samples}/mean"].append(max(value for value, _ in votes))
-                if samples > 1 and all(answer is not None for _, answer in votes):
-                    per_prompt[name, f"maj@{samples}/mean"].append(_majority(votes))
-        core = "acc" if any(name == "acc" for name, _ in per_prompt) else "reward"
-        for (name, statistic), values in per_prompt.items():
-            metrics[f"val-{'core' if name == core else 'aux'}/{source}/{name}/{statistic}"] = fmean(values)
+            figures = [(score.figures() | {"reward": score.total}, score.fields.get("pred")) for score in group]
+            for name in dict.fromkeys(name for own, _ in figures for name in own):
+                votes_by_name[name].append([(own[name], answer) for own, answer in figures if name in own])
+        core = "acc" if "acc" in votes_by_name else "reward"
+        for name, prompts in votes_by_name.items():
+            found = _statistics(prompts, samples, tells_passes=name == core or name.endswith("/acc"))
+            prefix = f"val-{'core' if name == core else 'aux'}/{source}/{name}"
+            metrics |= {f"{prefix}/{statistic}": _mean(values) for statistic, values in found.items() if values}
     return metrics
 
 
-def _majority(votes: Sequence[tuple[float, float | str | None]]) -> float:
+def _statistics(prompts: Sequence[Sequence[Vote]], samples: int, tells_passes: bool) -> dict[str, list[float]]:
+    """Return each statistic of one figure, for each prompt. A sample passes with 1, if that is the most there is."""
+    groups = [[value for value, _ in votes] for votes in prompts]
+    found = {f"mean@{samples}": [_mean(group) for group in groups]}
+    if samples == 1:
+        return found
+    found[f"best@{samples}/mean"] = [max(group) for group in groups]
+    found[f"maj@{samples}/mean"] = [_majority(votes) for votes in prompts if all(a is not None for _, a in votes)]
+    if tells_passes and max(map(max, groups)) <= 1:
+        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+            found[f"pass@{k}"] = [pass_at_k(len(group), group.count(1), k) for group in groups]
+    return found
+
+
+def _majority(votes: Sequence[Vote]) -> float:
     """Answers that tie share the result. An empty one is no vote, unless there is no other."""
     counts = Counter(answer for _, answer in votes if answer != "")
     most = max(counts.values(), default=0)
-    return fmean(value for value, answer in votes if counts[answer] == most)
+    return _mean([value for value, answer in votes if counts[answer] == most])
