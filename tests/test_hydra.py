@@ -1,9 +1,11 @@
 """Sweeps, and running within another Hydra program."""
 
 import re
+from dataclasses import make_dataclass
 
 import hydra
 import pytest
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
@@ -32,8 +34,9 @@ def test_the_directory_of_a_sweeps_job(run_dir, sweep, job, expected):
     assert re.fullmatch(expected, job_directory(config, own, sweep.split()))
 
 
-def test_a_callers_own_hydra_is_left_as_it_was(tmp_path):
-    (tmp_path / "config.yaml").write_text("mine: 1")
+def test_a_callers_own_hydra_is_left_as_it_was(tmp_path, monkeypatch):
+    monkeypatch.setattr(ConfigStore.instance(), "repo", dict(ConfigStore.instance().repo))
+    ConfigStore.instance().store("config", make_dataclass("Theirs", [("mine", int, 1)]))
     with hydra.initialize_config_dir(str(tmp_path), version_base="1.2"):
         theirs = GlobalHydra.instance().hydra
         assert compose(["recipe=quickstart", "run.seed=3"]).run.seed == 3

@@ -37,7 +37,6 @@ PPO += ["actor_rollout_ref.rollout.n=1", "trainer.critic_warmup=2", "algorithm.u
 REFUSED = r"""(?x)
     algorithm.adv_estimator=(?!grpo$|gae$|remax$).* | .*loss_mode=sapo | distillation.enabled=True
   | .*correction.(bypass_mode=true | rollout_is_batch_normalize=true | rollout_rs='.* | use_policy_gradient=true)
-  | .*max_position_embeddings=.*
   | algorithm.use_pf_ppo=True | data.(custom_cls|sampler)\..* | .*over_sample_rate=0.1 | .*sandbox_fusion.url=.*
   | reward.reward_manager.name=gdpo | .*multi_turn.enable=True | .*reward_model.enable=True
 """
@@ -124,6 +123,7 @@ def test_every_key_of_the_tables_has_its_fate(table, recipe):
         ("A.checkpoint.save_contents=[model,extra] trainer.save_freq=5", "run.save_every=5"),
         ("A.checkpoint.save_contents=[hf_model] data.train_max_samples=-1 data.val_max_samples=null", ""),
         ("data.train_max_samples=100 data.val_max_samples=10", "data.max_rows=100 data.max_val_rows=10"),
+        ("+M.override_config.max_position_embeddings=32768", "model.max_position_embeddings=32768"),
         ("R.response_length=64", "rollout.max_new_tokens=64"),
         ("trainer.default_local_dir=/x/${trainer.project_name}", "run.dir=/x/verl_examples"),
         (AHEAD, f"{AHEAD} algorithm.correction=auto"),
@@ -198,6 +198,7 @@ def test_the_sft_trainers_keys():
         ("actor_rollout_ref.actor.optim.lrr=1", "Did you mean actor_rollout_ref.actor.optim.lr"),
         ("+actor_rollout_ref.actor.fsdp_config.param_ofload=True", "not a setting"),
         ("data.image_key=images", "lacks images"),
+        ("+actor_rollout_ref.model.override_config.rope_theta=5", "lacks changes to the model's config"),
         ("actor_rollout_ref.actor.policy_loss.loss_mode=sapo", "actor_rollout_ref.actor.policy_loss.loss_mode=sapo: "),
         ("actor_rollout_ref.model.lora_rank=8", "critic has the actor's LoRA rank"),
         ("optim.lr=1e-4", "Add recipe=sft"),

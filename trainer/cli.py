@@ -129,8 +129,9 @@ def main() -> None:
             from trainer.compare import compare
 
             sys.exit(0 if compare(sys.argv[1:]) else 1)
-        _drop_verls_config()
-        parsed, unknown = get_args_parser().parse_known_intermixed_args()
+        with masked_printing():
+            _drop_verls_config()
+            parsed, unknown = get_args_parser().parse_known_intermixed_args()
         if unknown:
             raise InputError(f"{unknown[0].partition('=')[0]} is not a flag. Settings are key=value; see --help.")
         checked, only_validates = in_our_words(parsed.overrides, shows_them=bool(parsed.cfg))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobRuntime
@@ -113,12 +114,15 @@ def _our_hydra() -> Iterator[None]:
         JobRuntime().conf.get("name"),
     )
     GlobalHydra.instance().clear()
+    store = ConfigStore.instance().repo  # Hydra takes an entry that is named like one of our files for its schema
+    schemas = {key: store.pop(key) for key in ("config.yaml", "recipe") if key in store}
     try:
         with config_errors(), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
             yield
     finally:
         GlobalHydra.instance().hydra, VersionBase.instance().version_base = theirs, base
         JobRuntime().set("name", name)
+        store.update(schemas)
 
 
 def compose(overrides: Sequence[str], command: str | None = None) -> Settings:

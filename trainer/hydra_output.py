@@ -3,8 +3,9 @@
 import atexit
 import io
 import re
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,16 +65,17 @@ def _masked_yaml(text: str, package: str = "") -> str:
 
 
 @contextmanager
-def masked_printing(*, is_yaml: bool, package: str | None) -> Iterator[None]:
-    """Hold back what Hydra prints for `--cfg`, `--info` or `--help`, and print it without secrets."""
+def masked_printing(*, is_yaml: bool = False, package: str | None = None) -> Iterator[None]:
+    """Hold back what Hydra prints of its flags or of the config, and print it without secrets or escape characters."""
     try:
-        with redirect_stdout(output := io.StringIO()):
+        with redirect_stdout(output := io.StringIO()), redirect_stderr(errors := io.StringIO()):
             yield
     finally:
         text = output.getvalue()
         with suppress(yaml.YAMLError):  # a single text is printed bare
             text = _masked_yaml(text, package or "") if is_yaml else text
         print(shown(text), end="")
+        print(shown(errors.getvalue()), end="", file=sys.stderr)
 
 
 class MaskFiles(Callback):

@@ -16,6 +16,7 @@ from trainer.callbacks import Callback, CallbackFailed, Event, users_callbacks
 from trainer.checkpoints import State
 from trainer.display import Display
 from trainer.export import export_run
+from trainer.online import OnlineRecipe
 from trainer.periodic_exports import export_if_due, set_aside_exports_after
 from trainer.report import Reporter
 from trainer.resume import Start, find_start, rewind
@@ -192,12 +193,14 @@ class _Loop:
                 self._hooks.fire("step_end", step=self.step, metrics=metrics, samples=Records(samples))
             if self._validates(self.step) and self._stop.signal is None:
                 self._hooks.fire("validation_start", step=self.step)
-                self._validated, found = self.recipe.validate(self.step)
+                if isinstance(self.recipe, OnlineRecipe):
+                    self._validated, found = self.recipe.validate(self.step)
+                    keep_if_first(self._directory.path, self.step, self._validated)
+                else:
+                    self._validated, found = self.recipe.validate()
                 self._hooks.fire("validation_end", step=self.step, metrics=found, samples=Records(self._validated))
                 metrics = metrics | found
                 self._merit = -found["val/loss"] if "val/loss" in found else found.get("val/score")
-                if self._session.settings.algorithm.is_online:
-                    keep_if_first(self._directory.path, self.step, self._validated)
                 if self._run.dump_rollouts:
                     self._directory.dump("validation", self.step, self._validated)
         finally:

@@ -67,7 +67,7 @@ class OfflineRecipe:
             metrics |= self._actor.learn(batch, step)
         return [], metrics
 
-    def validate(self, step: int = 0) -> tuple[list[Result], Metrics]:
+    def validate(self) -> tuple[list[Result], Metrics]:
         metrics: Metrics = {}
         with timed(metrics, "testing"):
             self._results = results = list(self._judge(self._inputs.val, range(len(self._inputs.val))))

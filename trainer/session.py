@@ -117,6 +117,7 @@ def prepared_session(settings: Settings, *, trains: bool) -> Iterator[Prepared]:
         if is_online and is_by_source and all(function_for(prompt.row.data_source) for prompt in inputs.val):
             log.info("No reward is given, so each row's data_source picks a built-in one.")
             rewards.start(settings.reward.terms)
+        rewards.require_columns(inputs.columns)
         directory = stack.enter_context(closing(RunDirectory(settings.run.dir)))
         log.info("Run directory: %s", directory.path)
         with explaining_write_errors(directory.path):

@@ -41,6 +41,7 @@ renamed:
   MODEL.path: [model.path]
   MODEL.trust_remote_code: [model.trust_remote_code]
   MODEL.custom_chat_template: [model.chat_template]
+  MODEL.override_config.max_position_embeddings: [model.max_position_embeddings]
   MODEL.lora_rank: [model.lora.rank]
   MODEL.lora_adapter_path: [model.lora.path]
   ACTOR.optim.lr: [actor.lr, 1.0e-6]
