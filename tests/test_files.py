@@ -1,15 +1,22 @@
 """Reading files as people save them."""
 
+import copy
 import csv
+import functools
 import gzip
 import io
 import json
+import pickle
 import random
+import subprocess
+import sys
 
+import pyarrow.parquet
 import pytest
 import tiny
 from harness import settings_of
 
+from framework.data.nesting import MAX_DEPTH
 from framework.data.rows import files_of
 from framework.errors import InputError
 
@@ -103,6 +110,46 @@ def test_a_broken_file_is_named_with_the_row_and_the_cause(tmp_path, name, conte
         read(tmp_path / name)
 
 
+@pytest.mark.parametrize("form", ["%s\n%s\n", "[%s, %s]", "\ufeff%s\ufeff%s", "%s,\n%s,\n", " [\n%s,\n%s,\n]\n"])
+def test_json_gives_the_same_rows_wherever_a_block_ends(tmp_path, monkeypatch, form):
+    row = '{"a": [-Infinity, true, null, -1.50e+3, 100000000000000000000000], "b": "\\ud83d\\ude00 \\" \\\\", "c": {}}'
+    (file := tmp_path / "a.json").write_text(form % (row, row), encoding="utf-8")
+    source = files(file)
+    for block in range(3, 2 * len(row)):
+        monkeypatch.setattr("framework.data.json_rows.BLOCK", block)
+        assert [record.values for record in source.records()] == [json.loads(row)] * 2, block
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("place", [4095, 4096, 8191, 2**20 + 5])
+def test_the_first_accent_may_come_late(tmp_path, encoding, place):
+    (tmp_path / "a.txt").write_bytes((text := "a" * place + "\u00e9\u20ac b").encode(encoding))
+    assert read(tmp_path / "a.txt") == [{"text": text}]
+
+
+@pytest.mark.parametrize("text", ["caf\u00e9", "it\u2019s", "\u041f\u0440\u0438", "\u6f22\u5b57", "a \U0001f600"])
+@pytest.mark.parametrize("lines", [1, 5000])
+def test_one_stray_byte_does_not_garble_a_utf_8_file(tmp_path, text, lines):
+    (tmp_path / "a.txt").write_bytes(f"{text}\n".encode() * lines + b"b\x92c\n")
+    with pytest.raises(InputError, match=f"line {lines + 1}: byte 0x92"):
+        read(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize("text", ['<meta charset="windows-1252">\u00e9', "ID3 \u00e9", "\x1b[31ma +AGE- b", "\u00a35"])
+def test_utf_8_that_resembles_something_else(tmp_path, text):
+    (tmp_path / "a.txt").write_bytes(text.encode())
+    assert read(tmp_path / "a.txt") == [{"text": text}]
+
+
+@pytest.mark.parametrize("header", ["prompt;Price, EUR", "q\tb;c", "prompt,b,max|min"])
+@pytest.mark.parametrize("title", ["", "Report, 2024\n"])
+def test_a_header_with_two_possible_delimiters(tmp_path, header, title):
+    delimiter = next(letter for letter in header if not letter.isalpha())
+    rows = [{name: f"{number}{name[0]}" for name in header.split(delimiter)} for number in range(3)]
+    (tmp_path / "a.csv").write_text(title + table(rows, delimiter))
+    assert read(tmp_path / "a.csv") == rows
+
+
 def test_what_a_spreadsheet_adds_is_left_out_and_told(tmp_path):
     lines = ["Prompts;;", ";;", ";Prompt; Answer", "0;one, two;1", ";;", ";Prompt; Answer", "1;tr\u00e8s;2", "Total;;3"]
     (tmp_path / "a.csv").write_bytes("\r\n".join(lines).encode("cp1252"))
@@ -184,6 +231,67 @@ def test_a_huge_row_is_refused_without_being_read(tmp_path, name, start):
         read(tmp_path / name, "data.max_row_mib=1")
 
 
+@pytest.mark.parametrize("first", [[], ["a"] * 40])
+def test_a_small_parquet_file_of_huge_rows_is_refused_without_unpacking_them(tmp_path, first):
+    """The file holds the value once, in its dictionary."""
+    places = pyarrow.array([0] * len(first) + [1] * 256, pyarrow.int32())
+    column = pyarrow.DictionaryArray.from_arrays(places, ["a", "x" * 2**21])
+    options = {"compression": "zstd", "store_schema": False, "dictionary_pagesize_limit": 2**30}
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": column}), file := tmp_path / "a.parquet", **options)
+    program = (
+        "import sys, pyarrow\nfrom framework.data.arrow_rows import parquet_rows\n"
+        "try: list(parquet_rows('a', open(sys.argv[1], 'rb'), 2**20))\n"
+        "except Exception as error: print(pyarrow.default_memory_pool().max_memory(), error)"
+    )
+    peak, message = subprocess.check_output([sys.executable, "-c", program, file], text=True).split(maxsplit=1)
+    assert file.stat().st_size < 2048 and message.startswith(f"a, row {len(first) + 1}: the row is over 1 MiB")
+    assert int(peak) < 8 * 2**21
+
+
+def test_a_parquet_file_whose_footer_shows_huge_rows_is_not_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr("framework.data.arrow_rows._ROOM_FOR_PAGE_HEADERS", 2**12)
+    monkeypatch.setattr("pyarrow.parquet.ParquetFile.iter_batches", None)
+    for values in ([f"{number}" * 2**14 for number in range(9)], [[0] * 2**14] * 9):
+        file = tiny.write_parquet(tmp_path / "a.parquet", [{"prompt": value} for value in values])
+        with pytest.raises(InputError, match=r"rows 1 to 9: .*data\.max_row_mib"):
+            read(file, "data.max_row_mib=0.01")
+
+
+@pytest.mark.parametrize("level", ["[%s]", '{"a": %s}'])
+def test_a_column_that_is_nested_too_deep_is_refused_by_name(tmp_path, level):
+    def write(depth):
+        deep = "1".join(half * depth for half in level.split("%s"))
+        (tmp_path / "a.jsonl").write_text(f'{{"prompt": "a"}}\n{{"prompt": "b", "tree": {deep}}}')
+        return tmp_path / "a.jsonl"
+
+    rows = read(write(MAX_DEPTH))
+    assert pickle.loads(pickle.dumps(copy.deepcopy(rows))) == rows
+    for depth, name in [(MAX_DEPTH + 1, "'tree'"), (600, "'tree'"), (10**5, "column")]:
+        with pytest.raises(InputError, match=f"a.jsonl, row 2: .*{name} is nested"):
+            read(write(depth))
+    (tmp_path / "mine.py").write_text("def flat(row): return {'prompt': row['prompt']}")
+    assert len(read(write(600), f"data.transform={tmp_path}/mine.py:flat")) == 2
+
+
+@pytest.mark.parametrize("function", ["deep", "cycle"])
+def test_a_transforms_column_that_is_nested_too_deep_is_refused_by_name(tmp_path, function):
+    (tmp_path / "mine.py").write_text(
+        "import functools\n"
+        "def deep(row): return row | {'tree': functools.reduce(lambda value, _: (value, value), range(600), 1)}\n"
+        "def cycle(row): return row.update(tree=[row]) or True\n"
+    )
+    with pytest.raises(InputError, match=r"row 1: the column 'tree' is nested"):
+        read(tiny.write_rows(tmp_path / "a.jsonl", ROWS), f"data.transform={tmp_path}/mine.py:{function}")
+
+
+def test_a_parquet_column_that_is_nested_too_deep_is_refused(tmp_path):
+    kind = functools.reduce(lambda inner, _: pyarrow.list_(inner), range(150), pyarrow.int8())
+    deep = functools.reduce(lambda value, _: [value], range(150), 1)
+    pyarrow.parquet.write_table(pyarrow.table({"tree": pyarrow.array([deep], kind)}), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=r"a\.parquet"):
+        read(tmp_path / "a.parquet")
+
+
 def test_folders_patterns_and_lists(tmp_path):
     for name in ("b.txt", "a [1].txt", "sub/c.txt", "picture.png", ".hidden/d.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -220,6 +328,17 @@ def test_a_transform_reshapes_multiplies_and_filters(tmp_path):
     for name, complaint in complaints.items():
         with pytest.raises(InputError, match=complaint):
             read(file, f"data.transform={tmp_path}/mine.py:{name}")
+
+
+def test_a_transform_from_a_module(tmp_path, monkeypatch):
+    (package := tmp_path / "shapes_of_mine").mkdir()
+    (package / "rows.py").write_text("def ask(row): return {'prompt': row['answer']}")
+    monkeypatch.syspath_prepend(tmp_path)
+    given = tiny.write_rows(tmp_path / "a.jsonl", ROWS), "data.transform=shapes_of_mine.rows:ask"
+    assert read(*given) == [{"prompt": "007"}, {"prompt": "1.50"}]
+    before = files(*given).digest
+    (package / "rows.py").write_text("def ask(row): return row")
+    assert files(*given).digest != before
 
 
 @pytest.mark.slow

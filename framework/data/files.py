@@ -15,10 +15,11 @@ from typing import IO, Any, NamedTuple
 
 import pyarrow
 
-from framework.data.arrow_rows import dataset_rows, parquet_rows, rows_digest
+from framework.data.arrow_rows import Rows, dataset_rows, parquet_rows, rows_digest
 from framework.data.generated import GENERATED
-from framework.data.hub import HUB, commit_of, hub_name, is_saved, load_split
+from framework.data.hub import HUB, SAVED_METADATA, commit_of, hub_name, is_saved, load_split
 from framework.data.json_rows import json_rows
+from framework.data.nesting import require_shallow
 from framework.data.tables import table_rows
 from framework.data.tally import Tally
 from framework.data.text import Text, too_large
@@ -28,8 +29,6 @@ from framework.settings import DataSettings
 
 _FORMATS = {".parquet": "parquet", ".csv": "table", ".tsv": "table"}
 _FORMATS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | dict.fromkeys((".txt", ".text", ".md"), "text")
-
-Rows = Iterator[tuple[int, dict[str, Any]]]
 
 
 class Record(NamedTuple):
@@ -109,7 +108,7 @@ class Files:
 
     def _digest_with(self, of_hub: Callable[[str], Any]) -> str:
         parts: list[Any] = [self.settings.transform and self.settings.transform.rpartition(":")[2]]
-        for name in [*self.names, *([str(self._transform.file)] if self._transform and self._transform.file else [])]:
+        for name in [*self.names, *([str(self._transform.file)] if self._transform else [])]:
             parts.append(of_hub(name) if name.startswith(HUB) else self._content(name))
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
@@ -134,9 +133,9 @@ class Files:
     def _expand(self, name: str) -> list[str]:
         if name.startswith("generated:") and name not in GENERATED:
             raise InputError(f"{name} is not a generated data set.{suggest(name, GENERATED)}")
-        if not _is_file(name) or (path := Path(name).expanduser()).is_file():
+        if name in GENERATED or _is_dataset(name) or (path := Path(name).expanduser()).is_file():
             return [name]
-        found = [str(path)] if path.is_dir() else sorted(glob.glob(str(path), recursive=True))
+        found = [str(path)] if path.is_dir() else _whole(sorted(glob.glob(str(path), recursive=True)))
         if not found:
             hint = f" A Hub data set is written {HUB}{name}." if name.count("/") == 1 and not path.suffix else ""
             raise InputError(f"{self.key}: {name} is not a file or folder, and matches none ({path.absolute()}).{hint}")
@@ -146,7 +145,8 @@ class Files:
         return list(dict.fromkeys(files))
 
     def _in_folder(self, folder: str) -> list[str]:
-        files = sorted(file for file in glob.glob(f"{glob.escape(folder)}/**", recursive=True) if Path(file).is_file())
+        below = _whole(sorted(glob.glob(f"{glob.escape(folder)}/**", recursive=True)))
+        files = [file for file in below if Path(file).is_file() or is_saved(Path(file))]
         kinds = {_format(file) for file in files} - {None}
         if len(kinds) > 1 and not self.are_documents:
             kinds -= {"text"}  # a README beside the data
@@ -201,6 +201,8 @@ class Files:
         rows = self._transform.apply(values, place) if self._transform else [values]
         if not rows:
             self.tally.drop("data.transform left it out", place)
+        for row in rows:
+            require_shallow(row, place)
         return rows
 
 
@@ -213,23 +215,32 @@ def _blocks(text: Text, start: str) -> Iterator[str]:
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, ValueError, OverflowError, zlib.error, pyarrow.ArrowException) as error:
+    except (OSError, EOFError, ValueError, OverflowError, RecursionError, zlib.error, pyarrow.ArrowException) as error:
         raise InputError(f"{name} cannot be read. {brief(error)}") from None
-
-
-def _is_file(name: str) -> bool:
-    return not name.startswith((HUB, "generated:"))
 
 
 def _is_dataset(name: str) -> bool:
     return name.startswith(HUB) or is_saved(Path(name).expanduser())
 
 
+def _whole(paths: list[str]) -> list[str]:
+    """Replace the parts of each `save_to_disk` folder with the folder, so that its metadata is not read as rows."""
+    saved = set(filter(is_saved, {Path(path).parent for path in paths if Path(path).name in SAVED_METADATA}))
+    saved |= {Path(path) for path in paths if os.path.isdir(path) and is_saved(Path(path))}
+
+    def outermost(path: str) -> str:
+        return next((str(at) for at in [*reversed(Path(path).parents), Path(path)] if at in saved), path)
+
+    return list(dict.fromkeys(map(outermost, paths))) if saved else paths
+
+
 def _format(name: str) -> str | None:
-    return _FORMATS.get(Path(name.lower().removesuffix(".gz")).suffix)
+    return _FORMATS.get(Path(name.lower().removesuffix(".gz")).suffix) or ("dataset" if _is_dataset(name) else None)
 
 
 def _source(name: str) -> str:
     if name.startswith(HUB):
         return hub_name(name).repository
+    if is_saved(folder := Path(name).expanduser().absolute()):  # a split is called as its DatasetDict is
+        return (folder.parent if is_saved(folder.parent) else folder).name
     return Path(name.removesuffix(".gz")).stem

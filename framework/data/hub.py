@@ -1,5 +1,6 @@
 """Data sets that the `datasets` library loads: from the Hub at one commit, or from a `save_to_disk` folder."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from framework.errors import InputError, brief, suggest
 from framework.settings import DataSettings
 
 HUB = "hub:"
+SAVED_METADATA = ("dataset_dict.json", "dataset_info.json", "state.json")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -46,8 +48,8 @@ def commit_of(name: str, data: DataSettings) -> str | None:
 
 def is_saved(folder: Path) -> bool:
     """Return whether `save_to_disk` wrote this folder, for a Dataset or a DatasetDict."""
-    marks = (["dataset_dict.json"], ["dataset_info.json", "state.json"])
-    return any(all((folder / file).is_file() for file in files) for files in marks)
+    of_splits, info, state = (os.path.isfile(folder / file) for file in SAVED_METADATA)
+    return of_splits or (info and state)
 
 
 def load_split(name: str, commit: str | None, default_splits: tuple[str, ...]) -> Any:

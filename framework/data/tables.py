@@ -5,13 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
+from typing import Any
 
 from framework.data.tally import Tally
 from framework.data.text import Text, too_large
 from framework.errors import InputError
 
-_DELIMITERS = ",;\t|"
-_ONE_COLUMN = "\x1f"  # splits nothing: where semicolons separate, a spreadsheet does not quote commas
+_DELIMITERS = "\t;,|"  # of several in one header, the first here counts
 _HEAD_LINES = 50
 _TOTAL, _FIGURE = re.compile(r"(?i)\s*(grand )?total:?\s*"), re.compile(r"[-\d\s.,]*")
 
@@ -21,12 +21,11 @@ def table_rows(text: Text, known: Collection[str], tally: Tally) -> Iterator[tup
     csv.field_size_limit(max(text.row_limit, csv.field_size_limit()))
     lines = text.lines()
     head = list(islice(lines, _HEAD_LINES))
-    skipped, delimiter = _header_by_names(head, known) or _header_by_width(head)
+    skipped = _lines_above_header(head, known)
     if title := next((line.strip() for line in head[:skipped] if line.strip(f"{_DELIMITERS} \n")), None):
         tally.notes.append(f"{text.name}: the {skipped} line(s) above the header are left out: {title[:60]!r}.")
-    first = "".join(head[skipped : skipped + 1])
-    is_spaced = 0 < first.count(f"{delimiter} ") == first.count(delimiter)  # as when a table is typed
-    reader = csv.reader(chain(head[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
+    reader = csv.reader(chain(head[skipped:], lines), strict=True, **_dialect("".join(head[skipped : skipped + 1])))
+    delimiter = reader.dialect.delimiter
     header: list[str] = []
     while True:
         number = skipped + reader.line_num + 1
@@ -61,49 +60,37 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter), [])
+def _dialect(header: str) -> dict[str, Any]:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    try:
+        found = sniffer.sniff(header[:1000], _DELIMITERS)
+    except csv.Error:  # a single column, in which a spreadsheet may not have quoted the commas
+        return {"delimiter": "\x1f"}
+    return {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
 
 
-def _header_by_names(head: list[str], known: Collection[str]) -> tuple[int, str] | None:
-    """The number of lines above the header, and the delimiter. It is the first line with a name that we know."""
-    found = []
+def _lines_above_header(head: list[str], known: Collection[str]) -> int:
+    """The header is the first line with a column's name, or else the first that is as wide as the table."""
+    title = wide = None
     for index, line in enumerate(head):
-        if "".join(head[:index]).count('"') % 2 == 0:  # not within a cell
-            counts = {d: sum(cell.strip().lower() in known for cell in _cells(line, d)) for d in _DELIMITERS}
-            delimiter = max(counts, key=lambda d: (counts[d], len(_cells(line, d))))
-            found += [(index, delimiter, counts[delimiter])] * (counts[delimiter] > 0)
-    if not found:
-        return None
-    index, delimiter, names = found[0]
-    cells = _cells(head[index], delimiter)
-    if _filled(cells) == 1 and found[1:]:  # a title such as "Conversations", if a whole table follows it
-        below, its_delimiter, _ = found[1]
-        width, *others = (len(row) for row in csv.reader(head[below:], delimiter=its_delimiter) if row)
-        is_next = not "".join(head[index + 1 : below]).strip(f"{_DELIMITERS} \n")
-        if is_next and _filled(_cells(head[below], its_delimiter)) > 1 and set(others) == {width}:
-            return below, its_delimiter
-    if names == 1 and any(_filled(_cells(line, delimiter)) >= max(_filled(cells), 2) for line in head[:index]):
-        return None  # more likely a row under a header of other names
-    return index, delimiter if len(cells) > 1 else _ONE_COLUMN
-
-
-def _header_by_width(head: list[str]) -> tuple[int, str]:
-    """The delimiter that gives the most rows of one width, and the first line that fills that width."""
-    best, found = 0, (0, _ONE_COLUMN)
-    for delimiter in _DELIMITERS:
-        rows = [cells for cells in csv.reader(head, delimiter=delimiter) if cells]
-        for width, count in Counter(map(len, rows)).most_common(1):
-            # An index column has no name.
-            wide = (n for n, line in enumerate(head) if _is_header(line, delimiter, width))
-            if width > 1 and count > best and (index := next(wide, None)) is not None:
-                best, found = count, (index, delimiter)
-    return found
-
-
-def _is_header(line: str, delimiter: str, width: int) -> bool:
-    cells = _cells(line, delimiter)
-    return len(cells) == width and _filled(cells) >= 2
+        dialect = _dialect(line)
+        cells, *below = csv.reader(head[index:], **dialect)
+        if not _filled(cells) or "".join(head[:index]).count('"') % 2:  # or it is within a cell
+            continue
+        names, is_wide = sum(cell.strip().lower() in known for cell in cells), _filled(cells) > 1
+        if title is not None:
+            return index if names and is_wide and {len(row) for row in below if row} == {len(cells)} else title
+        if names == 1 and wide is not None and _dialect(head[wide])["delimiter"] in line:  # a row under other names
+            return wide
+        if names and is_wide:
+            return index
+        widths = Counter(len(row) for row in csv.reader(head, **dialect) if row)
+        if names:  # it may be a title such as "Conversations"
+            title = index
+        elif wide is None and is_wide and widths[len(cells)] == max(2, *widths.values()):
+            wide = index
+    return title or wide or 0
 
 
 def _checked_header(cells: list[str], place: str) -> list[str]:

@@ -1,9 +1,7 @@
 """A text file as a stream: unzipped, decoded, with one kind of line end, and never in memory whole."""
 
-import codecs
 import gzip
 import io
-import json
 import re
 from collections.abc import Iterator
 from typing import IO, cast
@@ -12,9 +10,11 @@ from framework.data.tally import Tally
 from framework.errors import InputError
 
 BLOCK = 2**20
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED_BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
-_WESTERN = re.compile("[\x80-\u017f\u2000-\u2bff\U0001f000-\U0001faff]")  # which Windows-1252 gives by no accident
+# Windows-1252 decodes nearly any bytes. This is what it makes of UTF-8, and of a word in another script.
+_LATER_BYTE = f"[{bytes(range(0x80, 0xC0)).decode('cp1252', 'ignore')}]"
+_GARBLED = re.compile(f"[\udc80-\udcff]|[Â-Å]{_LATER_BYTE}|â{_LATER_BYTE}{{2}}|ðŸ|[^\0-\x7f]{{6}}")
 
 
 def too_large(place: str, limit: int) -> InputError:
@@ -27,10 +27,15 @@ class Text:
         is_zipped = raw.read(2) == b"\x1f\x8b"
         raw.seek(0)
         stream = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if is_zipped else raw
-        self._encoding = _encoding(name, stream, tally)
+        while (sample := stream.read(4096)).isascii() and sample and b"\0" not in sample:  # ASCII tells nothing
+            self._line += sample.count(b"\n")
+        self._encoding = _encoding(name, sample := sample + stream.read(4096))
+        if self._encoding == "cp1252":
+            self._not_utf_8 = f"{self._undecoded(sample.decode(errors='surrogateescape'))} is not UTF-8"
+            tally.notes.append(f"{self._not_utf_8}, so the file is read as Windows-1252.")
         stream.seek(0)
-        # A byte that can't be decoded is let through, so that its row can be named.
-        self._stream = io.TextIOWrapper(stream, self._encoding, "surrogateescape")
+        # A byte that can't be decoded is let through, so that its line can be named.
+        self._stream, self._line = io.TextIOWrapper(stream, self._encoding, "surrogateescape"), 1
 
     def read(self, characters: int = BLOCK) -> str:
         return self._checked(self._stream.read(characters))
@@ -42,32 +47,26 @@ class Text:
             yield self._checked(line).lstrip("\ufeff")  # files that were joined keep their byte-order marks
 
     def _checked(self, text: str) -> str:
-        if not text.isascii() and (bad := _UNDECODED.search(text)):
-            line = self._line + text.count("\n", 0, bad.start())
-            raise InputError(
-                f"{self.name}, line {line}: byte {ord(bad[0]) & 0xFF:#x} does not fit the encoding of the rest, "
-                f"{self._encoding}. Save the whole file as UTF-8."
-            )
+        if self._encoding == "cp1252" and _GARBLED.search(text):
+            raise InputError(f"{self._not_utf_8}, and the file is neither Unicode nor Windows-1252. Save it as UTF-8.")
+        if not text.isascii() and (byte := self._undecoded(text)):
+            raise InputError(f"{byte} is not {self._encoding}. Save the whole file as UTF-8.")
         self._line += text.count("\n")
         return text
 
+    def _undecoded(self, text: str) -> str | None:
+        if bad := _UNDECODED.search(text):
+            line = self._line + text.count("\n", 0, bad.start())
+            return f"{self.name}, line {line}: byte {ord(bad[0]) & 0xFF:#x}"
+        return None
 
-def _encoding(name: str, stream: IO[bytes], tally: Tally) -> str:
-    """Unicode, unless the first bytes beyond ASCII can only be Windows-1252."""
-    block = stream.read(BLOCK)
-    if (encoding := json.detect_encoding(block)) != "utf-8":
-        return encoding
-    if b"\0" in block[:4096]:
-        raise InputError(f"{name} is not a text file. Export a workbook as CSV, and unpack any archive but gzip.")
-    while block and block.isascii():
-        block = stream.read(BLOCK)
-    more = stream.read(4096)
-    sample = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(block := block + more, final=not more)
-    wrong, right = (len(pattern.findall(sample)) for pattern in (_UNDECODED, _DECODED_BEYOND_ASCII))
-    if not wrong or right > wrong or _WESTERN.search(sample) or not (bad := re.search(rb"[\x80-\xff]", block)):
+
+def _encoding(name: str, sample: bytes) -> str:
+    if not sample:
         return "utf-8"
-    if re.search(rb"[\x80-\xff]{6}", block):  # a whole word, so another script
-        raise InputError(f"{name} is neither Unicode nor Windows-1252. Save it as UTF-8.")
-    example = block[max(bad.start() - 15, 0) : bad.start() + 15].decode("cp1252", "replace")
-    tally.notes.append(f"{name} is not UTF-8, and is read as Windows-1252: {example!r}.")
-    return "cp1252"
+    import chardet  # here, so that ASCII files are read on a machine that lacks it
+
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False)
+    if found["encoding"] is None and b"\0" in sample:
+        raise InputError(f"{name} is not a text file. Export a workbook as CSV, and unpack any archive but gzip.")
+    return found["encoding"] or "utf-8"
