@@ -13,6 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from engine.checkpoint_index import IndexedReader
 from engine.lora import plain_name
 from framework.checksums import Checksum, checksum
 from framework.errors import RunError, brief
@@ -50,7 +51,7 @@ class Shards:
     def load(self, folder: Path, with_optimizer: bool) -> None:
         state = {key: tensor for key, tensor in self._state().items() if with_optimizer or key.startswith(_WEIGHTS)}
         with _reported(f"{folder} cannot be loaded"):
-            dcp.load(state, checkpoint_id=folder, process_group=self._group)
+            dcp.load(state, storage_reader=IndexedReader(folder), process_group=self._group)
 
     def _save(self, state: dict[str, Any], writer: Any, folder: Path) -> None:
         try:
@@ -86,7 +87,8 @@ def receipt_file(folder: Path, rank: int) -> Path:
 def saved_weights(folder: Path, prefix: str) -> Iterator[tuple[str, Tensor]]:
     """Those whose names have this prefix, without it. In one process, and a gibibyte at a time."""
     with _reported(f"{folder} cannot be loaded"):
-        entries: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        reader = IndexedReader(folder)
+        entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
     order = [key for key in entries if key.startswith(_WEIGHTS + prefix)]
     bucket: dict[str, Tensor] = {}
     for key in order:
@@ -94,7 +96,7 @@ def saved_weights(folder: Path, prefix: str) -> Iterator[tuple[str, Tensor]]:
         if key == order[-1] or sum(tensor.nbytes for tensor in bucket.values()) > _BYTES_AT_A_TIME:
             with _reported(f"{folder} cannot be loaded"), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # that there is no process group
-                dcp.load(bucket, checkpoint_id=folder, no_dist=True)
+                dcp.load(bucket, storage_reader=reader, no_dist=True)
             yield from ((name.removeprefix(_WEIGHTS + prefix), tensor) for name, tensor in bucket.items())
             bucket = {}
 

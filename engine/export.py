@@ -31,10 +31,10 @@ def write_model(
     An adapter is merged on `device`, and only the weights that it changes are touched.
     """
     if adapter is not None:
-        trained, source = {name: weight.to(device) for name, weight in weights}, pretrained.source
+        trained = {name: weight.to(device) for name, weight in weights}
         if destination.adapter is not None:
             on_host = {name: weight.cpu() for name, weight in trained.items()}
-            adapter.save(on_host, destination.adapter, source.name if source.revision else str(source.folder))
+            adapter.save(on_host, destination.adapter, pretrained.source, pretrained.renaming)
         changed = trained.keys() | set(adapter.adapted_weights)
         bases = ((n, trained.get(n, base.detach())) for n, base in pretrained.stored.named_parameters() if n in changed)
         weights = ((name, adapter.merged(name, base.to(device), trained.__getitem__)) for name, base in bases)

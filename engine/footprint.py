@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
 from engine.attention import LayerAttention, fast_inputs, plain_tokens, use_fast_attention
 from engine.lora import Adapter, is_adapter_weight
 from engine.networks import backbone, blocks
-from engine.pretrained import classifier_class, plain_attention
+from engine.pretrained import model_class, plain_attention
+from engine.shape import attention_heads
 from framework.adapters import AdapterSpec
 from framework.memory import Footprint
 from framework.sources import ModelSource
@@ -47,9 +47,8 @@ def _measure(
 ) -> Footprint:
     config = source.config()
     text = config.get_text_config()
+    loader = model_class(source, classifier=head != "policy" and source.is_classifier())
     with source.reading("config.json as a language model's"), torch.device("meta"):
-        is_classifier = head != "policy" and source.is_classifier()
-        loader = classifier_class(config) if is_classifier else transformers.AutoModelForCausalLM
         build = getattr(loader, "from_config", None) or loader._from_config
         options = {"trust_remote_code": source.trust_remote_code} if hasattr(loader, "from_config") else {}
         model = build(copy.deepcopy(config), dtype=dtype, **options).eval()
@@ -61,7 +60,8 @@ def _measure(
         parameter.data = parameter.data.to(dtype)  # as FSDP2 gathers it
     layers = [_count(block.parameters()) for block in blocks(counted)] or [0]
     embedding = model.get_input_embeddings().weight
-    width, heads = embedding.shape[1], getattr(text, "num_attention_heads", 0)
+    width, by_layer = embedding.shape[1], attention_heads(text)
+    heads = max((layer.queries for layer in by_layer), default=0)
     own_attention = plain_attention(model)
 
     attender, saved = _Attender(), None
@@ -71,8 +71,8 @@ def _measure(
     is_packed = fast_path and saved is not None
     if saved is None:
         model.set_attn_implementation(own_attention)
-        sharing = heads // (getattr(text, "num_key_value_heads", None) or heads) if heads else 1
-        attender.cached_bytes = 2 * len(layers) * width // sharing * dtype.itemsize
+        cached = max((layer.keys * layer.size for layer in by_layer), default=width)
+        attender.cached_bytes = 2 * len(layers) * cached * dtype.itemsize
         attender.scores = len(layers) * heads if own_attention == "eager" else 0
         with suppress(Exception):  # its operations depend on the data, which `is_guess` tells the user
             saved = _saved_bytes(backbone(model), None)
@@ -89,7 +89,7 @@ def _measure(
         is_guess=not saved,
         cached_bytes_per_token=attender.cached_bytes,
         heads=heads,
-        cached_heads=getattr(text, "num_key_value_heads", None) or heads or 1,
+        cached_heads=min((layer.keys for layer in by_layer), default=1),
         scores_per_pair=attender.scores,
         is_packed=is_packed,
         has_chunked_head=fast_path,

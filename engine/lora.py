@@ -1,7 +1,10 @@
 """A LoRA adapter in a transformers model: peft's layers, their first weights, merging and saving."""
 
+import copy
+import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -11,8 +14,10 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from engine.wrappers import Renaming, is_wrapper, path_of, unwrapped
 from framework.adapters import KEY_PREFIX, WEIGHTS_FILE, AdapterSpec
 from framework.errors import InputError, brief
+from framework.sources import ModelSource
 
 _SCORE_HEAD = "score.weight"
 
@@ -39,6 +44,33 @@ def _targets(model: Any, spec: AdapterSpec, head: Any) -> dict[str, list[str]]:
     return {"target_modules": sorted(layers - {"gate", "gate_proj", "up_proj", "down_proj"})}
 
 
+def _for_text_model(model: Any, spec: AdapterSpec) -> AdapterSpec:
+    """Keep a new adapter off a multimodal model's towers, and give a stored one the names that this model has."""
+    if not spec.weights:
+        towers = f"(?!{re.escape(path_of(model, model.get_decoder()))}\\.).*" if is_wrapper(model) else None
+        return replace(spec, config=spec.config | {"exclude_modules": towers}) if towers else spec
+    if is_wrapper(model):
+        return replace(spec, config=spec.config | _exact_targets(spec.config, spec.weights, str))
+    if (weights := {unwrapped(name): weight for name, weight in spec.weights.items()}).keys() == spec.weights.keys():
+        return spec
+    return replace(spec, config=spec.config | _exact_targets(spec.config, weights, unwrapped), weights=weights)
+
+
+def _exact_targets(config: Mapping[str, Any], weights: Iterable[str], rename: Callable[[str], str]) -> dict[str, Any]:
+    """Return the entries of peft's config that name the layers of these weights in full, and no others."""
+    layers = sorted(name.removesuffix(".lora_A.weight") for name in weights if name.endswith(".lora_A.weight"))
+    patterns = {
+        key: {rename(name): value for name, value in (config.get(key) or {}).items()}
+        for key in ("rank_pattern", "alpha_pattern")
+    }
+    return {
+        "target_modules": layers,
+        "exclude_modules": None,
+        "layers_to_transform": None,
+        "layers_pattern": None,
+    } | patterns
+
+
 def _forward_rounding_once(layer: Any, inputs: Tensor) -> Tensor:
     """Compute what peft's layer does, but add the adapter's part inside the matrix product, which sums in fp32.
 
@@ -57,7 +89,8 @@ class Adapter:
     def __init__(self, model: Any, spec: AdapterSpec) -> None:
         import peft  # it takes a second, which runs without LoRA are spared
 
-        self._spec, self._has_head = spec, hasattr(model, "score")
+        spec = _for_text_model(model, spec)
+        self._spec, self._has_head, self._is_in_wrapper = spec, hasattr(model, "score"), is_wrapper(model)
         task = "SEQ_CLS" if self._has_head else "CAUSAL_LM"
         head = model.get_output_embeddings() or getattr(model, "score", None)
         try:
@@ -117,10 +150,14 @@ class Adapter:
         factors = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
         return base.to(torch.float32, copy=True).addmm_(*factors, alpha=layer.scaling["default"])
 
-    def save(self, weights: Mapping[str, Tensor], folder: Path, base_name: str) -> None:
-        """As `PeftModel.from_pretrained` loads it."""
-        self._config.base_model_name_or_path, self._config.inference_mode = base_name, True
-        self._config.modules_to_save = ["score"] if self._has_head else None
-        self._config.save_pretrained(str(folder))
+    def save(self, weights: Mapping[str, Tensor], folder: Path, base: ModelSource, renaming: Renaming) -> None:
+        """Write it so that `PeftModel.from_pretrained` loads it onto the base, in the class that the base names."""
+        config, weights = copy.copy(self._config), {renaming(name): weight for name, weight in weights.items()}
+        if self._is_in_wrapper or renaming.prefixes:
+            vars(config).update(_exact_targets(self._spec.config, weights, renaming))
+        config.base_model_name_or_path = base.name if base.revision else str(base.folder)
+        config.revision, config.inference_mode = base.revision, True
+        config.modules_to_save = ["score"] if self._has_head else None
+        config.save_pretrained(str(folder))
         named = {KEY_PREFIX + name: weight.contiguous() for name, weight in weights.items()}
         safetensors.torch.save_file(named, folder / WEIGHTS_FILE, metadata={"format": "pt"})

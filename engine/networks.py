@@ -13,6 +13,7 @@ from engine.layout import Layout, packed_layout, padded_layout
 from engine.logits import ChunkedHead, LogitTransform, log_probs_and_entropy
 from engine.lora import Adapter, is_adapter_weight, plain_name
 from engine.pretrained import Pretrained, plain_attention, score_head
+from engine.wrappers import is_wrapper
 from framework import packing
 from framework.adapters import AdapterSpec
 from framework.batch import Batch
@@ -104,7 +105,7 @@ def blocks(model: Any) -> list[nn.Module]:
             else:
                 yield from search(child)
 
-    return list(search(model.get_decoder() if model.config.get_text_config() is not model.config else model))
+    return list(search(model.get_decoder() if is_wrapper(model) else model))
 
 
 def _named(prefix: str, module: nn.Module) -> dict[str, Tensor]:

@@ -6,29 +6,39 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 import transformers
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from engine.progress import note_progress
 from engine.rounding import rounded_without_bias
+from engine.wrappers import Renaming
 from framework.errors import InputError
 from framework.sources import ModelSource
+
+# What other programs need beside a model's weights, config and tokenizer, and what has to stay with its weights.
+_SIDE_FILES = ("*processor*.json", "audio_tokenizer_config.json", "tokenizer.model", "LICENSE*", "NOTICE*")
 
 
 class Pretrained:
     """A model's files. Weights that are stored as the model uses them are mapped, and read only when touched."""
 
-    def __init__(self, source: ModelSource, *, classifier: bool = False) -> None:
-        """A language model that is read as a classifier gets one label, whose weights are 0."""
-        self.source = source
+    def __init__(self, source: ModelSource, *, classifier: bool = False, to_save: bool = False) -> None:
+        """A language model that is read as a classifier gets one label, whose weights are 0.
+
+        Only `to_save` reads the towers of a multimodal model whose text model has a class of its own.
+        """
+        self.source, self.renaming = source, Renaming()
         config = source.config()
         config.dtype = None  # take the weights' own, so that nothing is converted
         if has_new_head := classifier and not source.is_classifier():
             config.num_labels = 1
+        text_class = _text_class(config) if to_save and not classifier else None
+        loader = transformers.AutoModelForImageTextToText if text_class else model_class(source, classifier)
         with source.reading("weights as a sequence classifier" if classifier else "weights as a causal language model"):
-            loader = classifier_class(config) if classifier else transformers.AutoModelForCausalLM
             self.stored, report = loader.from_pretrained(
                 source.folder,
                 config=config,
@@ -45,6 +55,16 @@ class Pretrained:
             raise InputError(
                 f"{source} lacks {len(missing)} of its weights, such as {missing[0]}. They would be random."
             )
+        self._whole = self.stored
+        if text_class is not None:
+            self._share_with(text_class)
+
+    def _share_with(self, text_class: Any) -> None:
+        """Make `stored` the text model alone, as the run has it, with the very parameters of the whole model."""
+        with torch.device("meta"):
+            self.stored = text_class._from_config(copy.deepcopy(self._whole.config.get_text_config()))
+        self.renaming, tensors = Renaming.between(self.stored, self._whole), self._whole.state_dict(keep_vars=True)
+        self.stored.load_state_dict({n: tensors[self.renaming(n)] for n in self.stored.state_dict()}, assign=True)
 
     def skeleton(self, dtype: torch.dtype) -> Any:
         """The model as if loaded in `dtype`, without dropout: parameters on the meta device, buffers on the host."""
@@ -64,7 +84,7 @@ class Pretrained:
     def hollow(self, dtype: torch.dtype) -> "Pretrained":
         """One that gives the same skeletons, and holds neither the weights nor their files."""
         hollow = copy.copy(self)
-        hollow.stored = self.skeleton(dtype)
+        hollow.stored = hollow._whole = self.skeleton(dtype)
         return hollow
 
     def save_with(
@@ -79,26 +99,49 @@ class Pretrained:
             else:
                 parameter.data = rounded_without_bias(name, weight, dtype).cpu()
             note_progress()
-        for parameter in self.stored.parameters() if as_fp32 else ():
+        model, copied = self._whole, [*_SIDE_FILES, *["*.py"] * self.source.trust_remote_code]
+        for parameter in model.parameters() if as_fp32 else ():
             parameter.data = parameter.data.float()
-        if not self.stored.can_generate():
-            self.stored.save_pretrained(folder)
-            return
-        # transformers refuses to save many generation configs that it loads, so that file is copied.
-        self.stored.generation_config = transformers.GenerationConfig(
-            **{name: getattr(self.stored.generation_config, name) for name in ("bos_token_id", "eos_token_id")}
-        )
-        self.stored.save_pretrained(folder)
-        if (generation := self.source.folder / "generation_config.json").is_file():
-            shutil.copyfile(generation, folder / generation.name)
+        if model.can_generate():  # transformers refuses to save many generation configs that it loads
+            copied.append("generation_config.json")
+            model.generation_config = transformers.GenerationConfig(
+                **{name: getattr(model.generation_config, name) for name in ("bos_token_id", "eos_token_id")}
+            )
+        model.save_pretrained(folder, state_dict=model.state_dict() | self._unread_tensors())
+        for file in (file for pattern in copied for file in self.source.folder.glob(pattern) if file.is_file()):
+            shutil.copyfile(file, folder / file.name)
+
+    def _unread_tensors(self) -> dict[str, Tensor]:
+        """Return the tensors in the files that transformers has no place for, such as a multi-token prediction head."""
+        model, files = self._whole, self.source.folder.glob("model*.safetensors")
+        opened: list[Any] = [safetensors.safe_open(file, "pt") for file in files]
+        file_of = {name: file for file in opened for name in file.keys()}  # noqa: SIM118 (it cannot be iterated)
+        ours = revert_weight_conversion(model, {name: part.to("meta") for name, part in model.state_dict().items()})
+        tied = len(list(model.named_parameters(remove_duplicate=False))) - len(list(model.parameters()))
+        if len(ours.keys() - file_of.keys()) > tied:  # there is a new head, or the files have names of an older style
+            return {}
+        return {name: file.get_tensor(name) for name, file in file_of.items() if name not in ours}
 
 
-def classifier_class(config: Any) -> Any:
-    """transformers' own, or where it has none for this family, one made the way that it makes most."""
+def _text_class(config: Any) -> Any:
+    """Return the class of a multimodal model's text model alone, if that is what AutoModelForCausalLM loads."""
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    is_wrapper = (
+        config.get_text_config() is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    return causal if is_wrapper and causal and causal.config_class is type(config.get_text_config()) else None
+
+
+def model_class(source: ModelSource, classifier: bool) -> Any:
+    """Return transformers' own. Where it has no classifier for this family, one is made the way that it makes most."""
+    if not classifier:
+        return source.language_model_class()
+    config = source.config()
     has_own = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
     if has_own or type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return transformers.AutoModelForSequenceClassification
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    with source.reading("config.json as a sequence classifier's"):
+        causal = source.language_model_class()._model_mapping[type(config)]
     family = next(base for base in causal.__mro__[1:] if issubclass(base, transformers.PreTrainedModel))
     attributes = {"__module__": causal.__module__, "base_model_prefix": causal.base_model_prefix}
     name = f"{family.__name__.removesuffix('PreTrainedModel')}ForSequenceClassification"

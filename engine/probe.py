@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from engine.attention import Declined, has_fused_kernel
 from engine.devices import is_device_lost, is_out_of_memory
 from engine.networks import Network, Path, blocks
+from engine.shape import attention_heads
 from engine.world import World
 from framework.batch import Batch
 from framework.errors import InputError, brief
@@ -156,11 +157,10 @@ def _tuning_batch(config: Any, tokens: int) -> Batch:
 
 
 def _has_flash(config: Any, device: torch.device) -> bool:
-    heads = config.num_attention_heads
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
     return all(
-        has_fused_kernel(device, torch.bfloat16, heads, key_heads, size, size, square) for square in (True, False)
+        has_fused_kernel(device, torch.bfloat16, *heads, heads.size, square)
+        for heads in attention_heads(config)
+        for square in (True, False)
     )
 
 

@@ -28,6 +28,7 @@ class AdapterSpec:
     config: dict[str, Any]  # for peft's LoraConfig
     seed: int
     weights: dict[str, Tensor] = field(default_factory=dict)  # by the model's names; none: a new adapter
+    revision: str | None = None  # the Hub's commit of those weights
 
     def for_another_model(self) -> "AdapterSpec":
         """A new one of this size, on all linear layers: the critic may name its layers differently."""
@@ -42,7 +43,8 @@ def find_adapter(settings: LoraSettings, seed: int) -> AdapterSpec | None:
         config |= {"target_modules": "all-linear" if targets == ["all-linear"] else targets}
         return AdapterSpec(config, seed) if settings.rank else None
     name = f"model.lora.path={settings.path}"
-    config, weights = _read(name, find_folder("model.lora.path", settings.path, [CONFIG_FILE, WEIGHTS_FILE]))
+    folder, snapshot = find_folder("model.lora.path", settings.path, settings.revision, [CONFIG_FILE, WEIGHTS_FILE])
+    config, weights = _read(name, folder)
     for key, value in config.items():
         if value and key not in _SHAPE | _WITHOUT_EFFECT and value not in _PLAIN.get(key, ()):
             raise InputError(f"{name} has {key}={value!r}, and only plain LoRA is supported. Merge it with peft first.")
@@ -50,14 +52,16 @@ def find_adapter(settings: LoraSettings, seed: int) -> AdapterSpec | None:
         if getattr(settings, ours) and getattr(settings, ours) != config.get(theirs):
             raise InputError(f"{name} has {ours} {config.get(theirs)}. Leave model.lora.{ours} out.")
     shape = {key: value for key, value in config.items() if key in _SHAPE}
-    return AdapterSpec(shape, seed, {key.removeprefix(KEY_PREFIX): weight for key, weight in weights.items()})
+    named = {key.removeprefix(KEY_PREFIX): weight for key, weight in weights.items()}
+    return AdapterSpec(shape, seed, named, snapshot.commit if snapshot else None)
 
 
 def adapters_template(settings: LoraSettings) -> str | None:
     """The chat template of a tokenizer that was saved with the adapter, as `model.chat_template` would name it."""
     if settings.path is None:
         return None
-    folder = find_folder("model.lora.path", settings.path, ["chat_template.jinja", "tokenizer_config.json"])
+    files = [CONFIG_FILE, "chat_template.jinja", "tokenizer_config.json"]
+    folder, _ = find_folder("model.lora.path", settings.path, settings.revision, files)
     if (folder / "chat_template.jinja").is_file():
         return str(folder / "chat_template.jinja")
     try:

@@ -1,6 +1,7 @@
 """Finding a model, and what the driver can learn about it without loading weights."""
 
 import hashlib
+import json
 import logging
 import os
 import socket
@@ -10,14 +11,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
 
 from framework.errors import InputError, brief
+from framework.hub_files import Snapshot, revision_key
+from framework.quantised import require_unquantised
+from framework.settings import ModelSettings
 
 log = logging.getLogger("windlass")
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+PROCESSORS_TEMPLATE = "chat_template.json"  # where older multimodal models keep theirs
+_SMALL_FILES = ["config.json", "*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*"]
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
 _SAMPLES, _SAMPLE_BYTES = 256, 4096  # from all over a file, since a merged adapter changes only some layers
 
@@ -36,6 +40,7 @@ class ModelSource:
     trust_remote_code: bool
     revision: str | None  # the Hub's commit; None for a folder
     fingerprint: str
+    max_position_embeddings: int | None = None  # in place of the config's
 
     def __str__(self) -> str:
         return f"{self.key}={self.name}"
@@ -50,7 +55,8 @@ class ModelSource:
         if self.revision is None:
             raise InputError(f"{problem} Put the model on a file system that all nodes share.")
         try:
-            return replace(self, folder=_download(self.key, self.name, self.trust_remote_code, self.revision))
+            fetched = find_model(self.key, self.name, self.trust_remote_code, revision=self.revision)
+            return replace(self, folder=fetched.folder)
         except InputError as error:
             raise InputError(
                 f"{problem} Set HF_HOME to a folder that all nodes share, and run the `prepare` command. "
@@ -72,7 +78,10 @@ class ModelSource:
 
     def config(self) -> Any:
         with self.reading("config.json"):
-            return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+            config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+        if self.max_position_embeddings is not None:
+            config.get_text_config().max_position_embeddings = self.max_position_embeddings
+        return config
 
     def tokenizer(self) -> Any:
         with self.reading("tokenizer"):
@@ -81,6 +90,9 @@ class ModelSource:
             )
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # without files, transformers makes an empty one
             raise InputError(f"{self} has no tokenizer files.")
+        if tokenizer.chat_template is None and (file := self.folder / PROCESSORS_TEMPLATE).is_file():
+            with self.reading(file.name):
+                tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
         return tokenizer
 
     def context_tokens(self) -> int | None:
@@ -100,6 +112,20 @@ class ModelSource:
     def is_classifier(self) -> bool:
         return any(name.endswith("ForSequenceClassification") for name in self.config().architectures or [])
 
+    def language_model_class(self) -> Any:
+        """Return the Auto class that loads it with its output head. Many multimodal models have no causal class."""
+        config = self.config()
+        own = getattr(config, "auto_map", ())
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own:
+            return transformers.AutoModelForCausalLM
+        is_wrapper = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if (is_wrapper or "AutoModelForImageTextToText" in own) and not config.is_encoder_decoder:
+            return transformers.AutoModelForImageTextToText
+        raise InputError(
+            f"{self} is a {config.model_type} model, which transformers cannot load as a causal language model. "
+            "Give a decoder-only model, with or without a vision tower."
+        )
+
     def end_ids(self, tokenizer: Any) -> frozenset[int]:
         """Every token that the config, the generation config or the tokenizer calls the end."""
         config = self.config()
@@ -111,40 +137,57 @@ class ModelSource:
         return frozenset(token for ids in found for token in (ids if isinstance(ids, list) else [ids]))
 
 
+def find_policy(settings: ModelSettings, *, weights: bool = True) -> ModelSource:
+    """Find the model that a run trains."""
+    source = find_model(
+        "model.path", str(settings.path), settings.trust_remote_code, revision=settings.revision, weights=weights
+    )
+    if not source.is_classifier():
+        source.language_model_class()  # so that it is refused before workers start
+    if (positions := settings.max_position_embeddings) is None:
+        return source
+    if not getattr(source.config().get_text_config(), "rope_parameters", None):
+        raise InputError(
+            f"{source} has no rotary positions, so its context is fixed. Leave model.max_position_embeddings out."
+        )
+    return replace(source, max_position_embeddings=positions)
+
+
 def find_model(
     key: str, name: str, trust_remote_code: bool = False, *, revision: str | None = None, weights: bool = True
 ) -> ModelSource:
     """A folder as it is; a Hub name downloaded once, here, so that workers which share the cache need no network."""
-    folder, revision = _local_folder(key, name), None
-    if folder is None:
-        folder = _download(key, name, trust_remote_code, weights=weights)
-        revision = folder.name
-    source = ModelSource(key, name, folder.absolute(), trust_remote_code, revision, _fingerprint(folder))
+    folder, snapshot = find_folder(key, name, revision, _small_files(trust_remote_code))
+    commit = snapshot.commit if snapshot else None
+    source = ModelSource(key, name, folder.absolute(), trust_remote_code, commit, "")
     if not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
             raise InputError(f"{source} is an adapter. Give it as model.lora.path, with its base as model.path.")
         hint = f" Did you mean {name.rstrip('/')}/model?" if (folder / "model" / "config.json").is_file() else ""
         raise InputError(f"{source} has no config.json, so it is not a transformers model.{hint}")
-    if weights and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
-        raise InputError(f"{source} has no weights ({' or '.join(_WEIGHT_FILES)}).")
-    if getattr(source.config(), "quantization_config", None):
-        raise InputError(f"{source} is quantised. Use the model's unquantised weights.")
-    return source
+    require_unquantised(source)
+    if weights:  # only now, since they may be hundreds of gigabytes
+        _require_weights(source, snapshot)
+    return replace(source, fingerprint=_fingerprint(folder))
 
 
-def find_folder(key: str, name: str, files: list[str]) -> Path:
-    """A folder as it is, or these files of a Hub name."""
-    return _local_folder(key, name) or _snapshot(key, name, files, None)
-
-
-def _local_folder(key: str, name: str) -> Path | None:
-    """None for what can only be a Hub name."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+def find_folder(key: str, name: str, revision: str | None, files: list[str]) -> tuple[Path, Snapshot | None]:
+    """Return a folder as it is, or a folder with these files of a Hub name. The first of them has to exist there."""
+    if is_folder(name):
+        if revision is not None:
+            setting = revision_key(key)
+            raise InputError(f"{setting} is for a Hub name, and {key}={name} is a folder. Set {setting}=null.")
+        return Path(name).expanduser(), None
+    if Path(name).expanduser().exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise InputError(f"{key}={name} is not a folder.")
-    log.info("Getting %s from the Hub or its cache.", name)
-    return None
+    log.info("Getting %s%s from the Hub or its cache.", name, f" at {revision}" if revision else "")
+    snapshot = Snapshot(key, name, revision, files[0])
+    snapshot.fetch(files)
+    return snapshot.folder, snapshot
+
+
+def is_folder(name: str) -> bool:
+    return Path(name).expanduser().is_dir()
 
 
 def _fingerprint(folder: Path) -> str:
@@ -165,21 +208,23 @@ def _fingerprint(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _download(key: str, name: str, with_code: bool, revision: str | None = None, *, weights: bool = True) -> Path:
-    patterns = [*_SMALL_FILES, *(["*.py"] if with_code else [])]
-    if not weights:
-        return _snapshot(key, name, patterns, revision)
+def _small_files(with_code: bool) -> list[str]:
+    return [*_SMALL_FILES, *(["*.py"] if with_code else [])]
+
+
+def _require_weights(source: ModelSource, snapshot: Snapshot | None) -> None:
+    """Fetch them if they are on the Hub. An interrupted download or copy may have left only some of the files."""
+    why = snapshot.unlisted if snapshot else ""
     for pattern in _WEIGHT_FILES:
-        if any((folder := _snapshot(key, name, [*patterns, pattern], revision)).glob(pattern)):
+        if snapshot is not None:
+            snapshot.fetch([pattern])
+        if any(source.folder.glob(pattern)):
             break
-    return folder
-
-
-def _snapshot(key: str, name: str, patterns: list[str], revision: str | None) -> Path:
-    try:
-        folder = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-        )
-    except Exception as error:  # the Hub client's, its HTTP library's or the file system's
-        raise InputError(f"{key}={name} is not a folder, and the Hub did not give it. {brief(error)}") from None
-    return Path(folder)
+    else:
+        raise InputError(f"{source} has no weights ({' or '.join(_WEIGHT_FILES)}).{why}")
+    whole = source.folder / pattern.replace("*", "")
+    if not whole.exists() and (index := source.folder / f"{whole.name}.index.json").exists():
+        with source.reading(index.name):
+            names = set(json.loads(index.read_bytes())["weight_map"].values())
+        if missing := sorted(name for name in names if not (source.folder / name).exists()):
+            raise InputError(f"{source} lacks {len(missing)} of its weights' files, such as {missing[0]}.{why}")

@@ -1,15 +1,18 @@
-"""Measure how much of a young LoRA adapter's effect reaches the sampler in bf16.
+"""Measure how much of a young LoRA adapter's effect on log-probs the actor and the sampler show in bf16.
 
-The actor takes supervised steps on a few short texts, at the default learning rate of RL with LoRA. The change in
-those texts' summed log-probs is then read from the actor, from the sampler, and from a sampler whose merged weights
-are rounded to the nearest bf16 number. The exit status is 1 if the sampler shows less than 90% of the actor's change.
+The actor takes supervised steps on 8 short texts, at the default learning rate of RL with LoRA. The change in the mean
+log-prob of 256 such texts is then read from the actor, from the sampler, from a sampler whose merged weights are
+rounded to the nearest bf16 number, and from the merged model in fp32. It takes that many texts for the noise of bf16
+to average out. The exit status is 1 if the sampler's change is not within 10% of the actor's.
 """
 
 import argparse
+import random
 import sys
 from typing import Any
 
 import torch
+import transformers
 
 from framework.adapters import find_adapter
 from framework.batch import Batch
@@ -25,40 +28,49 @@ from workers.rollout import RolloutRole
 from workers.worker import ModelSpec
 
 STEPS = (1, 10, 30)
-LEAST_SHARE = 0.9
-SUMS = [(17, 25), (48, 9), (63, 31), (5, 86), (72, 14), (39, 39), (21, 58), (94, 3)]
+TRAINED, READ = 8, 256
+TOLERANCE = 0.1
+
+Text = tuple[list[int], list[int]]  # a prompt and its response
 
 
-def samplers_log_prob(worker: Any, texts: list[tuple[list[int], list[int]]]) -> float:
-    model, total = worker.sampler.model, 0.0
+def sums(tokenizer: Any) -> list[Text]:
+    """Return texts of one length, since the tokenizer has a token for each digit."""
+    pairs = random.Random(0).sample([(a, b) for a in range(10, 50) for b in range(10, 50)], READ)
+    texts = [(f"{a} + {b} is what?", f" Adding up, I get {a + b}. Final answer: {a + b}") for a, b in pairs]
+    return [(tokenizer.encode(prompt), tokenizer.encode(response)) for prompt, response in texts]
+
+
+def batch_of(texts: list[Text]) -> Batch:
+    return Batch.of([prompt for prompt, _ in texts], [[response] for _, response in texts])
+
+
+@torch.no_grad()
+def mean_log_prob(model: Any, texts: list[Text]) -> float:
     model.set_attn_implementation("sdpa")
-    with torch.no_grad():
-        for prompt, response in texts:
-            ids = torch.tensor(prompt + response, device=model.device)
-            logits = model(ids[None], use_cache=False).logits[0, len(prompt) - 1 : -1].float()
-            total += logits.log_softmax(-1).gather(1, ids[len(prompt) :, None]).sum().item()
-    return total
+    start, parts = len(texts[0][0]), []
+    for ids in torch.tensor([prompt + response for prompt, response in texts], device=model.device).split(32):
+        logits = model(ids, use_cache=False).logits[:, start - 1 : -1].float()
+        parts.append(logits.log_softmax(-1).gather(2, ids[:, start:, None]))
+    return torch.cat(parts).mean().item()
 
 
-def round_to_nearest(worker: Any) -> None:
+def unrounded_weights(worker: Any) -> dict[str, torch.Tensor]:
     engine = worker.engines["actor"]
-    engine.dtype = torch.float32  # so that the merged weights arrive unrounded, and the sampler's copy rounds them
-    worker.sampler.load_weights([engine.model_weights(engine.changing_weights(False))], True)
+    engine.dtype = torch.float32
+    weights = dict(engine.model_weights(engine.changing_weights(False)))
     engine.dtype = torch.bfloat16
+    return weights
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    argparse.ArgumentParser(description=__doc__).parse_args()
     quiet_transformers()
-    source = find_model("--model", parser.parse_args().model)
     settings = compose(["recipe=quickstart", "actor.lr=1e-5", "model.lora.rank=16", "cluster.launcher=inline"])
-    encode = source.tokenizer().encode
-    texts = [
-        (encode(f"What is {a} + {b}?"), encode(f" Adding up, I get {a + b}. Final answer: {a + b}")) for a, b in SUMS
-    ]
-    batch = Batch.of([prompt for prompt, _ in texts], [[response] for _, response in texts])
-    tokens, shares = len(batch.response_ids_T), []
+    source = find_model("model.path", str(settings.model.path))
+    texts, shares = sums(source.tokenizer()), []
+    trained = batch_of(texts[:TRAINED])
+    tokens = len(trained.response_ids_T)
     with open_site(settings.cluster, ["actor"]) as site:
         pool, adapter = site.start(site.plan())["main"], find_adapter(settings.model.lora, 0)
         actor = ModelRole(
@@ -66,18 +78,28 @@ def main() -> None:
         )
         cache = CacheSize(2**26, kv_bytes=2**26, sequences=8, sequence_tokens=64)
         sampler = RolloutRole(pool, ModelSpec(source, "policy", "bf16", False), cache, Backend("native"))
-        actors_start, (samplers_start,) = actor.infer(batch).sum().item(), broadcast(pool, samplers_log_prob, texts)
-        print("step | actor's change per token | share in the sampler | share if rounded to the nearest")
+        (samplers_model,) = broadcast(pool, lambda worker: worker.sampler.model)
+        exact = transformers.AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)
+
+        def read() -> torch.Tensor:
+            sampler.load_weights(actor)
+            found = [actor.infer(batch_of(texts)).mean().item(), mean_log_prob(samplers_model, texts)]
+            for model in (samplers_model, exact):  # the copy into the first rounds to the nearest
+                model.load_state_dict(broadcast(pool, unrounded_weights)[0], strict=False)
+                found.append(mean_log_prob(model, texts))
+            return torch.tensor(found)
+
+        start = read()
+        print("step | change per token in fp32 | in the actor | sampler's share of that | if rounded to the nearest")
         for step in range(1, STEPS[-1] + 1):
-            actor.update(batch, lambda output, _: Loss(-output[0].sum() / tokens, {}, {}), settings.actor.lr)
+            actor.update(trained, lambda output, _: Loss(-output[0].sum() / tokens, {}, {}), settings.actor.lr)
             if step in STEPS:
-                change = actor.infer(batch).sum().item() - actors_start
-                sampler.load_weights(actor)
-                shares.append((broadcast(pool, samplers_log_prob, texts)[0] - samplers_start) / change)
-                broadcast(pool, round_to_nearest)
-                nearest = (broadcast(pool, samplers_log_prob, texts)[0] - samplers_start) / change
-                print(f"{step} | {change / tokens:.4f} | {shares[-1]:.0%} | {nearest:.0%}", flush=True)
-    sys.exit(min(shares) < LEAST_SHARE)
+                in_actor, in_sampler, nearest, in_fp32 = (read() - start).tolist()
+                shares.append(in_sampler / in_actor)
+                print(
+                    f"{step} | {in_fp32:.4f} | {in_actor:.4f} | {shares[-1]:.0%} | {nearest / in_actor:.0%}", flush=True
+                )
+    sys.exit(any(abs(share - 1) > TOLERANCE for share in shares))
 
 
 if __name__ == "__main__":

@@ -314,12 +314,12 @@ def test_all_ways_of_decoding_draw_the_same(pool, model, monkeypatch, family, ca
     for record in (
         {},
         simple | {"decodes_by_prompt": True, "tokens_between_syncs": 3},
-        *[simple | recorded] * (family != "gpt_oss"),
+        simple | recorded,
     ):
         summary, found_ids, found = sampled(pool, model(family), cache_bytes, **record)
-        assert found_ids == ids and ("fast path" in summary or family == "gpt_oss")
+        assert found_ids == ids and "fast path" in summary
         assert_near(found, log_probs)
-    assert family == "gpt_oss" or len(captures) > 2
+    assert len(captures) > 2
 
 
 def test_a_capture_that_fails_is_left_out(pool, model):

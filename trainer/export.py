@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,23 +20,30 @@ from framework.errors import InputError, brief
 from framework.rewards.classifier import ScoreScale, describe_reward_model, template_kwargs
 from framework.settings import Settings
 from framework.settings_check import refuse_url
-from framework.sources import ModelSource, find_model, quiet_transformers
+from framework.sources import PROCESSORS_TEMPLATE, ModelSource, find_policy, quiet_transformers
 from trainer.checkpoints import find_checkpoint
 from trainer.compose import restored
 from trainer.display import Display
 from trainer.offline import OfflineRecipe
 from trainer.online import OnlineRecipe
+from trainer.revisions import revision_hint, with_stored_models
 from trainer.session import Session
 
 log = logging.getLogger("windlass")
 
 
 def export_run(session: Session, recipe: OnlineRecipe | OfflineRecipe, step: int) -> None:
-    settings, inputs, directory = session.settings, session.inputs, session.directory
+    session.directory.make_room_for_export(step)
+    write_export(session, recipe, session.directory.path)
+    _announce(session.directory.path, session.settings)
+
+
+def write_export(session: Session, recipe: OnlineRecipe | OfflineRecipe, parent: Path) -> None:
+    """Write `model`, and with LoRA `adapter`, into this folder. Training can go on afterwards."""
+    settings, inputs = session.settings, session.inputs
     is_reward_model = settings.algorithm.objective == "reward_model"
     scale = recipe.score_scale() if is_reward_model and isinstance(recipe, OfflineRecipe) else None
-    directory.make_room_for_export(step)
-    with _destination(directory.path, settings) as destination:
+    with _destination(parent, settings) as destination:
         session.roles.actor.export(destination)
         _describe(destination, settings, inputs.policy, inputs.tokenizer, inputs.end_ids, scale)
 
@@ -44,7 +51,9 @@ def export_run(session: Session, recipe: OnlineRecipe | OfflineRecipe, step: int
 def export_checkpoint(arguments: Sequence[str]) -> None:
     """The `export` command."""
     if len(arguments) < 2 or any(text.startswith(("-", "model.")) for text in arguments[:2]):
-        raise InputError("Usage: export CHECKPOINT FOLDER [model.export_dtype=fp32] [model.path=...]")
+        raise InputError(
+            "Usage: export CHECKPOINT FOLDER [model.export_dtype=fp32] [model.path=...] [model.revision=...]"
+        )
     refuse_url("The checkpoint", arguments[0])
     refuse_url("The folder", arguments[1])
     quiet_transformers()
@@ -54,19 +63,26 @@ def export_checkpoint(arguments: Sequence[str]) -> None:
         settings = restored(state.settings, arguments[2:])
         if taken := [name for name in ("model", "adapter") if (folder / name).exists()]:
             raise InputError(f"{folder} already holds {taken[0]}, which would be lost. Name another folder.")
-        policy = find_model("model.path", str(settings.model.path), settings.model.trust_remote_code)
+        policy = find_policy(with_stored_models(settings, state.identity).model)
         if policy.fingerprint != state.identity["model"]:
-            raise InputError(f"{policy} is not the model that {checkpoint.path} started from. Give that as model.path.")
+            raise InputError(
+                f"{policy} is not the model that {checkpoint.path} started from. Give that as model.path."
+                + revision_hint(state.identity, policy)
+            )
         tokenizer = policy.tokenizer()
         tokenizer.chat_template = state.chat_template
         end_ids = Chat(tokenizer, template_kwargs(settings, policy), None).end_ids(policy.end_ids(tokenizer))
-        pretrained = Pretrained(policy, classifier=settings.algorithm.objective == "reward_model")
-        adapter = state.adapter and Adapter(pretrained.skeleton(torch.float32), AdapterSpec(state.adapter, 0))
+        pretrained = Pretrained(policy, classifier=settings.algorithm.objective == "reward_model", to_save=True)
+        weights: Iterable[tuple[str, torch.Tensor]] = saved_weights(checkpoint.path / "actor", "model.")
+        adapter = None
+        if state.adapter:
+            spec = AdapterSpec(state.adapter, 0, dict(weights))
+            adapter, weights = Adapter(pretrained.skeleton(torch.float32), spec), spec.weights.items()
         scale = state.recipe.get("score_scale")
         with _destination(folder, settings) as destination:
-            weights = saved_weights(checkpoint.path / "actor", "model.")
-            write_model(pretrained, weights, adapter or None, getattr(torch, state.compute_dtype), destination)
+            write_model(pretrained, weights, adapter, getattr(torch, state.compute_dtype), destination)
             _describe(destination, settings, policy, tokenizer, end_ids, scale and ScoreScale(*scale))
+        _announce(folder, settings)
 
 
 @contextmanager
@@ -85,8 +101,11 @@ def _destination(parent: Path, settings: Settings) -> Iterator[Destination]:
             raise InputError(f"The model cannot be written to {parent}. {brief(error)}") from None
         for name, partial in partials.items():
             partial.rename(parent / name)
+
+
+def _announce(parent: Path, settings: Settings) -> None:
     log.info("\nThe trained model is in %s", parent / "model")
-    if "adapter" in names:
+    if settings.model.lora.is_on:
         log.info("Its adapter alone is in %s", parent / "adapter")
 
 
@@ -106,5 +125,7 @@ def _describe(
         file = folder / "generation_config.json"
         config = json.loads(file.read_bytes()) if file.exists() else {}
         file.write_text(json.dumps(config | {"eos_token_id": sorted(end_ids)}, indent=2))
+    if (policy.folder / PROCESSORS_TEMPLATE).is_file() and isinstance(tokenizer.chat_template, str):
+        (folder / PROCESSORS_TEMPLATE).write_text(json.dumps({"chat_template": tokenizer.chat_template}))
     for place in filter(None, (folder, destination.adapter)):
         tokenizer.save_pretrained(place)

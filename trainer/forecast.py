@@ -13,12 +13,13 @@ from engine.sampler.choice import NEWEST_VLLM, choose_backend, vllm_version
 from engine.world import Seat, describe_hardware
 from framework.adapters import find_adapter
 from framework.buckets import BUCKET_BYTES, BUCKETS_IN_FLIGHT
+from framework.dotted import changed, value_of
 from framework.errors import InputError
 from framework.fitting import Fit, fit_pool, work_of
 from framework.memory import WORKER_BYTES, Footprint, driver_bytes
 from framework.sampling import Backend
 from framework.settings import PoolSettings, Settings
-from framework.sources import ModelSource, find_model
+from framework.sources import find_model, find_policy
 from trainer.roles import spec_of
 from workers.launch import cluster_address
 from workers.placement import PoolShape, pool_shapes
@@ -63,12 +64,13 @@ class Forecaster:
             )
         if is_here and cluster_address(cluster) is not None:
             raise InputError("`plan` does not ask a cluster. Give its cluster.device and cluster.device_memory_gib.")
-        self._sources: dict[str, ModelSource] = {}
-        policy = find_model("model.path", str(settings.model.path), settings.model.trust_remote_code, weights=False)
-        for role in settings.roles:
-            path = getattr(settings, role).model.path if role in ("critic", "reference", "reward") else None
-            own = path and find_model(f"{role}.model.path", path, policy.trust_remote_code, weights=False)
-            self._sources[role] = own or policy
+        policy = find_policy(settings.model, weights=False)
+        self.sources = dict.fromkeys(settings.roles, policy)
+        for role in ("critic", "reference", "reward"):
+            if role in settings.roles and (own := getattr(settings, role).model).path:
+                self.sources[role] = find_model(
+                    f"{role}.model.path", own.path, policy.trust_remote_code, revision=own.revision, weights=False
+                )
         self._adapter = find_adapter(settings.model.lora, 0)
 
     def forecast(self, settings: Settings) -> Forecast:
@@ -91,26 +93,26 @@ class Forecaster:
 
     def _footprint(self, role: str, settings: Settings, dtype: torch.dtype) -> Footprint:
         adapter = self._adapter or find_adapter(settings.model.lora, 0)  # a remedy may add one
-        spec = spec_of(role, settings, self._sources[role], adapter, True)
+        spec = spec_of(role, settings, self.sources[role], adapter, True)
         return measure(spec.source, spec.head, dtype, spec.adapter, spec.fast_path)
 
     def remedies(self) -> list[list[str]]:
         """Sets of overrides, each of which fits. Settings that `auto` could choose go back to it where they have to."""
         settings, found = self._settings, []
-        automatic = {key: "auto" for key in _AUTOMATIC if _value(settings, key) != "auto"}
+        automatic = {key: "auto" for key in _AUTOMATIC if value_of(settings, key) != "auto"}
         automatic = {key: "auto" for key in automatic if "critic" in settings.roles or not key.startswith("critic")}
         is_enough = self._fits(automatic)
         for trials in [[automatic], *_trials(settings, self.forecast(settings))]:
             trials = trials if is_enough else [automatic | changes for changes in trials]
             if changes := next(filter(self._fits, trials), None):
                 found.append(
-                    [text for k, v in changes.items() if _value(settings, k) != v for text in _overrides(k, v)]
+                    [text for k, v in changes.items() if value_of(settings, k) != v for text in _overrides(k, v)]
                 )
         return found
 
     def _fits(self, changes: dict[str, Any]) -> bool:
         try:
-            return self.forecast(_changed(self._settings, changes)).fits
+            return self.forecast(changed(self._settings, changes)).fits
         except InputError:  # such as LoRA on a model that peft cannot adapt
             return False
 
@@ -131,18 +133,23 @@ def _backend(settings: Settings, device: Device, shape: PoolShape) -> Backend:
     return choose_backend(rollout, device, [version], shape.devices_per_node, is_alone=len(shape.roles) == 1)[0]
 
 
+def export_bytes(settings: Settings, fit: Fit) -> int:
+    """Return the size of the weights that the actor of this pool exports."""
+    model = fit.models["actor"].model
+    return model.parameters * (2 if model.is_stored_in_bf16 and settings.model.export_dtype == "source" else 4)
+
+
 def _host_bytes(settings: Settings, shape: PoolShape, fit: Fit) -> dict[str, int]:
     workers, actor = shape.devices_per_node, fit.models.get("actor")
     batch = work_of("actor", settings, shape.nodes, is_update=False).tokens(False) * _BATCH_BYTES_PER_TOKEN
     relays = settings.algorithm.is_online and (actor is None) != (fit.sampler is None)
-    stored = 2 if actor and actor.model.is_stored_in_bf16 and settings.model.export_dtype == "source" else 4
     staging = workers * sum(model.saved_bytes for model in fit.models.values())
     return {
         "workers": workers * (fit.peak_bytes if fit.hardware.is_host else WORKER_BYTES),
         "driver_and_ray": driver_bytes(settings),
         "offload": workers * fit.offloaded_bytes,
         "checkpoint_staging": staging,
-        "export_beyond_staging": max(stored * actor.model.parameters - staging, 0) if actor else 0,
+        "export_beyond_staging": max(export_bytes(settings, fit) - staging, 0) if actor else 0,
         "object_store": (batch + relays * BUCKETS_IN_FLIGHT * BUCKET_BYTES) * (settings.cluster.launcher == "ray"),
     }
 
@@ -168,7 +175,7 @@ def _trials(settings: Settings, forecast: Forecast) -> Iterator[list[dict[str, A
         yield [{"model.dtype": "bf16"}]
     online = settings.algorithm.is_online
     lengths = ["data.max_prompt_tokens", "rollout.max_new_tokens"] if online else ["data.max_tokens"]
-    shorter = [{key: _value(settings, key) >> power for key in lengths} for power in range(1, 12)]
+    shorter = [{key: value_of(settings, key) >> power for key in lengths} for power in range(1, 12)]
     yield [limits for limits in shorter if min(limits.values()) and sum(limits.values()) >= _SHORTEST_TOKENS]
 
 
@@ -176,15 +183,3 @@ def _overrides(key: str, value: Any) -> list[str]:
     if key == "cluster.pools":
         return [f"{key}.{name}.roles={pool.roles[0]}" for name, pool in value.items()]
     return [f"{key}={str(value).lower()}"]
-
-
-def _value(group: Any, key: str) -> Any:
-    name, _, rest = key.partition(".")
-    return _value(getattr(group, name), rest) if rest else getattr(group, name)
-
-
-def _changed(group: Any, changes: dict[str, Any]) -> Any:
-    for key, value in changes.items():
-        name, _, rest = key.partition(".")
-        group = group.model_copy(update={name: _changed(getattr(group, name), {rest: value}) if rest else value})
-    return group

@@ -6,12 +6,13 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
+from framework.data.mixing import planned, planned_lines
 from framework.fitting import USABLE_SHARE, work_of
 from framework.memory import GIB, KINDS
 from framework.settings import Settings
 from framework.sources import quiet_transformers
 from trainer.display import Display
-from trainer.forecast import Forecast, Forecaster, PoolForecast
+from trainer.forecast import Forecast, Forecaster, PoolForecast, export_bytes
 
 
 def plan(settings: Settings, as_json: bool) -> None:
@@ -20,6 +21,7 @@ def plan(settings: Settings, as_json: bool) -> None:
         forecaster = Forecaster(settings)
         forecast = forecaster.forecast(settings)
         report = _report(settings, forecast) | {"would_fit_with": [] if forecast.fits else forecaster.remedies()}
+        report["commits"] = {source.name: source.revision for source in forecaster.sources.values() if source.revision}
         if not as_json:
             for line in _lines(report):
                 display.line(line)
@@ -52,6 +54,8 @@ def _report(settings: Settings, forecast: Forecast) -> dict[str, Any]:
             "tokens_per_update_and_device": update.tokens(is_packed),
             "micro_batches_per_update": -(-update.tokens(is_packed) // budget),
         },
+        "data": planned(settings.data),
+        "export": {"every": settings.run.export_every, "gib": _gib(export_bytes(settings, forecast.pools[0].fit))},
         "pools": [_pool_report(pool) for pool in forecast.pools],
     }
 
@@ -84,9 +88,13 @@ def _lines(report: dict[str, Any]) -> list[str]:
         f"A step: {batch['rows_per_step']} rows, {batch['sequences_per_step']} sequences of up to "
         f"{batch['tokens_per_sequence']} tokens, {batch['tokens_per_step']:,} tokens to compute, "
         f"{batch['updates_per_step']} update(s).",
+        *planned_lines(report["data"]),
         f"An update, on each device: {batch['sequences_per_update_and_device']} sequences, "
         f"{batch['tokens_per_update_and_device']:,} tokens, {batch['micro_batches_per_update']} micro-batch(es).",
     ]
+    lines += [f"{name} is at commit {commit}." for name, commit in report["commits"].items()]
+    if every := report["export"]["every"]:
+        lines.append(f"An export every {every} step(s) takes {report['export']['gib']:.1f} GiB, and all are kept.")
     for pool in report["pools"]:
         lines += ["", *_pool_lines(pool)]
     if report["fits"]:

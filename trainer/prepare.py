@@ -5,12 +5,14 @@ from framework.settings import Settings
 from framework.sources import quiet_transformers
 from trainer.display import Display
 from trainer.inputs import read_inputs
+from trainer.revisions import as_begun
 
 
 def prepare(settings: Settings) -> None:
     quiet_transformers()
     with Display().open() as display:
-        inputs = read_inputs(settings)
+        pinned, data_commits = as_begun(settings)
+        inputs = read_inputs(pinned, data_commits=data_commits)
         for source in dict.fromkeys(map(inputs.source_of, settings.roles)):
             display.line(f"{source} is in {source.folder}")
         with RewardFunctions(settings.reward) as rewards:  # last, since they may need what only the compute nodes have

@@ -12,20 +12,29 @@ from typing import Any
 import safetensors.torch
 import yaml
 
+from framework.data.mixing import choice_of
+from framework.dotted import value_of
 from framework.errors import InputError, brief
+from framework.masking import masked
 from framework.schedules import RowOrder
 from framework.settings import Settings
 from trainer.checkpoints import Checkpoint, checkpoint_paths, find_checkpoint, newest_whole, remove_checkpoint, step_of
 from trainer.inputs import Inputs
-from trainer.rundir import IDENTITY_FILE, RunDirectory
+from trainer.revisions import COMMITS, IDENTITY_FILE, model_commits, revision_hint
+from trainer.rundir import RunDirectory
 from trainer.unfinished import complete_whole_saves
 
 log = logging.getLogger("windlass")
 
 # Without these the tensors of a checkpoint mean something else.
 _OF_THE_WEIGHTS = ("model", "adapter", "head")
+_DATA = "data (the content of the files and of the transform)"
+_CHOICE = "choice of rows (data.weights and data.max_rows)"
+# Settings that came after format 1, with the values that its runs had in effect.
+_LATER = {"data.special_tokens_as_text": False, "data.columns.enable_thinking": None}
+_LATER |= {"reward.keep_special_tokens": False}
 # The parts of an identity whose values tell a user something. Most others are digests.
-_READABLE = ("recipe", "number of training rows")
+_READABLE = ("recipe", "number of training rows", _CHOICE, *_LATER)
 
 
 @dataclass(frozen=True)
@@ -42,8 +51,10 @@ class Start:
 
 
 def identity_of(settings: Settings, inputs: Inputs) -> dict[str, Any]:
-    """What a run directory can't change. The keys are for messages too."""
+    """What a run directory can't change, and the Hub commits that keep it so. The keys are for messages too."""
     algorithm, adapter = settings.algorithm, inputs.adapter
+    found = {f"{role}.model": inputs.source_of(role).revision for role in ("critic", "reference", "reward")}
+    found |= {"model": inputs.policy.revision, "model.lora": adapter.revision if adapter else None}
     identity = {
         "recipe": f"{algorithm.objective} with {algorithm.advantage.rpartition(':')[2]}"
         if algorithm.is_online
@@ -55,9 +66,12 @@ def identity_of(settings: Settings, inputs: Inputs) -> dict[str, Any]:
         "critic model": inputs.critic and inputs.critic.fingerprint,
         "reference model": inputs.reference.fingerprint,
         "reward model": inputs.reward_model and inputs.reward_model.source.fingerprint,
-        "data (the content of the files and of the transform)": inputs.data_digests,
+        _DATA: inputs.data_digests,
         "number of training rows": len(inputs.train),
         "order of the rows (run.seed and data.shuffle)": [settings.run.seed, settings.data.shuffle],
+        _CHOICE: choice_of(settings.data),
+        **{key: value_of(settings, key) for key in _LATER},
+        COMMITS: {"models": model_commits(settings, found), "data": inputs.data_commits},
     }
     return json.loads(json.dumps(identity))
 
@@ -65,21 +79,24 @@ def identity_of(settings: Settings, inputs: Inputs) -> dict[str, Any]:
 def find_start(settings: Settings, inputs: Inputs, directory: RunDirectory) -> Start:
     """Changes nothing in the directory, except that a whole save without a name gets one."""
     identity, data = identity_of(settings, inputs), settings.data
-    checkpoint = _own_checkpoint(identity, settings, directory) if directory.has_results() else None
+    checkpoint = _own_checkpoint(identity, settings, inputs, directory) if directory.has_results() else None
     is_own = continues = checkpoint is not None
     if checkpoint is None and (name := settings.run.resume_from) is not None:
         checkpoint = find_checkpoint("run.resume_from=", name)
-        differing = _differing(checkpoint.state.identity, identity)
+        differing = _differing(checkpoint.state.identity, identity, inputs)
         if fatal := [key for key in differing if key in _OF_THE_WEIGHTS]:
+            hint = revision_hint(checkpoint.state.identity, inputs.policy)
             raise InputError(
                 f"run.resume_from={name} was made with another {' and '.join(fatal)}. Give its run's model settings, "
-                "or export it and use the result as model.path."
+                f"or export it and use the result as model.path.{hint}"
             )
         continues = not differing
         if differing:
             log.info("Taking only the actor's weights of %s, which had another %s.", checkpoint.path, differing[0])
     position = (checkpoint.state.step, checkpoint.state.rows_done) if checkpoint and continues else (0, 0)
-    order = RowOrder(len(inputs.train), data.rows_per_step, data.shuffle, settings.run.seed, *position)
+    order = RowOrder(
+        len(inputs.train), data.rows_per_step, data.shuffle, settings.run.seed, *position, bool(data.weights)
+    )
     if (last := order.total_steps(settings.run)) < (reached := max(order.start_step, directory.exported_step() or 0)):
         raise InputError(f"run.steps and run.epochs end the run at step {last}, and it is at step {reached} already.")
     if checkpoint and continues:
@@ -100,20 +117,23 @@ def rewind(directory: RunDirectory, start: Start) -> None:
     directory.drop_steps_after(start.step if start.is_own else -1)
 
 
-def _own_checkpoint(identity: dict[str, Any], settings: Settings, directory: RunDirectory) -> Checkpoint | None:
+def _own_checkpoint(
+    identity: dict[str, Any], settings: Settings, inputs: Inputs, directory: RunDirectory
+) -> Checkpoint | None:
     name = f"run.dir={settings.run.dir}"
     if not (directory.path / IDENTITY_FILE).exists():
         directory.require_unused()
     try:
         stored = json.loads((directory.path / IDENTITY_FILE).read_bytes())
-        before = dict(_flat(yaml.safe_load((directory.path / "config.yaml").read_bytes())))
+        before = dict(_flat(masked(yaml.safe_load((directory.path / "config.yaml").read_bytes()))))
     except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
         raise InputError(f"{name}: its {IDENTITY_FILE} or config.yaml cannot be read. {brief(error)}") from None
-    if differing := _differing(stored, identity):
+    if differing := _differing(stored, identity, inputs):
+        stored = _with_later_parts(stored)
         changes = [f"{key} ({stored[key]}, not {identity[key]})" if key in _READABLE else key for key in differing]
         raise InputError(
             f"{name} holds a run with another {', and another '.join(changes)}. Name another directory; "
-            "run.resume_from can start it from this one's checkpoint."
+            f"run.resume_from can start it from this one's checkpoint.{revision_hint(stored, inputs.policy)}"
         )
     complete_whole_saves(directory.path)
     checkpoint = newest_whole(directory.path)
@@ -123,14 +143,22 @@ def _own_checkpoint(identity: dict[str, Any], settings: Settings, directory: Run
         raise InputError(f"run.resume_from starts a new run, and {name} has checkpoints. Name another directory.")
     if checkpoint is None:
         log.info("The run in this directory saved no checkpoint, so it starts again.")
-    for key, value in _flat(settings.model_dump(mode="json")):
+    for key, value in _flat(masked(settings.model_dump(mode="json"))):
         if key != "run.dir" and before.get(key, value) != value:
             log.info("Changed since the last start: %s, from %r to %r.", key, before[key], value)
     return checkpoint
 
 
-def _differing(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> list[str]:
-    differing = [key for key, value in identity.items() if stored.get(key, value) != value]
+def _with_later_parts(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {_CHOICE: None, **_LATER, **stored}
+
+
+def _differing(stored: Mapping[str, Any], identity: Mapping[str, Any], inputs: Inputs) -> list[str]:
+    """Commits are not compared, since another one may hold the same weights or rows."""
+    stored = _with_later_parts(stored)
+    differing = [key for key, value in identity.items() if key != COMMITS and stored.get(key, value) != value]
+    if _DATA in differing and COMMITS not in stored and stored[_DATA] == inputs.former_data_digests():
+        differing.remove(_DATA)
     return [key for key in differing if not (key.endswith(" model") and {"model", "recipe"} & set(differing))]
 
 

@@ -35,7 +35,7 @@ from framework.flops import Flops, sampling_extent
 from framework.memory import Choice, Footprint, Hardware
 from framework.packing import opening_tokens
 from framework.rewards.classifier import ScoreScale
-from framework.sampling import Backend, CacheSize, Finished, Request, SamplingParams, response_text
+from framework.sampling import Backend, CacheSize, Finished, Request, SamplingParams, add_texts
 from framework.settings import Settings, TrainingSettings
 from framework.sources import ModelSource, quiet_transformers
 from workers.weights import HostWeight
@@ -218,7 +218,7 @@ class Worker:
                         if answers:
                             request = requests[group.request]
                             for completion in group.completions:  # here, since the driver would take minutes for all
-                                completion.text = response_text(self._tokenizer, request, completion)
+                                add_texts(self._tokenizer, request, completion)
                             known = opening if group.request else 0
                             extent = sampling_extent(len(request.prompt_ids), group.completions, known)
                             self.world.flops = self.world.flops.plus(Flops(self._sampler_shape.forward(extent)))
@@ -263,7 +263,7 @@ class Worker:
         with self._holding(role):
             if self.world.rank == 0:
                 adapter, device = engine.network.adapter, self.world.torch_device
-                write_model(_pretrained(spec), weights, adapter, engine.dtype, destination, device)
+                write_model(_pretrained(spec, to_save=True), weights, adapter, engine.dtype, destination, device)
             else:
                 for _ in weights:  # take part in each gather
                     pass
@@ -313,9 +313,10 @@ class Worker:
             raise OutOfMemory(f"Rank {self.world.rank} is out of memory. {brief(error)}") from None
 
 
-def _pretrained(spec: ModelSpec) -> Pretrained:
+def _pretrained(spec: ModelSpec, *, to_save: bool = False) -> Pretrained:
     source = spec.source.on_this_node()
-    return Pretrained(source, classifier=spec.head == "score" or (spec.head != "policy" and source.is_classifier()))
+    classifier = spec.head == "score" or (spec.head != "policy" and source.is_classifier())
+    return Pretrained(source, classifier=classifier, to_save=to_save)
 
 
 def _summary(dtype: torch.dtype, fast_path: bool, notes: list[str]) -> str:

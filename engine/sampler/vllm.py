@@ -183,6 +183,9 @@ def _engine(world: World, pretrained: Pretrained, dtype: torch.dtype, cache: Cac
         "enable_sleep_mode": backend.sleeps,
         "enforce_eager": not world.device.vllm_compiles,
     }
+    if pretrained.source.max_position_embeddings is not None:  # vLLM reads the config from its file
+        config, change = pretrained.source.config(), {"max_position_embeddings": context}
+        options["hf_overrides"] = change if config.get_text_config() is config else {"text_config": change}
     return vllm.LLM(str(pretrained.source.folder), **options | dict(backend.options))
 
 

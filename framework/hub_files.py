@@ -1,0 +1,64 @@
+"""Fetching a model repository's files from the Hub into its cache.
+
+Files are asked for by name, as transformers does. Some mirrors lack the tree listing that `snapshot_download` needs.
+"""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import RemoteEntryNotFoundError
+
+from framework.errors import InputError, brief
+
+_AT_A_TIME = 8
+
+
+def revision_key(key: str) -> str:
+    """Return the setting that gives the revision of the name in this one."""
+    return f"{key.removesuffix('.path')}.revision"
+
+
+class Snapshot:
+    """A repository at one commit. Without an answer from the Hub, it has the files that are in the cache."""
+
+    def __init__(self, key: str, name: str, revision: str | None, first_file: str) -> None:
+        self._key, self._name, self._revision = key, name, revision
+        with self._reported():
+            try:
+                self.folder = Path(huggingface_hub.hf_hub_download(name, first_file, revision=revision)).parent
+            except RemoteEntryNotFoundError as error:
+                raise InputError(
+                    f"{key}={name} has no {first_file} on the Hub. A transformers model has config.json, and a peft "
+                    f"adapter, which goes in model.lora.path, has adapter_config.json. {brief(error)}"
+                ) from None
+        self.commit, self._files = self.folder.name, list[str]()
+        self.unlisted = ""  # why only the cache counts, as a sentence to append to an error
+        try:
+            self._files = [
+                file.rfilename for file in huggingface_hub.model_info(name, revision=self.commit).siblings or ()
+            ]
+        except Exception as error:  # the Hub client's or its HTTP library's
+            self.unlisted = f" Only the cache was searched, since the Hub did not list its files. {brief(error)}"
+
+    def fetch(self, patterns: Sequence[str]) -> None:
+        """Get the files at the top of the repository whose names match."""
+        names = [name for name in self._files if "/" not in name and any(fnmatchcase(name, one) for one in patterns)]
+        with self._reported(), ThreadPoolExecutor(_AT_A_TIME) as threads:
+            list(threads.map(partial(huggingface_hub.hf_hub_download, self._name, revision=self.commit), names))
+
+    @contextmanager
+    def _reported(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # the Hub client's, its HTTP library's or the file system's
+            at = f" at {self._revision} ({revision_key(self._key)} can name another)" if self._revision else ""
+            raise InputError(
+                f"{self._key}={self._name} is not a folder, and the Hub did not give it{at}. {brief(error)}"
+            ) from None
