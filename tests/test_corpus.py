@@ -78,6 +78,16 @@ def test_files_or_lines_are_documents_and_empty_ones_are_counted(tmp_path):
     assert texts(opened(tmp_path, "data.text_documents=line")) == ["<s>a</s>", "<s>b</s>", "<s>c</s>"]
 
 
+def test_a_special_token_within_a_document_is_told_of_or_kept_as_text(tmp_path):
+    tokenizer = tiny.tokenizer(alphabet="abs</>")
+    file = tiny.write_rows(tmp_path / "a.jsonl", [{"text": "a</s>b</s>a"}, {"text": "<s>a</s>"}])
+    (note,) = opened(file, tokenizer=tokenizer).tally.notes
+    assert "special token </s> 2 time(s)" in note
+    found = opened(file, "data.special_tokens_as_text=true", tokenizer=tokenizer)
+    assert not found.tally.notes and [ids.count(tiny.EOS) for ids in sequences(found.kept)] == [1, 1]
+    assert tokenizer.decode(sequences(found.kept)[0][1:-1]) == "a</s>b</s>a"
+
+
 def test_a_share_of_one_long_document_can_be_held_out(tmp_path, small_parts):
     (file := tmp_path / "a.txt").write_text(words(random.Random(0), 2000))
     found, whole = opened(file, share=0.2), opened(file)
@@ -89,8 +99,8 @@ def test_a_share_of_one_long_document_can_be_held_out(tmp_path, small_parts):
 
 
 def test_the_cache_follows_content_tokenizer_and_settings(tmp_path, monkeypatch):
-    builds, build = [], corpus._pack
-    monkeypatch.setattr(corpus, "_pack", lambda *arguments: builds.append(1) or build(*arguments))
+    builds, build = [], corpus.tokenised
+    monkeypatch.setattr(corpus, "tokenised", lambda *arguments: builds.append(1) or build(*arguments))
 
     def is_built(*arguments, **options):
         builds.clear()

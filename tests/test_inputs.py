@@ -1,12 +1,14 @@
 """Prompts as token ids, and the checks that come before any worker starts."""
 
+import random
 import shutil
 from dataclasses import replace
 
 import pytest
 import tiny
 import tokenizers
-from harness import tiny_run
+import transformers
+from harness import offline_run, tiny_run
 
 from framework.errors import InputError
 from framework.sampling import Completion, Request, response_text
@@ -83,6 +85,26 @@ def test_long_prompts_are_named_and_the_user_chooses(inputs, caplog):
     assert caplog.text.count("row 2 (9 tokens)") == 2
 
 
+def test_little_of_a_huge_row_is_tokenised_to_refuse_drop_or_cut_it(inputs, model, tmp_path, monkeypatch):
+    sizes, encode = [], transformers.PreTrainedTokenizerFast._encode_plus
+
+    def counted(tokenizer, text, **options):
+        sizes.append(len("".join(text)))
+        return encode(tokenizer, text, **options)
+
+    monkeypatch.setattr(transformers.PreTrainedTokenizerFast, "_encode_plus", counted)
+    huge = "".join(random.Random(0).choices("abc ", k=2**10)) * 2**11
+    with pytest.raises(InputError, match=r"1 of 2 prompts are over 40 tokens.*row 2 \(at least \d+ tokens"):
+        inputs(["a", huge], "data.max_prompt_tokens=40")
+    assert len(inputs(["a", huge], "data.max_prompt_tokens=40", "data.long_prompts=drop").train) == 1
+    cut = inputs([huge], "data.max_prompt_tokens=40", "data.long_prompts=truncate")
+    assert texts(cut) == [f"<s>{huge[-27:]}</s>[assistant]"]
+    file = tiny.write_rows(tmp_path / "sft.jsonl", [{"prompt": "a", "response": huge}])
+    ((example,),) = read_inputs(compose(offline_run("sft", model(), file, "data.max_tokens=40"))).train
+    assert cut.tokenizer.decode(example.responses[0]) == huge[:20]
+    assert 2**16 <= max(sizes) < 2**17
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mpt", "phi3"])
 def test_prompt_and_response_have_to_fit_the_context(inputs, model, family):
     overrides = ["model.chat_template=none", "rollout.max_new_tokens=120"]
@@ -142,6 +164,6 @@ def test_a_node_that_is_denied_a_gated_model_is_told_where_the_token_belongs(inp
         raise PermissionError("401: the repository is gated")
 
     source = replace(inputs(["hi"]).policy, name="owner/gated", folder=tmp_path / "absent", revision="0" * 40)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", denied)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", denied)
     with pytest.raises(InputError, match=r"each node's Ray with HF_TOKEN.*401"):
         source.on_this_node()

@@ -9,12 +9,15 @@ import pytest
 import tiny
 from harness import offline_run, settings_of, tiny_run
 
+import windlass
 from framework.data.mixing import Mixture, choice_of, planned, quotas
+from framework.data.store import StoreWriter
 from framework.errors import InputError
 from framework.schedules import RowOrder
 from trainer.compose import compose
 from trainer.inputs import read_inputs
 from trainer.inspect_data import inspect_data
+from trainer.offline import OfflineRecipe
 
 
 def random_mix(rng):
@@ -121,6 +124,28 @@ def test_an_entry_with_a_share_and_no_rows_is_refused(run, tmp_path):
     tiny.write_rows(tmp_path / "b.jsonl", [{"prompt": "b" * 40}])
     with pytest.raises(InputError, match=r"data\.weights gives .*b\*\.jsonl a share, but none of its rows"):
         read_inputs(run("data.weights=[1,1]", "data.max_prompt_tokens=30", "data.long_prompts=drop"))
+
+
+@pytest.mark.slow
+def test_a_resumed_run_goes_on_with_its_mixture_without_tokenising(model, tmp_path, monkeypatch):
+    for name, count in (("a", 4), ("b", 1)):
+        tiny.write_rows(tmp_path / f"{name}.jsonl", [{"prompt": name, "response": str(n)} for n in range(count)])
+    common = offline_run("sft", model(), f"[{tmp_path}/a.jsonl,{tmp_path}/b.jsonl]", "data.rows_per_step=3")
+    common += ["cluster.launcher=inline", "cluster.device=cpu", f"run.dir={tmp_path}/run"]
+    seen, step = [], OfflineRecipe.step
+
+    def watched(recipe, number, rows, *more):
+        seen.extend(recipe._inputs.train[row][0].place.rpartition("/")[2] for row in rows)
+        return step(recipe, number, rows, *more)
+
+    monkeypatch.setattr(OfflineRecipe, "step", watched)
+    windlass.train([*common, "data.weights=[1,1]", "run.steps=1"])
+    monkeypatch.delattr(StoreWriter, "add")
+    windlass.train([*common, "data.weights=[2,2]", "run.steps=4"])
+    assert seen[1::2] == ["b.jsonl, row 1"] * 5
+    assert sorted(seen[:8:2]) == [f"a.jsonl, row {number}" for number in (1, 2, 3, 4)]  # over the epoch's end
+    with pytest.raises(InputError, match=r"another choice of rows.*weights 0\.5:0\.5"):
+        windlass.train([*common, "data.weights=[1,2]", "run.steps=5"])
 
 
 def test_the_plan_and_the_identity_follow_shares_and_caps():

@@ -163,7 +163,7 @@ class DataReader:
         pad_id = pad_id_for(readers.policy, chat.tokenizer) if scores_texts else None
 
         def prompts(chunks: Iterable[list[Row]], tally: Tally) -> Iterator[Prompt]:
-            encoded = (prompt for rows in chunks for prompt in encode_prompts(chat, rows, tally))
+            encoded = (prompt for rows in chunks for prompt in encode_prompts(chat, rows, tally, limit.tokens))
             return within(chat.tokenizer, encoded, limit, data.long_prompts, tally)
 
         def examples(chunks: Iterable[list[Row]], tally: Tally) -> Iterator[Example]:

@@ -1,8 +1,10 @@
 """The packed documents of pre-training, which are written to the cache once and then mapped into memory."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +13,12 @@ import numpy as np
 from framework.data.cache import Cache, Entry, Facts, Progress
 from framework.data.cache_keys import key_of, settings_key, tokenizer_key
 from framework.data.chat import start_ids
-from framework.data.documents import Packer, parts_of, tokenised
+from framework.data.documents import Packer, Part, parts_of, tokenised
 from framework.data.examples import Example
 from framework.data.files import Files
 from framework.data.rows import is_held_out, read_documents
-from framework.data.stored_rows import file_versions, open_rows, reading
+from framework.data.specials import Specials
+from framework.data.stored_rows import add_tally, file_versions, open_rows, reading
 from framework.data.tally import Tally
 from framework.errors import InputError
 
@@ -75,13 +78,44 @@ class _Writer:
         self._files[name].write(np.asarray(values, _ARRAYS[name]).tobytes())
 
 
+class _Packing:
+    """Sends the parts of documents to the kept or the held-out rows, between a start token and an end token."""
+
+    def __init__(self, tokenizer: Any, max_tokens: int, held_out_share: float, writers: list[_Writer]) -> None:
+        self._tokenizer, self._share, self._start = tokenizer, held_out_share, start_ids(tokenizer)
+        self._packers = [Packer(max_tokens, self._start, writer.write) for writer in writers]
+        self._special_ids, self._spelled = Specials(tokenizer).ids, Counter[int]()
+
+    def add(self, part: Part, ids: list[int]) -> None:
+        packer, other = self._packers[:: -1 if is_held_out(part.text, self._share) else 1]
+        other.close_document()
+        end = [self._tokenizer.eos_token_id] if part.is_last else []
+        if not part.before and ids[: len(self._start)] == self._start:  # the text brings its own start token
+            ids = ids[len(self._start) :]
+        if ids[-1:] == end:
+            ids = ids[:-1]
+        self._spelled.update(filter(self._special_ids.__contains__, ids))
+        packer.extend(ids + end)
+        if part.is_last:
+            packer.close_document()
+
+    def finish(self, tally: Tally) -> None:
+        for packer in self._packers:
+            packer.flush()
+        for token, count in self._spelled.most_common(3):
+            tally.notes.append(
+                f"The documents spell the special token {self._tokenizer.convert_ids_to_tokens(token)} {count} "
+                "time(s), and it becomes that token (data.special_tokens_as_text=true keeps it as text)."
+            )
+
+
 def open_corpus(files: Files, tokenizer: Any, max_tokens: int, held_out_share: float) -> Corpus:
     if tokenizer.eos_token_id is None:
         raise InputError("model.path: the tokenizer has no end token to close documents with.")
     lead_tokens = max(len(start_ids(tokenizer)), 1)
     if max_tokens <= lead_tokens:
         raise InputError(f"data.max_tokens={max_tokens} leaves no token to train on.")
-    versions = file_versions(files)
+    versions, as_text = file_versions(files), files.settings.special_tokens_as_text
     transformed = open_rows(files, "pretrain", 0.0) if files.settings.transform else None
 
     def build(entry: Entry) -> Facts:
@@ -93,39 +127,23 @@ def open_corpus(files: Files, tokenizer: Any, max_tokens: int, held_out_share: f
                 return f"Tokenising {files.key}: {share}{sum(one.tokens for one in writers) / 1e6:.1f} million tokens"
 
             documents = ([text] for text in transformed.rows) if transformed else read_documents(files)
-            for _ in _pack(documents, tokenizer, max_tokens, held_out_share, writers):
+            packing = _Packing(tokenizer, max_tokens, held_out_share, writers)
+            encode = partial(tokenizer, split_special_tokens=True) if as_text else tokenizer
+            for part, ids in tokenised(encode, (part for blocks in documents for part in parts_of(blocks))):
+                packing.add(part, ids)
                 progress.report(describe)
+            packing.finish(tally)
         return {"tally": tally, "largest_id": max(writer.largest_id for writer in writers)}
 
     def load(entry: Entry, facts: Facts) -> Corpus:
         kept, held_out = (PackedRows(entry.folder, split, lead_tokens) for split in _SPLITS)
         log.info("%s: %d tokens, in %s", files.key, len(kept.tokens) + len(held_out.tokens), entry.folder)
-        return Corpus(kept, held_out, transformed.tally if transformed else facts["tally"], facts["largest_id"])
+        if transformed:
+            add_tally(facts["tally"], transformed.tally)
+        return Corpus(kept, held_out, **facts)
 
     content = transformed.digest if transformed else [files.content_key, [Path(n).suffixes for n in files.names]]
     key = key_of(content, tokenizer_key(tokenizer), max_tokens, held_out_share, settings_key(files.settings))
     # A corpus may be too large for the temporary folder, so a folder that the user chose for it is not replaced.
     cache = Cache(files.settings.cache_dir, is_required=files.settings.cache_dir is not None)
     return cache.open(f"corpus-{key}", build, load)
-
-
-def _pack(
-    documents: Iterable[Iterable[str]], tokenizer: Any, max_tokens: int, held_out_share: float, writers: list[_Writer]
-) -> Iterator[None]:
-    """Write the documents' tokens, and yield after each part of a document."""
-    start, end_id = start_ids(tokenizer), tokenizer.eos_token_id
-    packers = [Packer(max_tokens, start, writer.write) for writer in writers]
-    for part, ids in tokenised(tokenizer, (part for blocks in documents for part in parts_of(blocks))):
-        packer, other = packers[:: -1 if is_held_out(part.text, held_out_share) else 1]
-        other.close_document()
-        if not part.before and ids[: len(start)] == start:  # the text brings its own start token
-            ids = ids[len(start) :]
-        packer.extend([*ids, end_id] if part.is_last and ids[-1:] != [end_id] else ids)
-        if part.is_last:
-            packer.close_document()
-        yield
-    for packer in packers:
-        packer.flush()
-
-
-default_cache = None

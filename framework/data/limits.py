@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from framework.data.excerpts import WHOLE_CHARACTERS
 from framework.data.prompts import Prompt
 from framework.data.tally import Tally
 from framework.errors import InputError
@@ -26,7 +27,8 @@ def within(tokenizer: Any, prompts: Iterable[Prompt], limit: Limit, when_long: s
         if len(prompt.ids) <= limit.tokens:
             yield prompt
             continue
-        place = f"{prompt.row.place} ({len(prompt.ids)} tokens)"
+        bound = "at least " if len(prompt.text) > WHOLE_CHARACTERS else ""  # not all of it is tokenised
+        place = f"{prompt.row.place} ({bound}{len(prompt.ids)} tokens)"
         if when_long == "error":
             refused.append(place)
         elif when_long == "drop":

@@ -17,6 +17,7 @@ _ALLOWED = {
     "fractions": ("Fraction",),
     "pandas._libs.tslibs.timedeltas": ("_timedelta_unpickle",),
     "pandas._libs.tslibs.timestamps": ("_unpickle_timestamp",),
+    "pytz": ("FixedOffset", "_UTC", "_p"),
     "uuid": ("UUID",),
     "zoneinfo": ("ZoneInfo",),
     "framework.data.examples": ("Example",),
