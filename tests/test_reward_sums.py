@@ -82,6 +82,21 @@ def test_a_column_that_only_another_file_has_is_none(run_with, tmp_path):
     assert [sample.score for sample in samples] == [1] * 4 + [2] * 4
 
 
+def test_a_list_of_functions_scores_a_turn_that_a_prefill_began(pool, model, tmp_path):
+    prompt = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Well"}]
+    file = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": prompt}])
+    listed = "reward.functions=[{function:regex,weight:2,kwargs:{pattern:'^Well.'}},format]"
+    with recipe_on(pool, tiny_run(model(), file, "reward.function=null", listed)) as (recipe, roles, _):
+        asked, stream = [], roles.rollout.stream
+        roles.rollout.stream = lambda requests, *rest: asked.extend(requests) or stream(requests, *rest)
+        samples, metrics = recipe.step(1, [0])
+    assert [request.continues_text for request in asked] == [True]
+    assert [sample.score for sample in samples] == [
+        2 * bool(sample.completion.text_with_special_tokens) for sample in samples
+    ]
+    assert metrics["reward/regex/mean"] > metrics["reward/format/mean"] == 0
+
+
 def test_a_row_that_no_function_applies_to_is_a_failure(run_with):
     with pytest.raises(RunError, match=r"returned None for .*row 1"):
         run_with("reward.function=:trl")

@@ -144,6 +144,13 @@ def test_a_prefill_and_its_continuation_are_one_turn(model, tmp_path):
     assert read_by(codec_of(plain), prompt, " so").endswith("why\n\nwell so")
 
 
+def test_a_reward_models_template_gets_the_rows_arguments(tmp_path):
+    tokens = tiny.tokenizer(template="{{ mode }}{% for m in messages %}{{ m.content }}{% endfor %}")
+    codec = codec_of(tiny.save_model(tmp_path, classifier=True, tokens=tokens, num_labels=1))
+    prompt = Prompt(Row("row", "b", template_kwargs={"mode": "a"}), [{"role": "user", "content": "b"}], "", [9])
+    assert read_by(codec, prompt, "c") == "abc"
+
+
 def test_a_prompt_in_the_templates_form_is_not_wrapped_again(model, caplog):
     codec, text = codec_of(model(classifier=True, num_labels=1)), "<s>[user]why</s>[assistant]well"
     own, foreign = (Prompt(Row("row", one), None, one, [9]) for one in (text, "[q]why[a]"))

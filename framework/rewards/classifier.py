@@ -128,7 +128,7 @@ class ClassifierCodec:
 
     def _render(self, prompt: "Prompt", conversation: list[dict[str, Any]]) -> str:
         row = prompt.row
-        arguments = self._template_kwargs | ({"tools": row.tools} if row.tools else {})
+        arguments = self._template_kwargs | row.template_kwargs | ({"tools": row.tools} if row.tools else {})
         try:
             return self._tokenizer.apply_chat_template(conversation, tokenize=False, **arguments)
         except Exception as error:  # a template is a program, and can raise anything

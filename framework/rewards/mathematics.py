@@ -79,7 +79,7 @@ def _verified(expected: str, answer: str) -> bool:
 
 def _powers_of_ten(expressions: Iterable[Any]) -> Iterator[int]:
     """Yield the order of magnitude of each number in SymPy expressions, sets, relations and matrices."""
-    from sympy import Basic, Expr, MatrixBase, log
+    from sympy import Basic, Expr, MatrixBase, log  # type: ignore[import-untyped]
 
     for expression in expressions:
         if isinstance(expression, MatrixBase):

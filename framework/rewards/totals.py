@@ -50,7 +50,7 @@ def score_metrics(scores: Sequence[Score]) -> Metrics:
 
 def validation_metrics(groups_by_source: Mapping[str, Sequence[Sequence[Score]]], samples: int) -> Metrics:
     """Return the metrics under verl's names. The best and the majority are those of a prompt's own samples."""
-    metrics = {}
+    metrics = Metrics()
     for source, groups in groups_by_source.items():
         votes_by_name: dict[str, list[list[Vote]]] = defaultdict(list)
         for group in groups:
