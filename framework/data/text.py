@@ -29,7 +29,9 @@ class Text:
         stream = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if is_zipped else raw
         while (sample := stream.read(4096)).isascii() and sample and b"\0" not in sample:  # ASCII tells nothing
             self._line += sample.count(b"\n")
-        self._encoding = _encoding(name, sample := sample + stream.read(4096))
+        self._encoding = _encoding(sample := sample + stream.read(4096))
+        if self._encoding in ("utf-8", "cp1252") and stream.tell() == len(sample) and b"\0" in sample[:4096]:
+            raise InputError(f"{name} is not a text file. Export a workbook as CSV, and unpack any archive but gzip.")
         if self._encoding == "cp1252":
             self._not_utf_8 = f"{self._undecoded(sample.decode(errors='surrogateescape'))} is not UTF-8"
             tally.notes.append(f"{self._not_utf_8}, so the file is read as Windows-1252.")
@@ -61,12 +63,10 @@ class Text:
         return None
 
 
-def _encoding(name: str, sample: bytes) -> str:
+def _encoding(sample: bytes) -> str:
     if not sample:
         return "utf-8"
     import chardet  # here, so that ASCII files are read on a machine that lacks it
 
     found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False)
-    if found["encoding"] is None and b"\0" in sample:
-        raise InputError(f"{name} is not a text file. Export a workbook as CSV, and unpack any archive but gzip.")
     return found["encoding"] or "utf-8"
