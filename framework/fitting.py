@@ -29,6 +29,8 @@ USABLE_SHARE = 0.9  # the rest is for the allocator's gaps and the model's error
 # What glibc's heap leaves unused, as a multiple of the short-lived tensors, and of the gradients made among them.
 _PASSING_GAPS, _GRADIENT_GAPS = 0.15, 1.5
 _CHECKPOINTING_COST = 4 / 3  # time, as a multiple of that without
+_OVERSIZE_COST = 1.05  # a micro-batch over the device's best has to save this much, since it takes more memory
+_SHORT_PROMPT_TOKENS = 1024  # a limit up to the default one is no sign that prompts are long
 # What a device computes while a byte crosses PCIe: 125 TFLOP/s beside 25 GB/s, as assumed for an A100.
 _FLOPS_PER_COPIED_BYTE = 5000
 
@@ -227,20 +229,43 @@ def _choose(fit: Fit, role: str, settings: Settings) -> Choice:
         for budget in budgets
     }
     if fitting := [choice for choice, peak in peaks.items() if peak <= fit.usable_bytes]:
-        return min(fitting, key=lambda choice: _cost(choice, fit.hardware))
+        return min(fitting, key=lambda choice: _cost(choice, model))
     return min(peaks, key=peaks.__getitem__)
 
 
 def _budgets(model: ModelMemory) -> Iterator[int]:
-    """Halves of the device's best, until one is no more than the longest sequence, which goes whole anyway."""
+    """Yield halves of the device's best, and with long prompts the sizes of a group and of its halves.
+
+    They end at the longest sequence, which goes whole anyway.
+    """
+    work = model.work
     yield (budget := model.hardware.micro_batch_tokens)
-    while budget > model.work.smallest_micro_batch:
+    while budget > work.smallest_micro_batch:
         yield (budget := budget // 2)
+    samples = work.group_size if _cutting_is_costly(model) else 1
+    while samples > 1:
+        yield work.prompt_tokens + samples * work.response_tokens
+        samples = -(-samples // 2)
 
 
-def _cost(choice: Choice, hardware: Hardware) -> float:
-    """A pass has a fixed cost, which is taken to be a sixteenth of that of the device's best micro-batch."""
-    return (1 + hardware.micro_batch_tokens / 16 / choice.budget_tokens) * _CHECKPOINTING_COST**choice.checkpointing
+def _cutting_is_costly(model: ModelMemory) -> bool:
+    """The plain path repeats the prompt for every sample anyway, and a loss's own groups are never cut."""
+    return model.model.is_packed and not model.work.whole_groups and model.work.prompt_tokens > _SHORT_PROMPT_TOKENS
+
+
+def _cost(choice: Choice, model: ModelMemory) -> float:
+    """Return a pass's relative time. Its fixed cost is taken to be a sixteenth of the device's best micro-batch.
+
+    Each piece of a group that is cut repeats the prompt. Most texts are shorter than their limits, so only the square
+    root of what that adds at the limits counts.
+    """
+    work, best, budget = model.work, model.hardware.micro_batch_tokens, choice.budget_tokens
+    samples_per_piece = max((budget - work.prompt_tokens) // work.response_tokens, 1)
+    pieces = -(-work.group_size // samples_per_piece) if _cutting_is_costly(model) else 1
+    responses = work.group_size * work.response_tokens
+    repeats = (pieces * work.prompt_tokens + responses) / (work.prompt_tokens + responses)
+    size = (1 + best / 16 / min(budget, best)) * _OVERSIZE_COST ** (budget > best)
+    return size * repeats**0.5 * _CHECKPOINTING_COST**choice.checkpointing
 
 
 def _cache_bytes(fit: Fit, setting: float | Literal["auto"]) -> int:
@@ -275,7 +300,7 @@ def _step_cost(fit: Fit) -> float:
 
     Sampling counts like those, and grows with the number of turns in which sequences get slots.
     """
-    costs = [_cost(fit.choices[role], fit.hardware) for role, model in fit.models.items() if model.trains]
+    costs = [_cost(fit.choices[role], model) for role, model in fit.models.items() if model.trains]
     if fit.sampler:
         costs.append(max(fit.sampler.work.sequences * fit.sampler.slot_bytes / fit.cache_bytes, 1) ** 0.5)
     flops = [

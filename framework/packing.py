@@ -22,13 +22,16 @@ class _Piece:
     sequences: list[int] = field(default_factory=list)
 
 
-def _pieces(batch: Batch, max_tokens: float) -> Iterator[_Piece]:
-    """Whole groups, except that one over `max_tokens` may be cut into runs that fit or hold a single sequence."""
+def _pieces(batch: Batch, max_tokens: float, prompts_per_piece: int = 0) -> Iterator[_Piece]:
+    """Whole groups, except that one over `max_tokens` may be cut into runs that fit or hold a single sequence.
+
+    A run may always be `prompts_per_piece` times as long as its prompt.
+    """
     lengths = batch.response_lengths_S.tolist()
     for prompt_tokens, group in zip(batch.prompt_lengths_P.tolist(), batch.groups(), strict=True):
-        piece = _Piece(prompt_tokens)
+        piece, limit = _Piece(prompt_tokens), max(max_tokens, prompts_per_piece * prompt_tokens)
         for sequence in group:
-            if piece.sequences and piece.tokens + lengths[sequence] > max_tokens and not batch.whole_groups:
+            if piece.sequences and piece.tokens + lengths[sequence] > limit and not batch.whole_groups:
                 yield piece
                 piece = _Piece(prompt_tokens)
             piece.tokens += lengths[sequence]
@@ -48,10 +51,13 @@ def balance(costs: list[float], ranks: int) -> list[list[int]]:
 
 
 def split_for_ranks(batch: Batch, ranks: int) -> list[list[int]]:
-    """Shares of about equal cost. A group is cut only if it is well over what one rank should get."""
+    """Shares of about equal cost. A group is cut only if it is well over what one rank should get.
+
+    Every piece repeats the prompt, so a group that is mostly prompt is cut only for a rank that would sit idle.
+    """
     fair_share = (len(batch.prompt_ids) + len(batch.response_ids_T)) / ranks
-    pieces = list(_pieces(batch, 1.25 * fair_share))
-    while len(pieces) < min(ranks, len(batch)) and not batch.whole_groups:  # a rank would sit idle
+    pieces = list(_pieces(batch, 1.25 * fair_share, prompts_per_piece=2))
+    while len(pieces) < min(ranks, len(batch)) and not batch.whole_groups:
         piece = max(pieces, key=lambda piece: len(piece.sequences))
         half = len(piece.sequences) // 2
         pieces.append(_Piece(0, piece.sequences[half:]))

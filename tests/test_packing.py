@@ -5,11 +5,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness import pairs_of, random_batch
+from harness import ROOT, pairs_of, random_batch, settings_of
 
+from engine.footprint import measure
 from engine.layout import packed_layout
 from framework.batch import Batch
+from framework.fitting import fit_pool
+from framework.memory import GIB, Choice, Hardware
 from framework.packing import opening_tokens, pack, pack_padded, split_for_ranks
+from framework.sampling import Backend
+from framework.sources import find_model
 
 
 def cases():
@@ -95,6 +100,38 @@ def test_ranks_get_about_equal_work(seed):
     loads = [tokens(batch.select(share)) for share in split_for_ranks(batch, 4)]
     assert max(loads) < 1.05 * min(loads)
     assert sum(loads) == tokens(batch)
+
+
+def test_ranks_repeat_a_long_prompt_only_to_keep_all_of_them_busy():
+    for seed in range(60):
+        rng = random.Random(seed)
+        groups, ranks = 2 ** rng.randint(0, 4), 2 ** rng.randint(1, 4)
+        prompts = [[group] * rng.randint(380, 400) for group in range(groups)]
+        batch = Batch.of(prompts, [[[1] * rng.randint(1, 10) for _ in range(16)] for _ in prompts])
+        computed = [len(batch.select(share).prompts()) for share in split_for_ranks(batch, ranks)]
+        assert computed == [max(groups // ranks, 1)] * ranks, seed
+
+
+def test_auto_keeps_a_group_with_a_long_prompt_whole_where_memory_allows():
+    source = find_model("model.path", str(ROOT / "docs" / "llama-3.2-1b"), weights=False)
+    footprint, defaults, outcomes = measure(source, "policy", torch.bfloat16, None, True), settings_of(), set()
+    for seed in range(200):
+        rng = random.Random(seed)
+        prompt, samples, ranks = rng.randint(1100, 20000), rng.randint(2, 16), rng.choice([1, 16])
+        response = rng.randint(1, prompt // samples)
+        data = defaults.data.model_copy(update={"max_prompt_tokens": prompt})
+        rollout = defaults.rollout.model_copy(update={"max_new_tokens": response, "samples_per_prompt": samples})
+        settings = defaults.model_copy(update={"data": data, "rollout": rollout})
+        best = rng.choice([2048, 16384])
+        hardware = Hardware(rng.randint(8, 80) * GIB, None, False, ranks, ranks, 2, best, 2**27)
+        fit = fit_pool(settings, {"actor": footprint}, hardware, Backend("native"), trains=True)
+        choice, group = fit.choices["actor"], prompt + samples * response
+        is_whole = len(pack(Batch.of([[1] * prompt], [[[2] * response] * samples]), choice.budget_tokens)) == 1
+        has_room = fit.computing("actor", Choice(group, choice.checkpointing)).total <= fit.usable_bytes
+        assert is_whole == has_room, seed
+        assert choice.budget_tokens <= max(best, group), seed
+        outcomes.add((is_whole, group > best))
+    assert len(outcomes) == 4
 
 
 def test_an_empty_batch_divides_into_nothing():
