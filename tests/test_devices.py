@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -19,16 +20,21 @@ import windlass
 from engine import registry, selftest
 from engine.attention import visible
 from engine.devices import CPU, XPU
+from engine.sampler.tokens import choose
 from framework.errors import InputError
 from workers import claims
+from workers.inline import InlinePool
 from workers.pool import broadcast
 
 
-def test_each_device_has_its_composite_process_group_and_an_engine():
-    groups = {"cpu": "cpu:gloo", "cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl", "npu": "cpu:gloo,npu:hccl"}
-    for name, group in groups.items():
-        assert registry.find_device(name).process_group == group
-        assert registry.find_engine("fsdp2", registry.find_device(name)).__name__ == "FsdpEngine"
+def test_each_device_has_a_process_group_that_torch_reads_for_it_and_for_the_host_and_an_engine():
+    for device in registry.known_devices():
+        backends = torch.distributed.BackendConfig(device.process_group).get_device_backend_map()
+        assert set(backends) == {"cpu", device.name} and torch.distributed.is_backend_available(backends["cpu"])
+        if expected := torch.distributed.Backend.default_device_backend_map.get(device.name):
+            assert backends[device.name] == expected
+        assert registry.find_device(device.name) is device
+        assert callable(registry.find_engine("fsdp2", device))
     with pytest.raises(InputError, match="Did you mean cuda"):
         registry.find_device("cdua")
 
@@ -80,8 +86,29 @@ class DeviceLimits(TorchFunctionMode):
         return result
 
 
-def test_workers_use_no_fp64_and_no_empty_mask_row(pool, model, tmp_path, monkeypatch):
-    masks = []
+def fp64_in_a_step(pool, folder, tmp_path, monkeypatch):
+    """The driver may use fp64, so only the workers' calls are watched. A stream works while its next item is taken."""
+    limits, call, stream = DeviceLimits(), pool.map, pool.stream
+
+    def watched(function, *arguments, **options):
+        with limits:
+            return function(*arguments, **options)
+
+    def watched_stream(*arguments):
+        return iter(partial(watched, next, watched(stream, *arguments), None), None)
+
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a"}, {"prompt": "a longer one"}])
+    with recipe_on(pool, tiny_run(folder, rows, "recipe=ppo", "algorithm.kl_loss_coef=0.1")) as (recipe, _, _):
+        monkeypatch.setattr(pool, "map", partial(watched, call))
+        monkeypatch.setattr(pool, "stream", watched_stream)
+        recipe.step(1, [0, 1])
+    return limits.faults
+
+
+@pytest.mark.parametrize("as_on_xpu", [False, True])
+def test_workers_use_no_fp64_and_no_empty_mask_row(pool, model, tmp_path, monkeypatch, as_on_xpu):
+    masks, paths = [], ("attention", "decodes_by_prompt", "pack_linear") if as_on_xpu else ()
+    pool.worker.world.device = replace(pool.device, **{path: getattr(XPU, path) for path in paths})
 
     def spy(*arguments):
         masks.append(visible(*arguments))
@@ -89,18 +116,22 @@ def test_workers_use_no_fp64_and_no_empty_mask_row(pool, model, tmp_path, monkey
 
     for module in ("engine.attention", "engine.sampler.cache"):
         monkeypatch.setattr(f"{module}.visible", spy)
-    limits, call = DeviceLimits(), pool.map
-
-    def watched(*arguments):
-        with limits:
-            return call(*arguments)
-
-    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a"}, {"prompt": "a longer one"}])
-    with recipe_on(pool, tiny_run(model("qwen3"), rows, "recipe=ppo", "algorithm.kl_loss_coef=0.1")) as (recipe, _, _):
-        pool.map = watched
-        recipe.step(1, [0, 1])
-    assert limits.faults == []
+    assert fp64_in_a_step(pool, model("qwen3"), tmp_path, monkeypatch) == []
     assert masks and all(mask.any(-1).all() for mask in masks)
+
+
+def test_fp64_in_the_sampler_or_in_the_update_is_noticed(pool, model, tmp_path, monkeypatch):
+    def with_fp64(function, factory):
+        def changed(*arguments, **options):
+            factory(1, dtype=torch.float64)
+            return function(*arguments, **options)
+
+        return changed
+
+    monkeypatch.setattr("engine.sampler.batched.choose", with_fp64(choose, torch.hann_window))
+    monkeypatch.setattr(torch.Tensor, "backward", with_fp64(torch.Tensor.backward, torch.eye))
+    faults = " ".join(fp64_in_a_step(pool, model("qwen3"), tmp_path, monkeypatch))
+    assert "hann_window" in faults and "eye" in faults
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
@@ -177,10 +208,20 @@ def test_the_doctor_finds_attention_that_ignores_the_prompt(pool, monkeypatch):
 @pytest.mark.parametrize("key", [None, "optimize_device_cache", "optimize_cuda_cache", "optimize_xpu_cache"])
 @pytest.mark.slow
 def test_the_cache_is_freed_after_each_phase(model, tmp_path, monkeypatch, capsys, device, key):
-    record, freed = windlass.find_device(device), []
-    monkeypatch.setitem(
-        registry._DEVICES, device, replace(record, empty_cache=lambda: freed.append(record.empty_cache()))
-    )
+    record, events = windlass.find_device(device), []
+    phases = ["generate", "infer", "update", "load_sampler_from"]
+
+    def noting(call):
+        def noted(pool, method, *arguments, **options):
+            events.extend({method.__name__} & set(phases))
+            return call(pool, method, *arguments, **options)
+
+        return noted
+
+    freeing = replace(record, empty_cache=lambda: events.append("freed") or record.empty_cache())
+    monkeypatch.setitem(registry._DEVICES, device, freeing)
+    for name in ("map", "stream"):
+        monkeypatch.setattr(InlinePool, name, noting(getattr(InlinePool, name)))
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a"}])
     overrides = [
         "cluster.launcher=inline",
@@ -190,7 +231,9 @@ def test_the_cache_is_freed_after_each_phase(model, tmp_path, monkeypatch, capsy
         "run.steps=2",
     ]
     windlass.train(tiny_run(model(), rows, *overrides, *([f"cluster.{key}=true"] if key else [])))
-    assert len(freed) == (7 if key else 0)  # sampling, reference and update twice, with the weights between
+    calls = [event for event in events if event != "freed"]
+    assert set(calls) == set(phases)
+    assert events == ([event for call in calls for event in (call, "freed")] if key else calls)
     assert (f"Warning: cluster.{key} is deprecated" in capsys.readouterr().out) == (
         key not in (None, "optimize_device_cache")
     )
