@@ -57,13 +57,14 @@ def test_exports_and_the_summary_across_a_resume_from_a_changed_checkpoint(overr
     assert len(befores) == 4 and set(befores) <= expected
 
 
-def test_a_run_directory_that_is_moved_during_the_run_is_named(overrides, tmp_path):
+@pytest.mark.parametrize("hook", ["step_start", "save_start"])
+def test_a_run_directory_that_is_moved_during_the_run_is_named(overrides, tmp_path, hook):
     (tmp_path / "mover.py").write_text(
         "import windlass\nclass C(windlass.Callback):\n"
-        " def on_step_start(self, event): event.directory.rename(event.directory.with_name('moved'))"
+        f" def on_{hook}(self, event): event.directory.rename(event.directory.with_name('moved'))"
     )
     with pytest.raises(windlass.RunError, match="was moved or deleted during the run"):
-        windlass.train([*overrides, f"run.callbacks={tmp_path}/mover.py:C"])
+        windlass.train([*overrides, f"run.callbacks={tmp_path}/mover.py:C", "run.export_every=1"])
     assert not (tmp_path / "run").exists() and (tmp_path / "moved" / "metrics.jsonl").exists()
 
 

@@ -17,7 +17,7 @@ import pytest
 from harness import wait_for
 
 from framework import locks
-from framework.data import corpus
+from framework.data import cache
 from framework.errors import InputError, RunError
 from trainer.rundir import RunDirectory
 from workers.visibility import require_shared
@@ -128,8 +128,8 @@ def test_the_token_cache_waits_for_a_run_on_another_node(tmp_path, hold, monkeyp
     other = hold(tmp_path / "key.lock")
     with ThreadPoolExecutor() as threads:
         try:
-            waiting = threads.submit(corpus._lock, tmp_path / "key")
-            wait_for(lambda: any(f"same documents: process {other.pid} on elsewhere" in text for text in said), 60)
+            waiting = threads.submit(cache._lock, tmp_path / "key")
+            wait_for(lambda: any(f"same data: process {other.pid} on elsewhere" in text for text in said), 60)
             assert not waiting.done()
         finally:
             other.communicate()

@@ -115,7 +115,7 @@ def _our_hydra() -> Iterator[None]:
     )
     GlobalHydra.instance().clear()
     store = ConfigStore.instance().repo  # Hydra takes an entry that is named like one of our files for its schema
-    schemas = {key: store.pop(key) for key in ("config.yaml", "recipe") if key in store}
+    schemas: dict[str, Any] = {key: store.pop(key) for key in ("config.yaml", "recipe") if key in store}
     try:
         with config_errors(), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
             yield

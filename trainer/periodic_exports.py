@@ -20,6 +20,8 @@ def export_if_due(session: Session, recipe: OnlineRecipe | OfflineRecipe, step: 
     folder, partial = run / _FOLDER / f"step_{step}", run / _FOLDER / f".step_{step}.partial"
     if not (every and step and step % every == 0) or folder.exists():
         return
+    for path in (folder.parent, partial):  # one at a time, or a run directory that was moved would be made anew
+        path.mkdir(exist_ok=True)
     try:
         write_export(session, recipe, partial)
         partial.rename(folder)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from trainer.callbacks import Callback, Event
+from trainer.write_errors import explaining_write_errors
 from workers.pool import Pool, broadcast
 from workers.worker import Worker
 
@@ -25,7 +26,8 @@ class Tracing(Callback):
 
     def on_step_end(self, event: Event) -> None:
         if event.step in event.settings["run"]["profile_steps"]:
-            (folder := event.directory / "traces").mkdir(exist_ok=True)
+            with explaining_write_errors(event.directory):
+                (folder := event.directory / "traces").mkdir(exist_ok=True)
             for pool, role in self._pools.items():
                 broadcast(pool, Worker.end_trace, folder, f"step_{event.step}_{role}")
             log.info("The traces of step %d are in %s", event.step, folder)
