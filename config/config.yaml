@@ -13,6 +13,7 @@ model:
   export_dtype: source          # of the trained model: source (that of model.path), fp32 (exact)
   chat_template: null           # null: the model's own; a .jinja file; the template itself; none: plain text
   chat_template_kwargs: {}      # passed to the template, such as enable_thinking
+  max_position_embeddings: null # another context for a model with rotary positions; null: as in its config
   trust_remote_code: false      # run code that comes with a model; applies to every model of the run
   fast_path: true               # false: always use the model's own padded forward pass and `generate`
   compile: auto                 # torch.compile for the blocks; auto: on CUDA and XPU, from 100M parameters
@@ -42,7 +43,7 @@ data:
   special_tokens_as_text: false # true: a message that spells a special token is encoded as ordinary text
   transform: null               # file.py:name or package.module:name, a function that reshapes or filters each row
   text_documents: file          # pretrain: a text file is one document (file), or holds one per line (line)
-  cache_dir: null               # for the rows and their tokens; null: ~/.cache/windlass
+  cache_dir: null               # for the rows and their tokens; null: $WINDLASS_CACHE_DIR, or ~/.cache/windlass
   columns:                      # null: recognise the column by its name; a.b reaches into an object
     prompt: null
     messages: null
@@ -78,7 +79,7 @@ reward:
   function: null                # a built-in, file.py:name or package.module:name; with no reward, data_source picks
   weight: 1.0
   kwargs: {}                    # further arguments of the function
-  functions: {}                 # more to add, as NAME: {function: ..., weight: 1.0, kwargs: {}}
+  functions: null               # more to add: a list of functions, or NAME: {function: ..., weight: 1.0, kwargs: {}}
   timeout_s: 60.0               # for one sample
   on_error: stop                # stop, or skip the sample and count it
   retries: 0                    # further calls for a sample on which a function raised

@@ -70,6 +70,7 @@ class ModelSettings(_Group):
     export_dtype: Literal["source", "fp32"]
     chat_template: Text | None
     chat_template_kwargs: dict[str, Any]
+    max_position_embeddings: Count | None = None
     trust_remote_code: bool
     fast_path: bool
     compile: bool | Literal["auto"]
@@ -162,11 +163,30 @@ class RewardTerm(_Group):
     kwargs: dict[str, Any] = {}
 
 
+RESERVED_REWARD_NAMES = frozenset({"function", "model", "overlong", "reward"})  # the logs use them already
+
+
+def _named_terms(value: Any) -> Any:
+    """Name each entry of a list after its function, with a number where that name is taken."""
+    if isinstance(value, dict):
+        return {name: {"function": term} if isinstance(term, str) else term for name, term in value.items()}
+    terms: dict[str, Any] = {}
+    for entry in _as_list(value):
+        term = entry if isinstance(entry, dict) else {"function": entry}
+        name = stem = str(term.get("function")).rpartition(":")[2]
+        number = 1
+        while name in terms or name in RESERVED_REWARD_NAMES:
+            number += 1
+            name = f"{stem}_{number}"
+        terms[name] = term
+    return terms
+
+
 class RewardSettings(_Group):
     function: Text | None
     weight: Weight
     kwargs: dict[str, Any]
-    functions: dict[str, RewardTerm]
+    functions: Annotated[dict[str, RewardTerm], BeforeValidator(_named_terms)]
     timeout_s: Seconds
     on_error: Literal["stop", "skip"]
     retries: Annotated[int, Field(strict=True, ge=0, le=20)] = 0

@@ -12,6 +12,7 @@ from framework.settings import (
     ADVANTAGE_NAMES,
     GROUP_ADVANTAGES,
     LOSSES,
+    RESERVED_REWARD_NAMES,
     ClusterSettings,
     PoolSettings,
     RewardTerm,
@@ -20,6 +21,7 @@ from framework.settings import (
 )
 
 _URL = re.compile(r"[A-Za-z][\w+.-]*://[^\n{]*")  # a chat template that begins with a link has braces
+_OWN = "file.py:name or package.module:name"
 _ON_STORAGE = "Mount the storage as a file system, or copy the files, and give the path."
 _LABEL = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _LABEL_NAME = re.compile(rf"([A-Za-z0-9.-]+/)?{_LABEL}", re.ASCII)
@@ -120,6 +122,18 @@ def _input_conflicts(settings: Settings, command: str | None) -> Iterator[str]:
         yield "run.resume_from is for training. To evaluate a checkpoint, export it first."
     if data.columns.prompt and data.columns.messages:
         yield "data.columns.prompt and data.columns.messages both name the prompt. Set one."
+    if data.weights and data.train_files and len(data.weights) != len(data.train_files):
+        yield (
+            f"data.weights has {len(data.weights)} number(s) and data.train_files has {len(data.train_files)} "
+            "entries. Give one for each entry; a folder or a pattern is one entry."
+        )
+    if data.max_rows and data.max_rows < len(data.weights):
+        yield f"data.max_rows={data.max_rows} leaves no row for some of the entries that data.weights mixes. Raise it."
+    if data.max_val_rows and not data.has_validation:
+        yield "data.max_val_rows is set, but neither data.val_files nor data.val_share is."
+    for group in ("model.lora", "critic.model", "reference.model", "reward.model"):
+        if (own := attrgetter(group)(settings)).revision is not None and own.path is None:
+            yield f"{group}.revision is for a Hub name, and {group}.path is not set."
     if (lora.alpha or lora.target_modules) and not lora.is_on:
         yield "model.lora has settings, but is off. Set model.lora.rank, such as to 16."
     if lora.target_modules and lora.path:
@@ -129,10 +143,10 @@ def _input_conflicts(settings: Settings, command: str | None) -> Iterator[str]:
 def _algorithm_conflicts(settings: Settings, command: str | None) -> Iterator[str]:
     algorithm = settings.algorithm
     if algorithm.advantage not in ADVANTAGE_NAMES and ":" not in algorithm.advantage:
-        choices = f"{', '.join(ADVANTAGE_NAMES)} or file.py:name.{suggest(algorithm.advantage, ADVANTAGE_NAMES)}"
+        choices = f"{', '.join(ADVANTAGE_NAMES)} or {_OWN}.{suggest(algorithm.advantage, ADVANTAGE_NAMES)}"
         yield f"algorithm.advantage={algorithm.advantage!r}: it takes {choices}"
     if algorithm.loss not in LOSSES[algorithm.objective] and not (algorithm.is_online and ":" in algorithm.loss):
-        choices = " or ".join([*LOSSES[algorithm.objective], *["file.py:name"] * algorithm.is_online])
+        choices = " or ".join([*LOSSES[algorithm.objective], *[_OWN] * algorithm.is_online])
         yield f"algorithm.loss={algorithm.loss!r}: this recipe takes {choices}."
     if algorithm.label_smoothing and algorithm.loss not in ("sigmoid", "bradley_terry"):
         yield f"algorithm.label_smoothing does not apply to algorithm.loss={algorithm.loss}."
@@ -173,7 +187,7 @@ def _online_conflicts(settings: Settings) -> Iterator[str]:
         yield f"reward.overlong_tokens={reward.overlong_tokens} is over rollout.max_new_tokens."
     if reward.kwargs and reward.function is None:
         yield "reward.kwargs is for reward.function, which is not set."
-    for name in {"function", "model", "overlong", "reward"} & reward.functions.keys():
+    for name in sorted(RESERVED_REWARD_NAMES.intersection(reward.functions)):
         yield f"reward.functions.{name}: that name is taken in the logs. Choose another."
 
 

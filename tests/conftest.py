@@ -104,9 +104,15 @@ def own_device_locks(tmp_path, monkeypatch):
     monkeypatch.setenv("WINDLASS_LOCK_DIR", str(tmp_path.with_name(f"{tmp_path.name}-locks")))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_test_uses_the_real_cache(tmp_path_factory):
+    with environment({"WINDLASS_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def own_token_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("framework.data.corpus.default_cache", lambda: tmp_path.with_name(f"{tmp_path.name}-cache"))
+    monkeypatch.setenv("WINDLASS_CACHE_DIR", str(tmp_path.with_name(f"{tmp_path.name}-cache")))
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,12 @@
 """Which tokens the offline recipes train on."""
 
 import re
-from importlib.util import find_spec
 from itertools import groupby
-from pathlib import Path
 
 import pytest
 import tiny
-import tokenizers
-import transformers
 from harness import offline_run
+from templates import TEMPLATES, tokenizer_for
 
 from framework.data.chat import Chat
 from framework.data.limits import Limit
@@ -171,20 +168,9 @@ PUBLISHED = {
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_templates(name):
-    if (trl := find_spec("trl")) is None:
+    if not TEMPLATES:
         pytest.skip("TRL is not installed")
-    template, (ends, call_text) = (
-        (Path(trl.origin).parent / f"chat_templates/{name}.jinja").read_text(),
-        PUBLISHED[name],
-    )
-    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(re.findall(r"<\|\w+\|>|<\w+_of_turn>", template))
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=template, bos_token="<s>", eos_token="</s>"
-    )
+    tokenizer, (ends, call_text) = tokenizer_for(TEMPLATES[name].read_text()), PUBLISHED[name]
     chat = Chat(tokenizer, {}, None)
     encoder = ResponseEncoder(
         chat, chat.end_ids(frozenset(tokenizer.convert_tokens_to_ids(ends))), Limit(9999, ""), "error"

@@ -12,6 +12,7 @@ from framework.errors import InputError
 USER, REPLY = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}
 OTHER, SYSTEM = {"role": "assistant", "content": "no"}, {"role": "system", "content": "be kind"}
 SHAREGPT = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}]
+QUOTING = [f"{json.dumps([USER])} is {end}" for end in ("cited in [1]", 'not [{"a": 1}]')] + [f"[{USER}, ...] see [1]"]
 
 
 def read(file, *overrides, objective="rl"):
@@ -49,6 +50,18 @@ def row(tmp_path):
         ({"prompt": [USER, OTHER, USER], "completion": [REPLY]}, [USER, OTHER, USER], [REPLY]),
         ({" Question": "hi", "ANSWER": "yo"}, "hi", "yo"),
         ({"prompt": "hi", "chosen": [USER, REPLY], "rejected": [USER, OTHER]}, [USER], [REPLY]),
+        ({"messages": [USER | {"content": [{"type": "text", "value": "hi"}]}, REPLY]}, [USER], [REPLY]),
+        (
+            {
+                "messages": [
+                    USER,
+                    REPLY | {"content": [{"type": "reasoning", "value": "hm"}, {"type": "text", "text": "yo"}]},
+                ]
+            },
+            [USER],
+            [REPLY | {"reasoning_content": "hm"}],
+        ),
+        *(({"prompt": text, "completion": "yo"}, text, "yo") for text in QUOTING),
         ({"prompt": [USER], "Reward_Model": {"ground_truth": "yo"}}, [USER], "yo"),
     ],
 )
@@ -69,6 +82,10 @@ def test_layouts_of_demonstrations(row, record, prompt, response):
         ({"prompt": "hi", "chosen": [USER, REPLY], "rejected": [USER, OTHER]}, ([USER], [REPLY], [OTHER])),
         ({"prompt": "hi", "chosen": [USER, REPLY], "rejected": "no"}, ([USER], [REPLY], [OTHER])),
         ({"prompt": [SYSTEM], "chosen": [USER, REPLY], "rejected": [USER, OTHER]}, ([SYSTEM, USER], [REPLY], [OTHER])),
+        ({"messages": [USER, REPLY], "rejected_response": "no"}, ([USER], [REPLY], "no")),
+        ({"query": "hi", "response": "yo", "rejected_response": "no"}, ("hi", "yo", "no")),
+        ({"messages": [USER, REPLY], "rejected_messages": [USER, OTHER]}, ([USER], [REPLY], [OTHER])),
+        ({"chosen_messages": [USER, REPLY], "rejected_messages": [USER, OTHER]}, ([USER], [REPLY], [OTHER])),
         ({"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": "no"}, ([USER], [REPLY], "no")),
     ],
 )
@@ -89,13 +106,18 @@ def test_every_spelling_of_a_tool_call_becomes_one(row, tmp_path):
     call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
     old = [USER, {"role": "assistant", "function_call": as_text}, {"role": "function", "content": "2"}]
     turns = [SHAREGPT[0], {"from": "function_call", "value": json.dumps(function)}, {"from": "observation", "value": 2}]
+    swift = {"role": "tool_call", "content": json.dumps(function)}
     records = [
         {"messages": [USER, call, result], "tools": [{"type": "function", "function": tool}]},
         {"messages": old, "functions": [tool]},
         {"conversations": turns, "tools": json.dumps([tool])},
+        {"messages": [USER, swift, result | {"role": "tool_response"}], "tools": [tool]},
     ]
     for found in (row(record, "sft") for record in records):
         assert (found.responses, found.tools) == (([call, result],), records[0]["tools"])
+
+    both = REPLY | {"tool_calls": call["tool_calls"] * 2}
+    assert row({"messages": [USER, REPLY, swift, swift]}, "sft").responses == ([both],)
 
     other = call | {"tool_calls": [{"type": "function", "function": {"name": "g", "arguments": {"y": 2}}}]}
     file = tiny.write_parquet(tmp_path / "a.parquet", [{"messages": [USER, call]}, {"messages": [USER, other]}])
@@ -107,6 +129,16 @@ def test_numbers_stay_the_text_that_was_written(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,answer\n12,1.50\na,007")
     for name in ("a.jsonl", "a.csv"):
         assert [(row.prompt, row.answer) for row in read(tmp_path / name)] == [("12", "1.50"), ("a", "007")]
+
+
+def test_only_verls_ground_truth_stays_a_number(row):
+    record = {"prompt": "a", "meta": {"answer": 5}, "reward_model": {"ground_truth": 6}}
+    assert (row(record, "rl").answer, row(record, "rl", "data.columns.answer=meta.answer").answer) == (6, "5")
+
+
+def test_empty_media_columns_and_template_arguments_reach_the_reward(row):
+    others = {"images": [], "agent_name": "single_turn_agent", "enable_thinking": True}
+    assert row({"prompt": "a"} | others, "rl").extra_info == others
 
 
 def test_every_stage_holds_out_the_same_prompts(row):
@@ -170,6 +202,12 @@ def test_a_dotted_name_reaches_into_an_object(row):
         ("sft", {"messages": [SYSTEM, USER | {"content": ""}, REPLY]}, "empty"),
         ("rl", {"prompt": [{"from": "human"}]}, "message 1"),
         ("rl", {"prompt": [REPLY]}, "assistant's turn"),
+        ("rl", {"prompt": [USER, REPLY | {"function_call": {"name": "f"}}]}, "ends with a tool call"),
+        ("rl", {"prompt": json.dumps([USER, REPLY]).replace("},", "}")}, "not valid JSON"),
+        ("rl", {"prompt": "a", "images": [{"path": "a.png"}]}, "column images"),
+        ("sft", {"messages": [USER, REPLY], "Image": "a.png"}, "column Image"),
+        ("dpo", {"prompt": "a", "chosen": "b", "rejected": "c", "videos": ["a.mp4"]}, "column videos"),
+        ("rl", {"prompt": "a", "agent_name": "tool_agent"}, "agent_name .*tool_agent"),
         ("rl", {"prompt": "\ud83d"}, "half a Unicode character"),
         ("sft", {"prompt": "a", "reply": "b"}, "data.columns.response"),
         ("sft", {"prompt": float("nan"), "completion": "b"}, "the prompt is null"),
@@ -178,7 +216,7 @@ def test_a_dotted_name_reaches_into_an_object(row):
         ("sft", {"messages": [USER | {"content": [{"type": "image"}]}, REPLY]}, "must be text"),
         ("sft", {"messages": [USER, REPLY | {"function_call": {"name": "f", "arguments": "{x"}}]}, "not valid JSON"),
         ("dpo", {"prompt": "a", "chosen": "b"}, "data.columns.rejected"),
-        ("dpo", {"chosen": "a b", "rejected": "a c"}, "no prompt"),
+        ("dpo", {"chosen": "a b", "rejected": "c b"}, "no prompt"),
     ],
 )
 def test_a_bad_row_is_named(row, objective, record, complaint):

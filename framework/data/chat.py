@@ -1,23 +1,30 @@
-"""Chat templates: rendering a conversation, and finding the assistant's turns in the result."""
+"""From a row to the text that the model reads, and the stretches of it that are trained."""
 
-import json
 import logging
-from bisect import bisect_left
-from collections.abc import Sequence
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from framework.data.messages import Message, Messages, as_text
+from framework.data.marks import Layout, lay_out, losses
+from framework.data.messages import (
+    PREFILL,
+    REASONING_KEYS,
+    Messages,
+    as_messages,
+    as_text,
+    reasoning_of,
+    training_flag,
+)
 from framework.data.rows import Row
-from framework.data.tally import Tally
+from framework.data.screening import Screen
+from framework.data.specials import Specials
+from framework.data.template import SHIELD, TAG, WORD, Template
+from framework.data.turns import Turn, TurnFinder
 from framework.errors import InputError, brief
 
 log = logging.getLogger("windlass")
 
-_MARK = "\ue000"  # of Unicode's private characters
-_WORD = "windlassprobe"
-_USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+Changes = list[str]  # how a row was changed, in phrases for a Tally
 
 
 def set_chat_template(tokenizer: Any, choice: str | None) -> None:
@@ -41,18 +48,13 @@ def start_ids(tokenizer: Any) -> list[int]:
     return dressed[: dressed.index(bare[0])] if bare else []
 
 
-def common_start(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """How many items the two begin with alike."""
-    return bisect_left(range(1, min(len(one), len(other)) + 1), True, key=lambda size: one[:size] != other[:size])
+class Rendered(NamedTuple):
+    """A text in which `Specials` has disguised the special tokens that are to stay text."""
 
-
-class Turn(NamedTuple):
-    """Where an assistant's turn is in a text. Its end token, if it has one, lies between `end` and `limit`."""
-
-    start: int
-    end: int
-    limit: int
-    closed: int  # after the text with which the template ends a turn, for when that is no token of its own
+    text: str
+    turns: list[Turn]
+    messages: Messages | None = None  # None: the row gave the text itself
+    prefill: str = ""
 
 
 class Chat:
@@ -61,171 +63,167 @@ class Chat:
     ) -> None:
         if template_kwargs and not tokenizer.chat_template:
             raise InputError("model.chat_template_kwargs is set, but there is no chat template.")
-        self.tokenizer, self._template_kwargs, self._system_prompt = tokenizer, template_kwargs, system_prompt
+        self.tokenizer, self._system_prompt = tokenizer, system_prompt
         self.has_template = bool(tokenizer.chat_template)
+        self.specials, self._template = Specials(tokenizer), Template(tokenizer, template_kwargs)
+        self._screen = Screen(tokenizer, self._template, self.specials, specials_as_text)
         self._start_ids = start_ids(tokenizer)
+        self._written_roles: set[tuple[str, ...]] = set()
         for name in template_kwargs:
-            if name not in str(tokenizer.chat_template):
+            if not self._template.mentions(name):
                 log.warning("The chat template does not mention %s, which model.chat_template_kwargs sets.", name)
 
-    def plain(self, row: Row) -> str:
-        """The prompt, for a model without a template."""
-        if not all(isinstance(part, str) for part in (row.prompt, *row.responses)) or row.tools:
-            raise InputError(
-                f"{row.place}: the row is a list of messages, but the model has no chat template. "
-                "Give one with model.chat_template=FILE.jinja, or use plain text."
-            )
-        system = row.system or self._system_prompt
-        return f"{system}\n\n{row.prompt}" if system else str(row.prompt)
+    def is_plain(self, row: Row) -> bool:
+        return row.is_plain or not self.has_template
 
-    def missing_start(self, ids: list[int]) -> list[int]:
+    def missing_start(self, row: Row, ids: list[int]) -> list[int]:
         """What has to go before these ids. A chat template writes its own start token."""
-        return [] if self.has_template or ids[: len(self._start_ids)] == self._start_ids else self._start_ids
-
-    def conversations(self, row: Row, tally: Tally) -> list[Messages]:
-        """The prompt, then each response, as messages that the template can write."""
-        parts = [_as_messages(row.prompt, "user"), *(_as_messages(text, "assistant") for text in row.responses)]
-        system = row.system or self._system_prompt
-        if system is not None and not any(message["role"] == "system" for message in parts[0][:1]):
-            parts[0] = [{"role": "system", "content": system}, *parts[0]]
-        written = [[self._writable(message) for message in part] for part in parts]
-        if row.tools and not self._writes_tools:
-            written[0] = _with_tools(written[0], row.tools, self._writes_system)
-        if written != parts:
-            tally.change("the chat template knows no tools, so they are written into the messages", row.place)
-        return written
-
-    def render(self, row: Row, messages: Messages, *, as_prompt: bool = False) -> str:
-        try:
-            text = self._apply(messages, row.tools if row.tools and self._writes_tools else None, as_prompt)
-        except Exception as error:  # a template is a program, and can raise anything
-            raise InputError(f"{row.place}: the chat template failed. {brief(error)}") from None
-        return as_text(text, "the conversation", row.place)
-
-    def locate(self, row: Row, messages: Messages, index: int, text: str, *, as_prompt: bool = False) -> range:
-        """The stretch of `text`, the rendered messages, that changes with what one of them says."""
-
-        def changed(message: Message) -> range:
-            other = self.render(row, [*messages[:index], message, *messages[index + 1 :]], as_prompt=as_prompt)
-            if other == text:
-                raise InputError(
-                    f"{row.place}: the chat template leaves out message {index + 1}, whose role is "
-                    f"{message['role']!r}. Check that role, and model.chat_template."
-                )
-            start = common_start(text, other)
-            return range(start, len(text) - common_start(text[start:][::-1], other[start:][::-1]))
-
-        found = changed(_marked(messages[index], names=False))
-        if "tool_calls" in messages[index]:  # a name can't mark the end: the tool's answer may repeat it
-            return range(changed(_marked(messages[index], names=True)).start, found.stop)
-        return found
-
-    def turns(self, row: Row, prompt: Messages, response: Messages) -> tuple[str, list[Turn]]:
-        """The whole conversation's text, and the response's assistant turns in it.
-
-        A template may write a turn differently once others follow, so no text of a shorter conversation is relied on.
-        """
-        messages = [*prompt, *response]
-        text = self.render(row, messages)
-        places = [self.locate(row, messages, index, text) for index in range(len(messages))]
-        turns = []
-        for index in range(len(prompt), len(messages)):
-            if messages[index]["role"] != "assistant" or messages[index].get("weight") == 0:
-                continue
-            start, end = places[index].start, places[index].stop
-            if index:  # what the template writes between the generation prompt and the content is the model's to say
-                asked = common_start(self.render(row, messages[:index], as_prompt=True), text)
-                start = min(start, asked) if asked >= places[index - 1].stop else start
-            following = (place.start for place in places[index + 1 :] if place.start >= end)
-            limit = next(following, len(text))
-            closing = text.find(self._closing, end, limit)
-            turns.append(Turn(start, end, limit, end if closing < 0 else closing + len(self._closing)))
-        return text, turns
+        return self._start_ids if self.is_plain(row) and ids[: len(self._start_ids)] != self._start_ids else []
 
     def end_ids(self, declared: frozenset[int]) -> frozenset[int]:
         """The model's own, and the special token that ends a turn: a base model's files may not know it as an end."""
-        after = self.tokenizer.encode(self._closing, add_special_tokens=False)
-        return declared if declared & set(after) else declared | (self.special_ids & set(after[:1]))
+        after = self.tokenizer.encode(self._template.closing if self.has_template else "", add_special_tokens=False)
+        return declared if declared & set(after) else declared | (self.specials.ids & set(after[:1]))
 
-    @cached_property
-    def _closing(self) -> str:
-        text = self._try([_USER, {"role": "assistant", "content": _WORD}]) if self.has_template else ""
-        return text.partition(_WORD)[2].strip()
+    def prompt(self, row: Row, changes: Changes) -> Rendered:
+        """Render a row's prompt for the model to continue."""
+        if (text := self._given_text(row, changes)) is not None:
+            return Rendered(text, [])
+        (messages,) = self._conversations(row, changes)
+        last = messages[-1]
+        if last["role"] != "assistant":
+            return Rendered(self._prompt_text(row, messages, changes), [], messages)
+        prefill = last["content"]
+        if self._template.tags.search(prefill) or not (prefill or reasoning_of(last)):
+            # The template would take an open <think> for an answer, and close an empty one before it.
+            text = self._prompt_text(row, messages[:-1], changes)
+            if (opened := TAG.match(prefill.lstrip())) and text.rstrip().endswith(opened[0]):
+                text = text.rstrip().removesuffix(opened[0])
+        else:
+            text = self._prompt_text(row, [*messages[:-1], last | {"content": WORD}], changes, as_prompt=False)
+            text = text.rpartition(WORD)[0]
+        return Rendered(text + prefill, [], messages, prefill)
 
-    @cached_property
-    def special_ids(self) -> set[int]:
-        added = self.tokenizer.added_tokens_decoder
-        return {index for index, token in added.items() if token.special} - {self.tokenizer.unk_token_id}
+    def responses(self, row: Row, changes: Changes, *, as_served: bool = False) -> list[Rendered]:
+        """Render the prompt with each response. `as_served` keeps to what the template writes by itself."""
+        if (start := self._given_text(row, changes)) is not None:
+            return [self._continued(row, start, response, changes) for response in row.responses]
+        prompt, *responses = self._conversations(row, changes)
+        return [self._conversation(row, prompt, response, changes, as_served) for response in responses]
 
-    def _apply(self, messages: Messages, tools: list[Message] | None, as_prompt: bool) -> str:
-        arguments = self._template_kwargs | ({"tools": tools} if tools else {})
-        return self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=as_prompt, **arguments
-        )
+    def _given_text(self, row: Row, changes: Changes) -> str | None:
+        """Return the prompt if it is a text that goes to the model without the template."""
+        system = row.system or self._system_prompt
+        if self.is_plain(row):
+            if not all(isinstance(part, str) for part in (row.prompt, *row.responses)) or row.tools:
+                raise InputError(
+                    f"{row.place}: the row is a list of messages, but the model has no chat template. "
+                    "Give one with model.chat_template=FILE.jinja, or use plain text."
+                )
+            if row.template_kwargs:
+                changes.append("no chat template is used, so the row's arguments for one have no effect")
+            return self._screen.text(f"{system}\n\n{row.prompt}" if system else str(row.prompt), "user", changes)
+        (first, *others) = as_messages(row.prompt, "user") or [{"role": "", "content": ""}]
+        text = first["content"]
+        if others or first["role"] != "user" or self._screen.specials_as_text or not self._template.has_written(text):
+            return None
+        if system or row.tools:
+            raise InputError(
+                f"{row.place}: the prompt is already in the chat template's form, so a system prompt or tools "
+                "cannot be added. Leave them out, or give the prompt as messages."
+            )
+        changes.append("the prompt is already in the chat template's form, so the template is not applied again")
+        start = self.tokenizer.bos_token or ""
+        return start + text if self._template.opening.startswith(start) and not text.startswith(start) else text
 
-    def _try(self, messages: Messages, tools: list[Message] | None = None) -> str:
+    def _continued(self, row: Row, start: str, response: str | Messages, changes: Changes) -> Rendered:
+        (first, *others) = as_messages(response, "assistant")
+        if others or first["role"] != "assistant" or "tool_calls" in first or reasoning_of(first):
+            raise InputError(f"{row.place}: after a prompt in the chat template's form, the response has to be text.")
+        said, closing = first["content"], "" if self.is_plain(row) else self._template.closing
+        if closing and (ending := TAG.search(closing)) and said.rstrip().endswith(ending[0]):
+            said = said.rstrip().removesuffix(ending[0])
+        text = start + self._screen.text(said, "assistant", changes)
+        return Rendered(text + closing, [Turn(len(start), len(text), *[len(text + closing)] * 2)])
+
+    def _conversations(self, row: Row, changes: Changes) -> list[Messages]:
+        """The prompt, then each response, as messages that the template can write."""
+        parts = [as_messages(row.prompt, "user"), *(as_messages(text, "assistant") for text in row.responses)]
+        system = row.system or self._system_prompt
+        if system is not None and not any(message["role"] == "system" for message in parts[0][:1]):
+            parts[0] = [{"role": "system", "content": system}, *parts[0]]
+        for name in row.template_kwargs:
+            if not self._template.mentions(name):
+                changes.append(f"the chat template does not mention {name[:40]}, which the row sets")
+        screened = [[self._screen.message(message, changes) for message in part] for part in parts]
+        written, took_tags = self._template.rewritten(screened, row.tools)
+        if took_tags:
+            changes.append("the chat template knows no tools, so they are written into the messages")
+        return written
+
+    def _render(self, row: Row, messages: Messages, as_prompt: bool) -> str:
+        tools = {"tools": row.tools} if row.tools and self._template.writes_tools else {}
         try:
-            return self._apply(messages, tools, False)
-        except Exception:  # a template that refuses something does not write it
-            return ""
+            text = self._template.render(messages, row.template_kwargs | tools, as_prompt)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(f"{row.place}: the chat template failed. {brief(error)}") from None
+        return as_text(self.specials.unescaped(text), "the conversation", row.place)
 
-    @cached_property
-    def _writes_system(self) -> bool:
-        return _WORD in self._try([{"role": "system", "content": _WORD}, _USER, _REPLY])
+    def _lay_out(self, row: Row, messages: Messages, text: str, as_prompt: bool) -> Layout:
+        return lay_out(messages, text, self._template.tags, lambda marked: self._render(row, marked, as_prompt))
 
-    @cached_property
-    def _writes_tools(self) -> bool:
-        return _WORD in self._try([_USER, _REPLY], [_tool(_WORD)])
+    def _prompt_text(self, row: Row, messages: Messages, changes: Changes, as_prompt: bool = True) -> str:
+        text, roles = self._render(row, messages, as_prompt), tuple(message["role"] for message in messages)
+        # Most prompts are a message or two of plain text, and these need no second rendering.
+        is_simple = len(messages) <= 2 and all(len(m) == 2 and m["content"].strip() in text for m in messages)
+        if not (is_simple and roles in self._written_roles):
+            changes += losses(self._lay_out(row, messages, text, as_prompt), messages, set(), row.place)
+            self._written_roles.update([roles] if is_simple else [])
+        return text
 
-    @cached_property
-    def _writes_calls(self) -> bool:
-        return _WORD in self._try([_USER, _calling(_WORD)], [_tool("f")])
+    def _conversation(
+        self, row: Row, prompt: Messages, response: Messages, changes: Changes, as_served: bool
+    ) -> Rendered:
+        messages = [*prompt, *response]
+        flags = {n: training_flag(messages[n], row.place) for n in range(len(messages))}
+        trained = {n for n in range(len(prompt), len(messages)) if messages[n]["role"] == "assistant"}
+        if any(flag and n not in trained for n, flag in flags.items()):
+            changes.append("a flag asks to train a message that is not the assistant's response, and is not followed")
+        trained -= {n for n, flag in flags.items() if flag is False}
+        layout = self._lay_out(row, messages, self._render(row, messages, False), False)
+        last = len(messages) - 1
+        if not as_served and last in trained and any(part.message == last for part in layout.lost):
+            messages, layout = self._with_last_reasoning(row, messages) or (messages, layout)
+        changes += losses(layout, messages, trained, row.place)
+        if any(self._template.doubles_reasoning(messages[index]) for index in trained):
+            changes.append("the chat template writes its own </think> before the reasoning in a trained turn's text")
+        if not layout.is_exact:
+            changes.append(
+                "the chat template's own text depends on what is said, so check the trained tokens in inspect"
+            )
+        finder = TurnFinder(
+            layout, messages, partial(self._render, row), self.specials.texts, bool(self._template.closing)
+        )
+        return Rendered(layout.text, list(finder.turns(trained)), messages)
 
-    @cached_property
-    def _writes_results(self) -> bool:
-        result = {"role": "tool", "name": "f", "tool_call_id": "123456789", "content": _WORD}
-        return _WORD in self._try([_USER, _calling("f"), result, _REPLY], [_tool("f")])
+    def _with_last_reasoning(self, row: Row, messages: Messages) -> tuple[Messages, Layout] | None:
+        """Keep the reasoning that a template strips from the last turn, if the model would write it just so."""
+        *earlier, last = messages
+        content = last["content"]
+        if (reasoning := reasoning_of(last)) and self._template.mentions("</think>") and PREFILL not in last:
+            content = f"<think>\n{reasoning.strip()}\n</think>\n\n{content}"
+            last = {key: value for key, value in last.items() if key not in REASONING_KEYS}
+        if not earlier or not (tags := set(self._template.tags.findall(content))):
+            return None
 
-    def _writable(self, message: Message) -> Message:
-        """A call or a result that the template would lose goes into the content, in Hermes' tags."""
-        if "tool_calls" in message and not self._writes_calls:
-            calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message["tool_calls"]]
-            rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
-        if message["role"] == "tool" and not self._writes_results:
-            return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        return message
+        def shielded(text: str) -> str:
+            return self._template.tags.sub(lambda tag: tag[0][0] + SHIELD + tag[0][1:], text)
 
-
-def _as_messages(part: str | Messages, role: str) -> Messages:
-    return [{"role": role, "content": part}] if isinstance(part, str) else part
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _with_tools(prompt: Messages, tools: list[Message], may_add_system: bool) -> Messages:
-    listing = "\n".join(["<tools>", *map(_json, tools), "</tools>"])
-    if prompt and (prompt[0]["role"] == "system" or not may_add_system):
-        return [prompt[0] | {"content": f"{prompt[0]['content']}\n\n{listing}"}, *prompt[1:]]
-    return [{"role": "system", "content": listing}, *prompt]
-
-
-def _tool(name: str) -> Message:
-    parameters = {"type": "object", "properties": {}, "required": []}
-    return {"type": "function", "function": {"name": name, "description": "d", "parameters": parameters}}
-
-
-def _calling(name: str) -> Message:
-    call = {"id": "123456789", "type": "function", "function": {"name": name, "arguments": {}}}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
-
-
-def _marked(message: Message, *, names: bool) -> Message:
-    """With what it says replaced, and perhaps the names of the tools that it calls."""
-    marked = message | {key: _MARK for key in ("content", "reasoning_content", "thinking") if message.get(key)}
-    if "tool_calls" not in message:
-        return marked | {"content": _MARK}
-    marks = {"arguments": {_MARK: _MARK}} | ({"name": _MARK} if names else {})
-    return marked | {"tool_calls": [call | {"function": call["function"] | marks} for call in message["tool_calls"]]}
+        prefill = {PREFILL: len(shielded(content[: last[PREFILL]]))} if PREFILL in last else {}
+        messages = [*earlier, last | prefill | {"content": shielded(content)}]
+        layout = self._lay_out(row, messages, self._render(row, messages, False), False)
+        turn = layout.text[max((p.end for p in layout.places if p.part.message < len(earlier)), default=0) :]
+        follows_prompt = "".join(layout.text.split()).startswith("".join(self._render(row, earlier, True).split()))
+        is_whole = all(part.message < len(earlier) for part in layout.lost)
+        is_alike = all(turn.count(tag) == content.count(tag) for tag in tags)
+        return (messages, layout) if follows_prompt and is_whole and is_alike else None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from framework.data.files import Record
-from framework.data.messages import Messages, as_text, is_missing, parsed, text_or_messages
+from framework.data.messages import NO_MEDIA, Messages, as_flag, as_text, is_missing, parsed, text_or_messages
 from framework.data.tally import Tally
 from framework.errors import InputError
 from framework.settings import ColumnSettings
@@ -15,10 +15,16 @@ COLUMNS = {
     "prompt": ("prompt", "question", "problem", "instruction", "query", "input"),
     "response": ("completion", "response", "output", "solution", "answer", "reward_model.ground_truth"),
     "answer": ("reward_model.ground_truth", "ground_truth", "answer", "solution", "completion", "response", "output"),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
+    "chosen": ("chosen", "chosen_response", "chosen_messages"),
+    "rejected": ("rejected", "rejected_response", "rejected_messages"),
+    "enable_thinking": ("enable_thinking",),
     "text": ("text", "content", "document"),
 }
+_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+# The arguments of apply_chat_template that do not go to the template as they are.
+_OWN_ARGUMENTS = frozenset(
+    {"chat_template", "conversation", "messages", "add_generation_prompt", "continue_final_message", "tokenize"}
+)
 
 
 class Columns:
@@ -47,6 +53,12 @@ class Columns:
                 self.used.append(name)
                 return value
         return None
+
+    def peek(self, *names: str) -> Any:
+        """Return a value as `take` does, but leave it in `rest`, for the reward."""
+        rest = dict(self.rest)
+        value, self.rest = self.take(*names), rest
+        return value
 
     def find(self, role: str) -> Any:
         """A column that the user named has to be there."""
@@ -104,6 +116,36 @@ class Columns:
         texts = [*(text for pair in history for text in pair), instruction]
         turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
         return text_or_messages(turns, "the history", self.place)
+
+    def template_kwargs(self) -> dict[str, Any]:
+        """Return the row's own arguments for the chat template."""
+        given = self.peek("chat_template_kwargs")
+        if isinstance(given, str) and given.strip():
+            given = parsed(given, "chat_template_kwargs", self.place)
+        if not isinstance(given or {}, dict):
+            raise InputError(f"{self.place}: chat_template_kwargs must be an object, not {str(given)[:40]!r}.")
+        kwargs = {str(key): value for key, value in (given or {}).items() if not is_missing(value)}
+        for name in _OWN_ARGUMENTS.intersection(kwargs):
+            raise InputError(f"{self.place}: chat_template_kwargs cannot set {name}, which is Windlass's to give.")
+        if (thinks := self.peek(*self._names("enable_thinking"))) not in (None, ""):
+            kwargs["enable_thinking"] = as_flag(thinks, self.used[-1], self.place)
+        elif self.named.enable_thinking and not self.has("enable_thinking") and "." not in self.named.enable_thinking:
+            raise self.missing("enable_thinking")
+        return kwargs
+
+    def refuse_what_is_not_trained(self) -> None:
+        """Refuse a row whose text alone would teach something else than the row means."""
+        for key, value in self.rest.items():
+            name, remedy = key.strip().lower(), f"To train without it, remove the column {key} with data.transform."
+            if is_missing(value) or (isinstance(value, str | list | dict) and value in ("", "[]", [], {})):
+                continue
+            if name in _MEDIA_COLUMNS:
+                raise InputError(f"{self.place}: the row has the column {key}. {NO_MEDIA} {remedy}")
+            if name == "agent_name" and value != "single_turn_agent":
+                raise InputError(
+                    f"{self.place}: the row's agent_name asks for verl's agent {str(value)[:40]!r}. "
+                    f"Windlass samples one turn so far. {remedy}"
+                )
 
     def response(self, value: Any, what: str, prompt: str | Messages | None) -> str | Messages:
         """After a prompt that is text, a response that looks like JSON is what the model should write."""

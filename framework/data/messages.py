@@ -1,11 +1,15 @@
-"""Conversations in OpenAI's and ShareGPT's spellings, brought into the one that chat templates expect."""
+"""Conversations in the spellings of OpenAI, ShareGPT and other trainers, brought into the one that templates expect."""
 
 import ast
 import json
 import math
 import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+from framework.data.nesting import require_shallow
 from framework.errors import InputError
 
 Message = dict[str, Any]
@@ -13,8 +17,20 @@ Messages = list[Message]
 
 USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLES = {role: role for role in USUAL_ROLES}
-_ROLES |= {"human": "user", "function": "tool", "observation": "tool", "function_response": "tool"}
-_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant")
+_CALL_ROLES = ("function_call", "tool_call")
+_ROLES |= {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "model", *_CALL_ROLES), "assistant")
+_ROLES |= dict.fromkeys(("function", "observation", "function_response", "tool_response", "tool_result"), "tool")
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+PREFILL = "_prefill"  # of a message: how many characters of its content belong to the prompt
+ARGUMENTS_TEXT = "_arguments_text"  # of a call: its arguments as the file spells them, if json.dumps would not
+# For each flag that other trainers put on a message, the value that asks to train it.
+_FLAGS = dict.fromkeys(("weight", "loss", "loss_weight", "loss_mask", "train", "training"), True) | {"masked": False}
+KNOWN_KEYS = frozenset({"role", "content", "tool_calls", "prefix", PREFILL, *REASONING_KEYS, *_FLAGS})
+
+NO_MEDIA = "Windlass trains on text alone so far."
+_MEDIA = re.compile("image|video|audio")
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _MESSAGES_AS_TEXT = re.compile(
     r"""(?s)\s*\[\s*\{(?=.*?["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt)["']).*\]\s*"""
 )
@@ -22,6 +38,11 @@ _MESSAGES_AS_TEXT = re.compile(
 
 def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN
+
+
+def common_start(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """How many items the two begin with alike."""
+    return bisect_left(range(1, min(len(one), len(other)) + 1), True, key=lambda size: one[:size] != other[:size])
 
 
 def as_text(value: Any, what: str, place: str) -> str:
@@ -37,14 +58,64 @@ def as_text(value: Any, what: str, place: str) -> str:
     return text
 
 
+def as_flag(value: Any, what: str, place: str) -> bool:
+    """Read true or false, or 1 or 0, also where a table holds them as text."""
+    if (flag := str(value).strip().lower().removesuffix(".0")) not in ("true", "1", "false", "0"):
+        raise InputError(f"{place}: {what} must be true or false, or 1 or 0, not {str(value)[:40]!r}.")
+    return flag in ("true", "1")
+
+
+def training_flag(message: Message, place: str) -> bool | None:
+    """Return whether a message's flags ask to train it, or None if it has none."""
+    flags = [as_flag(message[key], f"a message's {key}", place) == on for key, on in _FLAGS.items() if key in message]
+    return all(flags) if flags else None
+
+
+def reasoning_of(message: Message) -> str:
+    return next((message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]), "")
+
+
+def as_messages(part: str | Messages, role: str) -> Messages:
+    return [{"role": role, "content": part}] if isinstance(part, str) else part
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Apply a change to every text in a value, at any depth, but not to the keys of objects."""
+    if isinstance(value, dict):
+        return {key: map_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
 def text_or_messages(value: Any, what: str, place: str, *, may_parse: bool = True) -> str | Messages:
     if may_parse and isinstance(value, str) and _MESSAGES_AS_TEXT.fullmatch(value):  # as a table holds them
-        value = parsed(value, what, place)
+        try:
+            value = parsed(value, what, place)
+        except InputError:
+            if not _only_begins_with_a_list(value):
+                raise
     if isinstance(value, dict):
         value = [value]
     if not isinstance(value, list):
         return as_text(value, what, place)
-    return [_message(message, f"message {number} of {what}", place) for number, message in enumerate(value, start=1)]
+    messages: Messages = []
+    for number, given in enumerate(value, start=1):
+        message, is_call = _message(given, f"message {number} of {what}", place)
+        last = messages[-1] if messages else {}
+        is_alike = all(last.get(key) == message[key] for key in message.keys() - {"content", "tool_calls"})
+        if is_call and is_alike:  # ShareGPT and ms-swift give each call of one turn a message of its own
+            last["tool_calls"] = [*last.get("tool_calls", ()), *message.get("tool_calls", ())]
+        else:
+            messages.append(message)
+    return messages
+
+
+def _only_begins_with_a_list(text: str) -> bool:
+    """Tell a text that quotes messages and goes on from a list of messages that is broken."""
+    with suppress(ValueError, RecursionError):
+        return json.JSONDecoder().raw_decode(text.strip())[1] < len(text.strip())
+    return not text.rstrip().removesuffix("]").rstrip().rstrip(",").endswith("}")
 
 
 def as_tools(value: Any, place: str) -> list[Message] | None:
@@ -60,13 +131,16 @@ def parsed(text: str, what: str, place: str) -> Any:
     """JSON, or the Python literal that pandas writes for a list or an array."""
     for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
         try:
-            return parse(text.strip())
+            value = parse(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
+        require_shallow({what: value}, place)
+        return value
     raise InputError(f"{place}: {what} is not valid JSON: {text[:40]!r}.")
 
 
-def _message(given: Any, what: str, place: str) -> Message:
+def _message(given: Any, what: str, place: str) -> tuple[Message, bool]:
+    """Return the message, and whether its role made it a tool call."""
     # Parquet gives every message the keys of all the others, as nulls, and templates test for keys.
     pairs = given.items() if isinstance(given, dict) else ()
     message = {str(key).strip().lower(): value for key, value in pairs if not is_missing(value)}
@@ -76,33 +150,48 @@ def _message(given: Any, what: str, place: str) -> Message:
     role = _ROLES.get(speaker.strip().lower(), speaker)  # a template may silently drop the turn of a "User"
     content = message.pop("content" if "content" in message else "value", None)
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if speaker.strip().lower() == "function_call":
+    if is_call := speaker.strip().lower() in _CALL_ROLES:
         content, calls = None, content
     if isinstance(calls, str):
         calls = parsed(calls, f"the tool call in {what}", place)
     if calls:
         message["tool_calls"] = [_call(call, what, place) for call in (calls if isinstance(calls, list) else [calls])]
-    return {
-        "role": role,
-        "content": _content("" if calls and content is None else content, role, what, place),
-    } | message
+    content, reasoning = _content(
+        "" if content is None and (calls or reasoning_of(message)) else content, role, what, place
+    )
+    if reasoning:
+        message["reasoning_content"] = reasoning_of(message) + reasoning
+    return {"role": role, "content": content} | message, is_call
 
 
-def _content(content: Any, role: str, what: str, place: str) -> str:
-    parts = content if isinstance(content, list) else []
-    if parts and all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
-        return "".join(as_text(part.get("text"), f"the content of {what}", place) for part in parts)
+def _content(content: Any, role: str, what: str, place: str) -> tuple[str, str]:
+    """Return the text and the reasoning of a content, which may be a list of parts."""
+    what, parts = f"the content of {what}", content if isinstance(content, list) else []
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
+    if media := next((kind for kind in kinds if isinstance(kind, str) and _MEDIA.search(kind)), None):
+        raise InputError(f"{place}: {what} must be text, and has a part of the type {media[:40]!r}. {NO_MEDIA}")
+    if parts and all(kind in (*_TEXT_PARTS, *REASONING_KEYS) for kind in kinds):
+        texts = {True: "", False: ""}
+        for part in parts:
+            text = next(
+                (part[key] for key in ("text", "value", "content", part["type"]) if part.get(key) is not None), None
+            )
+            texts[part["type"] in _TEXT_PARTS] += as_text(text, what, place)
+        return texts[True], texts[False]
     if role == "tool" and isinstance(content, list | dict):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    return as_text(content, f"the content of {what}", place)
+    return as_text(content, what, place), ""
 
 
 def _call(call: Any, what: str, place: str) -> Message:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError(f"{place}: a tool call in {what} has no name.")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):  # OpenAI's files hold JSON text, which a template would quote once more
-        arguments = parsed(arguments, f"a tool call's arguments in {what}", place)
-    outer = {key: value for key, value in call.items() if key not in ("name", "arguments")}
+    key = next((key for key in ("arguments", "parameters", "args") if function.get(key)), "arguments")
+    arguments = function.get(key) or {}
+    outer = {name: value for name, value in call.items() if name not in ("name", key) and not is_missing(value)}
+    if isinstance(arguments, str):  # OpenAI's files hold JSON text, which most templates would quote once more
+        text, arguments = arguments, parsed(arguments, f"a tool call's arguments in {what}", place)
+        if text != json.dumps(arguments, ensure_ascii=False, default=str) and text != str(arguments):
+            outer[ARGUMENTS_TEXT] = text
     return {"type": "function"} | outer | {"function": {"name": function["name"], "arguments": arguments}}

@@ -1,10 +1,11 @@
-"""From rows to prompt token ids, and from sampled ids back to text. Training and validation share all of it."""
+"""From rows to prompt token ids. Training and validation share all of it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from framework.data.chat import Chat
-from framework.data.messages import Messages
+from framework.data.chat import Changes, Chat, Rendered
+from framework.data.excerpts import without_middle
+from framework.data.messages import Messages, map_texts
 from framework.data.rows import Row
 from framework.data.tally import Tally
 from framework.errors import InputError
@@ -19,25 +20,25 @@ class Prompt:
     prefill: str = ""  # the start of the assistant's turn, with which the prompt ends
 
 
-def encode_prompts(chat: Chat, rows: Sequence[Row], tally: Tally) -> list[Prompt]:
+def encode_prompts(chat: Chat, rows: Sequence[Row], tally: Tally, max_tokens: int | None = None) -> list[Prompt]:
+    """Of a prompt that is far over `max_tokens`, only the start and enough of the end are tokenised."""
     if not rows:
         return []
     rendered = [_render(chat, row, tally) for row in rows]
-    encoded = chat.tokenizer([text for _, text in rendered], add_special_tokens=False, verbose=False)["input_ids"]
-    prompts, checked_roles = [], set()
-    for row, (messages, text), ids in zip(rows, rendered, encoded, strict=True):
-        for index, message in enumerate(messages or ()):
-            if message["role"] not in checked_roles:  # refuses a template that leaves such a message out
-                chat.locate(row, messages or [], index, text, as_prompt=True)
-                checked_roles.add(message["role"])
+    texts = [
+        one.text if max_tokens is None else without_middle(chat.tokenizer, one.text, max_tokens) for one in rendered
+    ]
+    prompts, reveal = [], chat.specials.revealed
+    for row, one, (ids, _) in zip(rows, rendered, chat.specials.encode(texts, with_spans=False), strict=True):
         if not ids:
             raise InputError(f"{row.place}: the prompt comes out as no tokens.")
-        prompts.append(Prompt(row, messages, text, chat.missing_start(ids) + ids))
+        text = reveal(one.text)
+        messages = one.messages if text == one.text else map_texts(one.messages, reveal)
+        prompts.append(Prompt(row, messages, text, chat.missing_start(row, ids) + ids, reveal(one.prefill)))
     return prompts
 
 
-def _render(chat: Chat, row: Row, tally: Tally) -> tuple[Messages | None, str]:
-    if not chat.has_template:
-        return None, chat.plain(row)
-    (messages,) = chat.conversations(row, tally)
-    return messages, chat.render(row, messages, as_prompt=True)
+def _render(chat: Chat, row: Row, tally: Tally) -> Rendered:
+    rendered = chat.prompt(row, changes := Changes())
+    tally.change_in(changes, row.place)
+    return rendered

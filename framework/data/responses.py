@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framework.data.chat import Chat, Turn, common_start
+from framework.data.chat import Changes, Chat, Rendered
 from framework.data.examples import Example
-from framework.data.messages import Messages
+from framework.data.excerpts import enough_characters
 from framework.data.limits import Limit
+from framework.data.messages import PREFILL, Messages, common_start, reasoning_of
 from framework.data.rows import Row
+from framework.data.specials import Spans
 from framework.data.tally import Tally
+from framework.data.turns import Turn
 from framework.errors import InputError
 
 _PLACEHOLDER = 0  # follows a text that is scored: the position before a token is the one that is read
@@ -38,37 +41,34 @@ class ResponseEncoder:
         rendered = [(row, texts) for row in rows if (texts := self._render(row, tally))]
         if not rendered:
             return
-        encoded = self.chat.tokenizer(
-            [text for _, texts in rendered for text, _ in texts],
-            add_special_tokens=self.scores_texts and not self.chat.has_template,
-            return_offsets_mapping=True,
-            return_attention_mask=False,
-            verbose=False,
-        )
-        tokens = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        with_ends = self.scores_texts and not self.chat.has_template
+        tokens = iter(self.chat.specials.encode([one.text for _, texts in rendered for one in texts], True, with_ends))
         for row, texts in rendered:
-            sequences = [self._tokens(row, *next(tokens), turns, len(text)) for text, turns in texts]
+            sequences = [self._tokens(row, *next(tokens), one.turns, len(one.text)) for one in texts]
             if (example := self._example(row, sequences, tally)) is not None:
                 yield example
 
-    def _render(self, row: Row, tally: Tally) -> list[tuple[str, list[Turn]]]:
+    def _render(self, row: Row, tally: Tally) -> list[Rendered]:
         """For each response, the whole text and the turns to train. Nothing, if the row is dropped."""
         if not any(_said(response).strip() for response in row.responses):
             tally.drop("the assistant says nothing", row.place)
             return []
-        if self.chat.has_template:
-            prompt, *responses = self.chat.conversations(row, tally)
-            texts = [self.chat.turns(row, prompt, response) for response in responses]
-        else:
-            start = self.chat.plain(row)
-            wholes = [f"{start}{response}" for response in row.responses]
-            texts = [(text, [Turn(len(start), len(text), len(text), len(text))]) for text in wholes]
-        if not all(turns for _, turns in texts):
+        texts = self.chat.responses(row, changes := Changes(), as_served=self.scores_texts)
+        tally.change_in(changes, row.place)
+        if not all(one.turns for one in texts):
             tally.drop("a response has no assistant's turn to train", row.place)
             return []
-        return texts
+        return [self._start_of(one) for one in texts]
 
-    def _tokens(self, row: Row, ids: list[int], spans: list[tuple[int, int]], turns: list[Turn], size: int) -> _Tokens:
+    def _start_of(self, whole: Rendered) -> Rendered:
+        """Leave out of a very long text what lies far beyond the limit, so that it is not tokenised."""
+        size = enough_characters(self.chat.tokenizer, whole.text, self.limit.tokens)
+        if size == len(whole.text):
+            return whole
+        turns = [Turn(*(min(place, size) for place in turn)) for turn in whole.turns if turn.start < size]
+        return Rendered(whole.text[:size], turns)
+
+    def _tokens(self, row: Row, ids: list[int], spans: Spans, turns: list[Turn], size: int) -> _Tokens:
         """A token that holds any character of a turn belongs to it."""
         ends = np.maximum.accumulate([end for _, end in spans]).tolist()  # an added token spans (0, 0)
         trained = [False] * len(ids)
@@ -77,17 +77,15 @@ class ResponseEncoder:
             while after < len(ids) and spans[after][0] < turn.end and spans[after][1]:  # a character of several tokens
                 after += 1
             # Plain text may bring its own end token.
-            nearby = range(min(after, len(ids)) - (not self.chat.has_template), bisect_right(ends, turn.limit))
+            nearby = range(min(after, len(ids)) - self.chat.is_plain(row), bisect_right(ends, turn.limit))
             closer = next((index for index in nearby if ids[index] in self.end_ids), None)
             if closer is None and turn.limit == size and not self.scores_texts:
                 ids, trained, closer = [*ids, self._end_id(row)], [*trained, False], len(ids)
-            elif closer is None and after in nearby and ids[after] in self.chat.special_ids:
-                closer = after  # a template may end earlier turns with another token than the last
             last = min(max(after, bisect_left(ends, turn.closed) + 1), len(ids)) if closer is None else closer + 1
             trained[first:last] = [True] * (last - first)
-        if self.scores_texts:
-            return _Tokens(ids, trained)
-        start, length = self.chat.missing_start(ids), len(ids) - _first(trained[::-1])
+        start = self.chat.missing_start(row, ids)
+        # A text whose turns all lie beyond the limit keeps its length, for which it is dropped.
+        length = len(ids) if self.scores_texts or not any(trained) else len(ids) - _first(trained[::-1])
         return _Tokens(start + ids[:length], [False] * len(start) + trained[:length])
 
     def _end_id(self, row: Row) -> int:
@@ -141,4 +139,5 @@ def _first(flags: list[bool]) -> int:
 def _said(response: str | Messages) -> str:
     if isinstance(response, str):
         return response
-    return "".join(m["content"] + str(m.get("tool_calls", "")) for m in response if m["role"] == "assistant")
+    own = (message for message in response if message["role"] == "assistant")
+    return "".join(reasoning_of(m) + m["content"][m.get(PREFILL, 0) :] + str(m.get("tool_calls", "")) for m in own)

@@ -1,6 +1,7 @@
 """Recognising a record's layout by its columns, for what a recipe needs of it."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,11 +9,14 @@ from typing import Any
 from framework.data.columns import COLUMNS, Columns
 from framework.data.files import Files, LongText
 from framework.data.messages import (
+    PREFILL,
     USUAL_ROLES,
     Message,
     Messages,
+    as_messages,
     as_text,
     as_tools,
+    common_start,
 )
 from framework.errors import InputError
 from framework.settings import DataSettings
@@ -29,6 +33,8 @@ class Row:
     data_source: str = ""
     extra_info: dict[str, Any] = field(default_factory=dict)
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False)  # all, as the file has them
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    is_plain: bool = False  # the texts are whole as they are, and no chat template applies
 
     @property
     def opening(self) -> str:
@@ -60,8 +66,46 @@ def _row(columns: Columns, prompt: str | Messages, *responses: str | Messages) -
         columns.tally.change(f"the role {role!r} is unknown, so it is not taken for the assistant", columns.place)
     system = columns.take("system", "system_prompt")
     system = None if system is None else as_text(system, "the system prompt", columns.place) or None
-    tools = as_tools(columns.take("tools", "functions"), columns.place)
-    return Row(columns.place, prompt, responses, system, tools)
+    kwargs = columns.template_kwargs()
+    own_tools = kwargs.pop("tools", None)
+    tools = as_tools(columns.take("tools", "functions") or own_tools, columns.place)
+    columns.refuse_what_is_not_trained()
+    return Row(columns.place, prompt, responses, system, tools, template_kwargs=kwargs)
+
+
+def _ends_in_prefill(columns: Columns, prompt: str | Messages) -> bool:
+    if isinstance(prompt, str) or not prompt or prompt[-1]["role"] != "assistant":
+        return False
+    if len(prompt) == 1:
+        raise InputError(f"{columns.place}: the prompt has nothing but the assistant's turn.")
+    if "tool_calls" in prompt[-1]:
+        raise InputError(f"{columns.place}: the prompt ends with a tool call. Add its result, or leave the call out.")
+    columns.tally.change("the prompt ends within the assistant's turn, which the model continues", columns.place)
+    return True
+
+
+def _with_responses(columns: Columns, prompt: str | Messages, responses: Sequence[str | Messages]) -> Row:
+    """A response to a prompt that ends in the assistant's turn goes on with that turn."""
+    given = [as_messages(response, "assistant") for response in responses]
+    if not all(turns and turns[0]["role"] == "assistant" for turns in given) or not _ends_in_prefill(columns, prompt):
+        return _row(columns, *_without_repetition(columns, prompt, responses))
+    *earlier, begun = as_messages(prompt, "user")
+    joined = [
+        [begun | first | {"content": begun["content"] + first["content"], PREFILL: len(begun["content"])}, *rest]
+        for first, *rest in given
+    ]
+    return _row(columns, earlier, *joined)
+
+
+def _whole_texts(columns: Columns, chosen: str, rejected: str) -> Row:
+    """What two texts share is their prompt, up to the space before the first word in which they differ."""
+    shared = chosen[: common_start(chosen, rejected)]
+    if space := re.search(r"\s\S*$", shared):
+        shared = shared[: space.start()]
+    if not (prompt := shared.rstrip()):
+        raise columns.missing("prompt", "messages")
+    columns.tally.change("what chosen and rejected share is the prompt, and no chat template applies", columns.place)
+    return replace(_row(columns, prompt, chosen[len(prompt) :], rejected[len(prompt) :]), is_plain=True)
 
 
 def _has_user(response: str | Messages) -> bool:
@@ -71,7 +115,7 @@ def _has_user(response: str | Messages) -> bool:
 def _prompt_row(columns: Columns) -> Row:
     prompt, last = columns.prompt(), None
     if prompt is None and isinstance(prompt := columns.conversation(), list):
-        while prompt and prompt[-1]["role"] == "assistant":
+        while prompt and prompt[-1]["role"] == "assistant" and not prompt[-1].get("prefix"):
             last = prompt.pop()["content"]
         if last is not None:
             columns.tally.change("the assistant's last turn is left for the model to write", columns.place)
@@ -79,13 +123,13 @@ def _prompt_row(columns: Columns) -> Row:
         prompt = as_text(text, "the prompt", columns.place)
     if prompt is None:
         raise columns.missing("prompt", "messages", "text")
-    if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
-        raise InputError(f"{columns.place}: the prompt ends with the assistant's turn. Leave that for the model.")
+    _ends_in_prefill(columns, prompt)
     row, answer = _row(columns, prompt), columns.find("answer")
     if answer is None and columns.named.answer:
         raise columns.missing("answer")
     # verl's reward functions expect their ground truth as it is stored.
-    if isinstance(answer, int | float) and not isinstance(answer, bool) and "." not in columns.used[-1]:
+    is_number = isinstance(answer, int | float) and not isinstance(answer, bool)
+    if is_number and columns.used[-1].lower() != "reward_model.ground_truth":
         answer = str(answer)
     source = columns.take("data_source") or columns.record.source
     own_info = columns.rest.pop("extra_info") if isinstance(columns.rest.get("extra_info"), dict) else {}
@@ -99,9 +143,13 @@ def _demonstration(columns: Columns) -> Row:
     conversation = columns.conversation()
     if isinstance(conversation, list) and not named.response:
         first = next((index for index, m in enumerate(conversation) if m["role"] == "assistant"), len(conversation))
-        if first < len(conversation) and not (conversation[-1]["role"] == "user" and _has_response(columns)):
+        is_open = conversation and (conversation[-1]["role"] == "user" or conversation[-1].get("prefix"))
+        if first < len(conversation) and not (is_open and _has_response(columns)):
             return _row(columns, conversation[:first], conversation[first:])
     prompt = columns.prompt() if conversation is None else conversation
+    if prompt is None and columns.has("chosen") and columns.has("rejected"):
+        pair = _pair(columns)
+        return replace(pair, responses=pair.responses[:1])
     if prompt is None:
         hint = " For plain text, use recipe=pretrain." if columns.find("text") else ""
         raise columns.missing("prompt", "messages", hint=hint)
@@ -110,24 +158,40 @@ def _demonstration(columns: Columns) -> Row:
     if response is None and conversation is None and not columns.has("response"):
         raise columns.missing("response")
     response = columns.response("" if response is None else response, "the response", prompt)
-    return _row(columns, *_without_repetition(columns, prompt, [response]))
+    return _with_responses(columns, prompt, [response])
 
 
 def _has_response(columns: Columns) -> bool:
-    return Columns(columns.record, columns.named, columns.tally).take(*COLUMNS["response"], "chosen") is not None
+    return (
+        Columns(columns.record, columns.named, columns.tally).take(*COLUMNS["response"], *COLUMNS["chosen"]) is not None
+    )
 
 
 def _pair(columns: Columns) -> Row:
     prompt = columns.prompt()
     prompt = columns.conversation() if prompt is None else prompt
+    values = {role: columns.find(role) for role in ("chosen", "rejected")}
+    if values["chosen"] is None and values["rejected"] is not None and not columns.named.chosen:
+        # In ms-swift's layout, the chosen response is the conversation's last turn, or the usual response.
+        if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
+            values["chosen"] = [prompt.pop()]
+        else:
+            values["chosen"] = columns.take("response", "completion", "output")
     responses = []
-    for role in ("chosen", "rejected"):
-        if (value := columns.find(role)) is None:
+    for role, value in values.items():
+        if value is None:
             raise columns.missing(role)
         responses.append(columns.response(value, f"the {role} response", prompt))
+    chosen, rejected = responses
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        if prompt is None:
+            return _whole_texts(columns, chosen, rejected)
+        if isinstance(prompt, str) and prompt.strip() and chosen.startswith(prompt) and rejected.startswith(prompt):
+            columns.tally.change("chosen and rejected both begin with the prompt, which is read once", columns.place)
+            responses = [chosen[len(prompt) :], rejected[len(prompt) :]]
     if prompt is None and not all(map(_has_user, responses)):
         raise columns.missing("prompt", "messages")
-    return _row(columns, *_without_repetition(columns, [] if prompt is None else prompt, responses))
+    return _with_responses(columns, [] if prompt is None else prompt, responses)
 
 
 def _without_repetition(
@@ -138,7 +202,7 @@ def _without_repetition(
     def is_whole(turns: Messages) -> bool:
         return bool(turns) and turns[0]["role"] in ("system", "user")
 
-    given = [[{"role": "assistant", "content": r}] if isinstance(r, str) else r for r in responses]
+    given = [as_messages(response, "assistant") for response in responses]
     if not any(map(is_whole, given)):
         return [prompt, *responses]
     if isinstance(prompt, list):

@@ -1,6 +1,6 @@
 """The account of what reading did to a user's rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypedDict
 
@@ -27,6 +27,11 @@ class Tally:
 
     def change(self, how: str, place: str) -> None:
         _add(self.changed, how, place)
+
+    def change_in(self, ways: Iterable[str], place: str) -> None:
+        """Count a row once for each of these ways, however often it comes up."""
+        for how in dict.fromkeys(ways):
+            self.change(how, place)
 
     def lines(self) -> Iterator[str]:
         """All that a user has to be told."""

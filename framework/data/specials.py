@@ -1,0 +1,89 @@
+"""Text that spells a special token, and encoding it as ordinary text.
+
+Such a text is disguised before the template runs, by a private character in place of its first. That tells it apart
+from the tokens that the template writes, and keeps every position as it is.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from framework.errors import InputError
+
+_DISGUISE = "\ue000"
+
+Spans = list[tuple[int, int]]
+
+
+class Specials:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = {n: token for n, token in tokenizer.added_tokens_decoder.items() if n != tokenizer.unk_token_id}
+        self.ids = {index for index, token in added.items() if token.special}
+        self.texts = {added[index].content for index in self.ids}
+        # A template's own tags, such as Qwen's <tool_response>, are often tokens that are not declared special.
+        template = f"{tokenizer.chat_template} <tool_call> </tool_call> <tool_response> </tool_response>"
+        controls = self.texts | {token.content for token in added.values() if token.content in template}
+        self._by_disguise = {_DISGUISE + text[1:]: text for text in controls if len(text.strip()) > 1}
+        self.special = _any_of(self.texts & set(self._by_disguise.values()))
+        self.control = _any_of(self._by_disguise.values())
+        self._disguised = _any_of(self._by_disguise)
+
+    def disguise(self, token: str) -> str:
+        return _DISGUISE + token[1:]
+
+    def unescaped(self, text: str) -> str:
+        """Undo the escape that a template makes of a disguise when it writes JSON as ASCII."""
+        head, *rests = text.split(_DISGUISE.encode("unicode_escape").decode())
+        escape = text[len(head) :][:6]
+        return head + "".join((_DISGUISE if self._disguised.match(_DISGUISE + r) else escape) + r for r in rests)
+
+    def revealed(self, text: str) -> str:
+        return self._disguised.sub(lambda found: self._by_disguise[found[0]], text) if _DISGUISE in text else text
+
+    def encode(self, texts: list[str], with_spans: bool, with_ends: bool = False) -> list[tuple[list[int], Spans]]:
+        """Return each text's ids, and their characters if asked. `with_ends` adds the tokenizer's start and end."""
+        encoded = self._tokenizer(
+            texts,
+            add_special_tokens=with_ends,
+            return_offsets_mapping=with_spans,
+            return_attention_mask=False,
+            verbose=False,
+        )
+        spans = encoded["offset_mapping"] if with_spans else [[]] * len(texts)
+        return [
+            self._encode_disguised(text, with_ends) if _DISGUISE in text and self._disguised.search(text) else found
+            for text, found in zip(texts, zip(encoded["input_ids"], spans, strict=True), strict=True)
+        ]
+
+    def _encode_disguised(self, text: str, with_ends: bool) -> tuple[list[int], Spans]:
+        """Swap the real tokens' spellings with the disguised ones, for a tokenizer that knows only the disguises."""
+        backend, real_ids = self._swapped
+        encoding = backend.encode(
+            self._either.sub(lambda found: self._by_disguise.get(found[0]) or self.disguise(found[0]), text),
+            add_special_tokens=with_ends,
+        )
+        pairs = zip(encoding.ids, encoding.offsets, strict=True)
+        return [real_ids.get(token, token) if end else token for token, (_, end) in pairs], encoding.offsets
+
+    @cached_property
+    def _either(self) -> re.Pattern[str]:
+        return _any_of([*self._by_disguise, *self._by_disguise.values()])
+
+    @cached_property
+    def _swapped(self) -> tuple[Any, dict[int, int]]:
+        if not self._tokenizer.is_fast:
+            raise InputError("model.path: encoding a special token as text needs a tokenizer with a tokenizer.json.")
+        described, controls = json.loads(self._tokenizer.backend_tokenizer.to_str()), set(self._by_disguise.values())
+        for token in described["added_tokens"]:
+            token["content"] = self.disguise(token["content"]) if token["content"] in controls else token["content"]
+        backend = tokenizers.Tokenizer.from_str(json.dumps(described | {"truncation": None, "padding": None}))
+        return backend, {backend.token_to_id(token["content"]): token["id"] for token in described["added_tokens"]}
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)")
