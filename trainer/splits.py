@@ -95,7 +95,7 @@ class DataReader:
                 log.warning("%s", line)
             if not any(found[key]) and (self._trains or key == _VAL):
                 raise InputError(" ".join([f"{key}: no row is left.", *files.tally.lines()]))
-        train, val = found[_TRAIN].train if self._trains else Joined([]), found.get(_VAL, found.get(_TRAIN, ()))[1]
+        train, val = found[_TRAIN].train if self._trains else Joined([]), found[_VAL if data.val_files else _TRAIN].val
         if data.val_share and not (val and (train or not self._trains)):
             raise InputError(
                 f"data.val_share={data.val_share} holds out {len(val)} rows and leaves {len(train)}. "

@@ -53,7 +53,7 @@ class StoreWriter:
         """The arrays are made from buffers, because `pyarrow.array` would import pandas."""
         rows, *numbers = zip(*self._waiting, strict=True)
         ends = np.cumsum([0, *numbers[0]], dtype=np.int64)
-        columns = [[ends, b"".join(rows)], *([np.array(column, np.int64)] for column in numbers)]
+        columns: list[list[Any]] = [[ends, b"".join(rows)], *([np.array(column, np.int64)] for column in numbers)]
         arrays = [
             pyarrow.Array.from_buffers(kind, len(rows), [None, *map(pyarrow.py_buffer, buffers)])
             for kind, buffers in zip(self._schema.types, columns, strict=True)
