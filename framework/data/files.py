@@ -1,6 +1,5 @@
 """From the names in `data.train_files` and `data.val_files` to a stream of records."""
 
-import glob
 import hashlib
 import json
 import os
@@ -17,18 +16,16 @@ import pyarrow
 
 from framework.data.arrow_rows import Rows, dataset_rows, parquet_rows, rows_digest
 from framework.data.generated import GENERATED
-from framework.data.hub import HUB, SAVED_METADATA, commit_of, hub_name, is_saved, load_split
+from framework.data.hub import HUB, commit_of, hub_name, is_saved, load_split
 from framework.data.json_rows import json_rows
+from framework.data.listing import FORMATS, expand, format_of, is_dataset
 from framework.data.nesting import require_shallow
 from framework.data.tables import table_rows
 from framework.data.tally import Tally
 from framework.data.text import Text, too_large
 from framework.data.transform import Transform
-from framework.errors import InputError, brief, suggest
+from framework.errors import InputError, brief
 from framework.settings import DataSettings
-
-_FORMATS = {".parquet": "parquet", ".csv": "table", ".tsv": "table"}
-_FORMATS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | dict.fromkeys((".txt", ".text", ".md"), "text")
 
 
 class Record(NamedTuple):
@@ -58,7 +55,8 @@ class Files:
         self._limit = int(self.settings.max_row_mib * 2**20)
         self._transform = Transform(self.settings.transform) if self.settings.transform else None
         self._index, self._share_of_file = 0, lambda: 0.0
-        found = [(entry, name) for entry, given in enumerate(self.given) for name in self._expand(given)]
+        listed = [expand(self.key, given, self.tally, are_documents=self.are_documents) for given in self.given]
+        found = [(entry, name) for entry, names in enumerate(listed) for name in names]
         self.names = [name for _, name in found]
         self.entries = [entry for entry, _ in found]  # for each name, the index in `given` that it comes from
         self._commits = {name: commit_of(name, self.settings) for name in self.names if name.startswith(HUB)}
@@ -117,11 +115,11 @@ class Files:
             return GENERATED[name]()
         if name not in self._contents:
             with _reading(name):
-                if _is_dataset(name):
+                if is_dataset(name):
                     self._contents[name] = rows_digest(self._dataset(name))
                 else:
                     with Path(name).expanduser().open("rb") as raw:
-                        self._contents[name] = [_format(name), hashlib.file_digest(raw, "sha256").hexdigest()]
+                        self._contents[name] = [format_of(name), hashlib.file_digest(raw, "sha256").hexdigest()]
         return self._contents[name]
 
     def _dataset(self, name: str) -> Any:
@@ -130,35 +128,11 @@ class Files:
             self._datasets[name] = load_split(name, self._commits.get(name), splits)
         return self._datasets[name]
 
-    def _expand(self, name: str) -> list[str]:
-        if name.startswith("generated:") and name not in GENERATED:
-            raise InputError(f"{name} is not a generated data set.{suggest(name, GENERATED)}")
-        if name in GENERATED or _is_dataset(name) or (path := Path(name).expanduser()).is_file():
-            return [name]
-        found = [str(path)] if path.is_dir() else _whole(sorted(glob.glob(str(path), recursive=True)))
-        if not found:
-            hint = f" A Hub data set is written {HUB}{name}." if name.count("/") == 1 and not path.suffix else ""
-            raise InputError(f"{self.key}: {name} is not a file or folder, and matches none ({path.absolute()}).{hint}")
-        files = [file for entry in found for file in (self._in_folder(entry) if Path(entry).is_dir() else [entry])]
-        if not files:
-            raise InputError(f"{self.key}: {name} holds no file that ends in {', '.join(_FORMATS)}.")
-        return list(dict.fromkeys(files))
-
-    def _in_folder(self, folder: str) -> list[str]:
-        below = _whole(sorted(glob.glob(f"{glob.escape(folder)}/**", recursive=True)))
-        files = [file for file in below if Path(file).is_file() or is_saved(Path(file))]
-        kinds = {_format(file) for file in files} - {None}
-        if len(kinds) > 1 and not self.are_documents:
-            kinds -= {"text"}  # a README beside the data
-        if others := [file for file in files if _format(file) not in kinds]:
-            self.tally.notes.append(f"{len(others)} file(s) with other endings are left out, such as {others[0]}.")
-        return [file for file in files if _format(file) in kinds]
-
     @contextmanager
     def _open(self, name: str) -> Iterator[Rows]:
         if name in GENERATED:
             yield enumerate(GENERATED[name](), start=1)
-        elif _is_dataset(name):
+        elif is_dataset(name):
             with _reading(name):
                 yield self._dataset_rows(name)
         else:
@@ -174,9 +148,9 @@ class Files:
             yield number, values
 
     def _rows(self, name: str, raw: IO[bytes]) -> Rows:
-        kind = _format(name) or ("text" if self.are_documents else None)
+        kind = format_of(name) or ("text" if self.are_documents else None)
         if kind is None:
-            raise InputError(f"{name} does not end in one of {', '.join(_FORMATS)}, with or without .gz.")
+            raise InputError(f"{name} does not end in one of {', '.join(FORMATS)}, with or without .gz.")
         if kind == "parquet":
             return parquet_rows(name, raw, self._limit)
         text = Text(name, raw, self._limit, self.tally)
@@ -217,25 +191,6 @@ def _reading(name: str) -> Iterator[None]:
         yield
     except (OSError, EOFError, ValueError, OverflowError, RecursionError, zlib.error, pyarrow.ArrowException) as error:
         raise InputError(f"{name} cannot be read. {brief(error)}") from None
-
-
-def _is_dataset(name: str) -> bool:
-    return name.startswith(HUB) or is_saved(Path(name).expanduser())
-
-
-def _whole(paths: list[str]) -> list[str]:
-    """Replace the parts of each `save_to_disk` folder with the folder, so that its metadata is not read as rows."""
-    saved = set(filter(is_saved, {Path(path).parent for path in paths if Path(path).name in SAVED_METADATA}))
-    saved |= {Path(path) for path in paths if os.path.isdir(path) and is_saved(Path(path))}
-
-    def outermost(path: str) -> str:
-        return next((str(at) for at in [*reversed(Path(path).parents), Path(path)] if at in saved), path)
-
-    return list(dict.fromkeys(map(outermost, paths))) if saved else paths
-
-
-def _format(name: str) -> str | None:
-    return _FORMATS.get(Path(name.lower().removesuffix(".gz")).suffix) or ("dataset" if _is_dataset(name) else None)
 
 
 def _source(name: str) -> str:
