@@ -25,6 +25,7 @@ from framework.errors import InputError
 from workers import claims
 from workers.inline import InlinePool
 from workers.pool import broadcast
+from workers.worker import Worker
 
 
 def test_each_device_has_a_process_group_that_torch_reads_for_it_and_for_the_host_and_an_engine():
@@ -212,9 +213,10 @@ def test_the_cache_is_freed_after_each_phase(model, tmp_path, monkeypatch, capsy
     phases = ["generate", "infer", "update", "load_sampler_from"]
 
     def noting(call):
-        def noted(pool, method, *arguments, **options):
-            events.extend({method.__name__} & set(phases))
-            return call(pool, method, *arguments, **options)
+        def noted(pool, method, arguments, *others, **options):
+            arguments = list(arguments)
+            events.extend({(arguments[0][0] if method is Worker.measured else method).__name__} & set(phases))
+            return call(pool, method, arguments, *others, **options)
 
         return noted
 
