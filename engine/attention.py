@@ -88,6 +88,12 @@ class _CausalMask:
             raise Declined("it has an attention mask of its own")
         self.window = local_size
 
+    def __getitem__(self, index: Any) -> "_CausalMask":
+        """Gemma 4 slices its masks before the layers that reuse keys, even when it keeps all positions."""
+        if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
+            raise Declined("it cuts its attention mask")
+        return self
+
 
 @torch.compiler.disable  # what it does depends on each micro-batch's lengths
 def _attention(

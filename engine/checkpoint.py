@@ -1,6 +1,7 @@
 """One rank's part of saving and loading what an engine trains, with torch.distributed.checkpoint."""
 
 import json
+import pickle
 import threading
 import warnings
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from torch import Tensor
 from engine.checkpoint_index import IndexedReader
 from engine.lora import plain_name
 from framework.checksums import Checksum, checksum
-from framework.errors import RunError, brief
+from framework.errors import InputError, RunError, brief
 
 if TYPE_CHECKING:
     from engine.fsdp import FsdpEngine
@@ -108,5 +109,7 @@ def _reported(what: str) -> Iterator[None]:
     except dcp.CheckpointException as error:  # it holds every rank's failure, and is no Exception
         cause = next(iter(error.failures.values()))[0]
         raise RunError(f"{what}. {brief(cause.__context__ or cause)}") from None
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{what}. {brief(error)} Use a checkpoint that Windlass wrote.") from None
     except Exception as error:
         raise RunError(f"{what}. {brief(error)}") from None

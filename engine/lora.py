@@ -47,9 +47,9 @@ def _targets(model: Any, spec: AdapterSpec, head: Any) -> dict[str, list[str]]:
 def _for_text_model(model: Any, spec: AdapterSpec) -> AdapterSpec:
     """Keep a new adapter off a multimodal model's towers, and give a stored one the names that this model has."""
     if not spec.weights:
-        towers = f"(?!{re.escape(path_of(model, model.get_decoder()))}\\.).*" if is_wrapper(model) else None
-        return replace(spec, config=spec.config | {"exclude_modules": towers}) if towers else spec
-    if is_wrapper(model):
+        text = path_of(model, model.get_decoder()) if is_wrapper(model) else ""
+        return replace(spec, config=spec.config | {"exclude_modules": rf"(?!{re.escape(text)}\.).*"}) if text else spec
+    if any(unwrapped(name) != name for name, _ in model.named_modules()):
         return replace(spec, config=spec.config | _exact_targets(spec.config, spec.weights, str))
     if (weights := {unwrapped(name): weight for name, weight in spec.weights.items()}).keys() == spec.weights.keys():
         return spec

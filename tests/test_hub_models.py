@@ -5,13 +5,14 @@ import json
 import shutil
 import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import offline_rows
 import pytest
 import safetensors.torch
+import test_hub_data
 import tiny
 import torch
 from harness import offline_run, role_on, settings_of, tiny_run
@@ -29,7 +30,7 @@ from trainer.resume import identity_of
 from trainer.revisions import as_begun
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(test_hub_data.Hub):
     """Like many mirrors, it serves files and a model's description, and no tree listing."""
 
     def do_GET(self):
@@ -48,16 +49,6 @@ class Hub(BaseHTTPRequestHandler):
         return self.reply(200, data, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()})
 
     do_HEAD = do_GET
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for header in (headers | {"Content-Length": str(len(body))}).items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else body)
-
-    def log_message(self, *_):
-        pass
 
 
 class Server(ThreadingHTTPServer):

@@ -3,8 +3,10 @@
 import errno
 import json
 import os
+import pickle
 import shutil
 import signal
+import sys
 import time
 from contextlib import closing, redirect_stdout, suppress
 from pathlib import Path
@@ -13,13 +15,16 @@ import offline_rows
 import pytest
 import tiny
 import torch
-from harness import offline_run, sampler_on, tiny_run
+import torch.distributed.checkpoint as dcp
+import transformers
+from harness import offline_run, role_on, sampler_on, settings_of, tiny_run, weights_of
 
 import windlass
 from engine.checkpoint import saved_weights
 from engine.world import World
 from framework.errors import InputError, OutOfTime, RunError
 from framework.sampling import Request, SamplingParams
+from framework.sources import find_model
 from trainer.checkpoints import checkpoint_paths
 from trainer.export import export_checkpoint
 from trainer.learner import Learner
@@ -165,6 +170,8 @@ def test_what_would_mix_two_runs_is_refused_and_changes_nothing(command, model, 
         (command("dpo"), r"another recipe \(sft, not dpo\)"),
         (command("lora-sft"), "another adapter"),
         (command("sft", "run.seed=1"), "another order of the rows"),
+        (command("sft", "data.max_rows=50"), r"another choice of rows .*\(None, not max_rows 50\)"),
+        (command("sft", "data.special_tokens_as_text=true"), r"special_tokens_as_text \(False, not True\)"),
         (command("sft", "run.steps=1"), "at step 2 already"),
         (command("sft", f"run.resume_from={run}"), "starts a new run"),
     ]:
@@ -338,6 +345,46 @@ def test_resuming_on_another_number_of_ranks(command, tmp_path):
         assert results(run)[-1][name] == pytest.approx(results(whole)[-1][name], rel=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("entry", ["code", "bytes"])
+def test_a_checkpoints_index_runs_no_code(pool, model, tmp_path, entry):
+    """torch would unpickle the index, and the data of any entry in it that is not a tensor."""
+
+    class Touch:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    actor, folder = role_on(pool, model(), training=settings_of().actor), tmp_path / "actor"
+    dcp.save({f"weights/{name}": Touch() for name in weights_of(pool, "actor")}, checkpoint_id=folder, no_dist=True)
+    if entry == "code":
+        (folder / ".metadata").write_bytes(pickle.dumps(Touch()))
+    for read in (lambda: actor.load(folder, with_optimizer=False), lambda: list(saved_weights(folder, "model."))):
+        with pytest.raises(InputError, match="might run code"):
+            read()
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_checkpoint_cannot_allow_its_models_code(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "copy"))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    state = json.loads((file := checkpoint_paths(Path("run"))[0] / "state.json").read_text())
+    folder = Path(state["settings"]["model"]["path"])
+    family = transformers.AutoConfig.from_pretrained(folder).__class__.__name__
+    (folder / "own.py").write_text(
+        f"open('ran', 'w')\nimport transformers\nclass {family}(transformers.{family}): pass"
+    )
+    tiny.edit_json(folder / "config.json", auto_map={"AutoConfig": f"own.{family}"})
+    state["settings"]["model"]["trust_remote_code"] = True
+    state["identity"]["model"] = find_model("model.path", str(folder)).fingerprint
+    file.write_text(json.dumps(state))
+    with pytest.raises(InputError, match=r"add model\.trust_remote_code=true"):
+        export_checkpoint(["run", "exported"])
+    assert not Path("ran").exists()
+    export_checkpoint(["run", "exported", "model.trust_remote_code=true"])
+    assert Path("ran").exists() and Path("exported/model/own.py").exists()
+
+
 def test_a_run_in_format_1_resumes(tmp_path, monkeypatch):
     """The folder was written by the version that introduced the format, on two ranks. It must never be made anew."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "copy"))
@@ -346,6 +393,8 @@ def test_a_run_in_format_1_resumes(tmp_path, monkeypatch):
     assert sum(p.double().abs().sum().item() for p in tiny.eager("exported/model").parameters()) == pytest.approx(
         expected["sum_of_weights"], rel=1e-9
     )
+    with pytest.raises(InputError, match="another choice of rows"):  # which that version did not have
+        windlass.train([*expected["overrides"], "data.weights=[1]"])
     steps = results(windlass.train(expected["overrides"]))
     assert [line["step"] for line in steps] == [1, 2, 3, 4]
     assert {name: steps[-1][name] for name in expected["step_4"]} == pytest.approx(expected["step_4"], rel=1e-3)

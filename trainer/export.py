@@ -16,12 +16,13 @@ from engine.lora import Adapter
 from engine.pretrained import Pretrained
 from framework.adapters import AdapterSpec
 from framework.data.chat import Chat
+from framework.dotted import changed
 from framework.errors import InputError, brief
 from framework.rewards.classifier import ScoreScale, describe_reward_model, template_kwargs
 from framework.settings import Settings
 from framework.settings_check import refuse_url
 from framework.sources import PROCESSORS_TEMPLATE, ModelSource, find_policy, quiet_transformers
-from trainer.checkpoints import find_checkpoint
+from trainer.checkpoints import Checkpoint, find_checkpoint
 from trainer.compose import restored
 from trainer.display import Display
 from trainer.offline import OfflineRecipe
@@ -30,6 +31,8 @@ from trainer.revisions import revision_hint, with_stored_models
 from trainer.session import Session
 
 log = logging.getLogger("windlass")
+
+_TRUST = "model.trust_remote_code=true"
 
 
 def export_run(session: Session, recipe: OnlineRecipe | OfflineRecipe, step: int) -> None:
@@ -52,7 +55,8 @@ def export_checkpoint(arguments: Sequence[str]) -> None:
     """The `export` command."""
     if len(arguments) < 2 or any(text.startswith(("-", "model.")) for text in arguments[:2]):
         raise InputError(
-            "Usage: export CHECKPOINT FOLDER [model.export_dtype=fp32] [model.path=...] [model.revision=...]"
+            "Usage: export CHECKPOINT FOLDER [model.export_dtype=fp32] [model.path=...] [model.revision=...] "
+            f"[{_TRUST}]"
         )
     refuse_url("The checkpoint", arguments[0])
     refuse_url("The folder", arguments[1])
@@ -60,15 +64,11 @@ def export_checkpoint(arguments: Sequence[str]) -> None:
     with Display().open():
         checkpoint, folder = find_checkpoint("", arguments[0]), Path(arguments[1]).expanduser().absolute()
         state = checkpoint.state
-        settings = restored(state.settings, arguments[2:])
+        overrides = [text for text in arguments[2:] if text.lower() != _TRUST]
+        settings = restored(state.settings, overrides)
         if taken := [name for name in ("model", "adapter") if (folder / name).exists()]:
             raise InputError(f"{folder} already holds {taken[0]}, which would be lost. Name another folder.")
-        policy = find_policy(with_stored_models(settings, state.identity).model)
-        if policy.fingerprint != state.identity["model"]:
-            raise InputError(
-                f"{policy} is not the model that {checkpoint.path} started from. Give that as model.path."
-                + revision_hint(state.identity, policy)
-            )
+        policy = _starting_model(checkpoint, settings, is_trusted=overrides != list(arguments[2:]))
         tokenizer = policy.tokenizer()
         tokenizer.chat_template = state.chat_template
         end_ids = Chat(tokenizer, template_kwargs(settings, policy), None).end_ids(policy.end_ids(tokenizer))
@@ -83,6 +83,20 @@ def export_checkpoint(arguments: Sequence[str]) -> None:
             write_model(pretrained, weights, adapter, getattr(torch, state.compute_dtype), destination)
             _describe(destination, settings, policy, tokenizer, end_ids, scale and ScoreScale(*scale))
         _announce(folder, settings)
+
+
+def _starting_model(checkpoint: Checkpoint, settings: Settings, *, is_trusted: bool) -> ModelSource:
+    """The checkpoint may be a stranger's, so only the command can allow the model's own code."""
+    identity = checkpoint.state.identity
+    policy = find_policy(changed(with_stored_models(settings, identity).model, {"trust_remote_code": is_trusted}))
+    if policy.fingerprint != identity["model"]:
+        raise InputError(
+            f"{policy} is not the model that {checkpoint.path} started from. Give that as model.path."
+            + revision_hint(identity, policy)
+        )
+    if settings.model.trust_remote_code and not is_trusted and getattr(policy.config(), "auto_map", None):
+        raise InputError(f"The run used code that comes with {policy}. To run that, add {_TRUST}.")
+    return policy
 
 
 @contextmanager
