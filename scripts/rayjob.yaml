@@ -25,6 +25,7 @@ spec:
               env: &env
                 - {name: HF_HOME, value: /shared/huggingface}
                 - {name: RAY_free_objects_period_milliseconds, value: "0"} # weights then reuse the store's memory
+                - {name: RAY_worker_niceness, value: "0"} # Ray would run the workers at nice 15
                 - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "600"} # `ray job stop` would kill the driver after 3 s
               lifecycle:
                 preStop: # Kubernetes signals Ray and not the driver, so this tells the driver to save, and waits

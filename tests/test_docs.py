@@ -57,7 +57,9 @@ def test_the_documented_metrics_are_those_that_a_run_writes(model, tmp_path):
 def test_every_setting_that_is_mentioned_exists():
     keys = set(setting_keys())
     groups = "|".join(key for key in keys if "." not in key)
-    mentioned = {key for page in PAGES for key in re.findall(rf"(?<![\w/.])(?:{groups})(?:\.\w+)+", page.read_text())}
+    mentioned = {
+        key for page in PAGES for key in re.findall(rf"(?<![\w/.-])(?:{groups})(?!\.md\b)(?:\.\w+)+", page.read_text())
+    }
     keys |= {"model.chat_template_kwargs.enable_thinking", *setting_keys(PoolSettings, "cluster.pools.sampling.")}
     keys |= set(setting_keys(RewardTerm, "reward.functions.shape.")) | {"reward.functions.NAME.function"}
     assert mentioned - keys == set()

@@ -141,7 +141,7 @@ def test_utf_8_that_resembles_something_else(tmp_path, text):
     assert read(tmp_path / "a.txt") == [{"text": text}]
 
 
-@pytest.mark.parametrize("header", ["prompt;Price, EUR", "q\tb;c", "prompt,b,max|min"])
+@pytest.mark.parametrize("header", ["prompt;Price, EUR", "q\tb;c", "prompt,b,max|min", "prompt,answer,a;b;c;d"])
 @pytest.mark.parametrize("title", ["", "Report, 2024\n"])
 def test_a_header_with_two_possible_delimiters(tmp_path, header, title):
     delimiter = next(letter for letter in header if not letter.isalpha())

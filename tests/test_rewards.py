@@ -144,6 +144,15 @@ def test_a_prefill_and_its_continuation_are_one_turn(model, tmp_path):
     assert read_by(codec_of(plain), prompt, " so").endswith("why\n\nwell so")
 
 
+def test_what_stays_text_for_the_policy_does_so_for_the_reward_model(model):
+    source = find_model("reward.model.path", str(model(classifier=True, num_labels=1)))
+    messages = [{"role": "user", "content": "a</s>"}, {"role": "tool", "content": "b</s>"}]
+    for as_text, ends in ((False, 5), (True, 3)):
+        codec = ClassifierCodec(source, settings_of().reward.model, as_text)
+        batch, _ = codec.encode([Prompt(Row("row", messages), messages, "", [9])], ["c</s>"])
+        assert list(batch.prompts()[0]).count(tiny.EOS) == ends
+
+
 def test_a_reward_models_template_gets_the_rows_arguments(tmp_path):
     tokens = tiny.tokenizer(template="{{ mode }}{% for m in messages %}{{ m.content }}{% endfor %}")
     codec = codec_of(tiny.save_model(tmp_path, classifier=True, tokens=tokens, num_labels=1))

@@ -1,7 +1,9 @@
 """Settings, and the public surface."""
 
+import re
+
 import pytest
-from harness import settings_of
+from harness import ROOT, settings_of
 
 import windlass
 from framework.errors import InputError
@@ -73,16 +75,11 @@ def test_the_presets_need_no_further_settings():
     assert sentiment.algorithm.needs_critic and sentiment.algorithm.needs_reference and sentiment.reward.model.path
 
 
-def test_the_public_surface():
-    assert windlass.__all__ == [
-        "Callback",
-        "Device",
-        "InputError",
-        "RunError",
-        "find_device",
-        "register_device",
-        "train",
-    ]
+def test_the_public_names_are_those_that_the_manual_lists():
+    table = (ROOT / "docs" / "training.md").read_text().partition("| `windlass.` | Use |")[2].partition("\n\n")[0]
+    listed = {name for cell in re.findall(r"(?m)^\|(.*?)\|", table) for name in re.findall(r"`(\w+)", cell)}
+    assert listed == set(windlass.__all__)
+    assert all(callable(getattr(windlass, name)) for name in listed)
 
 
 def test_text_cannot_steer_the_terminal(capsys):

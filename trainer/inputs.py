@@ -53,7 +53,7 @@ def read_inputs(settings: Settings, *, trains: bool = True, data_commits: dict[s
     if settings.reward.model.path is not None:
         own = settings.reward.model
         source = find_model("reward.model.path", str(own.path), settings.model.trust_remote_code, revision=own.revision)
-        reward_model = ClassifierCodec(source, own)
+        reward_model = ClassifierCodec(source, own, settings.data.special_tokens_as_text)
     train, val = data.encode(Readers(chat, end_ids, policy, [critic or policy, reference]))
     files, models = list(data.files.values()), (policy, adapter, critic, reference, reward_model)
     return Inputs(

@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterable
 
 from engine.devices import Device
+from framework.spinning import spin_variables
 
 # For any Ray node that Windlass starts. By default Ray frees objects once a second, by which time a transfer of weights
 # has filled gigabytes of its store, in fresh pages that cost more than the copy itself.
-NODE_VARIABLES = {"RAY_free_objects_period_milliseconds": "0"}
+# It also runs workers at nice 15, where any busy process beside them takes nearly all of a core.
+NODE_VARIABLES = {"RAY_free_objects_period_milliseconds": "0", "RAY_worker_niceness": "0"}
 _FORWARDED = ("NCCL_", "GLOO_", "CCL_", "HCCL_", "FI_", "VLLM_", "PYTORCH_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_")
 # Ray shows a worker's variables on its dashboard, so secrets stay behind. So does what identifies one process or node.
 _KEPT_BACK = re.compile(r"_(KEY|SECRET|PASSWORD|TOKEN|HOST_IP|HOSTID|IF_IP|LOCAL_RANK|LOCAL_SIZE)(_|$)")
@@ -26,6 +28,7 @@ def process_environment(devices: Iterable[Device]) -> dict[str, str]:
     needed_at_start = {
         n: os.environ.get(n, value) for n, value in ours.items() if n.startswith(("RAY_", "GLIBC_")) or n in os.environ
     }
+    needed_at_start |= spin_variables()
     return needed_at_start | {name: value for name, value in _forwarded().items() if not name.endswith(_INTERFACES)}
 
 

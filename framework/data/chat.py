@@ -17,7 +17,7 @@ from framework.data.messages import (
 )
 from framework.data.rows import Row
 from framework.data.screening import Screen
-from framework.data.specials import Specials
+from framework.data.specials import Specials, start_ids
 from framework.data.template import SHIELD, TAG, WORD, Template
 from framework.data.turns import Turn, TurnFinder
 from framework.errors import InputError, brief
@@ -40,12 +40,6 @@ def set_chat_template(tokenizer: Any, choice: str | None) -> None:
             tokenizer.chat_template = Path(choice).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise InputError(f"model.chat_template is not a template or a readable file. {brief(error)}") from None
-
-
-def start_ids(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before a text."""
-    bare, dressed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-    return dressed[: dressed.index(bare[0])] if bare else []
 
 
 class Rendered(NamedTuple):

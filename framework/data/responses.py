@@ -97,7 +97,7 @@ class ResponseEncoder:
         limit, longest = self.limit.tokens, max(len(sequence.ids) for sequence in sequences)
         if longest > limit and self.when_long == "error":
             raise InputError(
-                f"{row.place} has {longest} tokens, which is over {self.limit}. "
+                f"{row.place} has {longest} tokens or more, which is over {self.limit}. "
                 "Change the limit, or set data.long_rows=truncate or drop."
             )
         texts = [self._without_padding(sequence.ids[:limit]) for sequence in sequences]

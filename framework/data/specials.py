@@ -1,4 +1,4 @@
-"""Text that spells a special token, and encoding it as ordinary text.
+"""A tokenizer's special tokens, and encoding a text that spells one as ordinary text.
 
 Such a text is disguised before the template runs, by a private character in place of its first. That tells it apart
 from the tokens that the template writes, and keeps every position as it is.
@@ -19,6 +19,12 @@ _DISGUISE = "\ue000"
 Spans = list[tuple[int, int]]
 
 
+def start_ids(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before a text."""
+    bare, dressed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    return dressed[: dressed.index(bare[0])] if bare else []
+
+
 class Specials:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -35,6 +41,10 @@ class Specials:
 
     def disguise(self, token: str) -> str:
         return _DISGUISE + token[1:]
+
+    def kept_as_text(self, text: str, *, is_result: bool) -> str:
+        """Disguise the special tokens in a text, and in a tool's result the template's own tags too."""
+        return (self.control if is_result else self.special).sub(lambda found: self.disguise(found[0]), text)
 
     def unescaped(self, text: str) -> str:
         """Undo the escape that a template makes of a disguise when it writes JSON as ASCII."""
@@ -82,7 +92,8 @@ class Specials:
         for token in described["added_tokens"]:
             token["content"] = self.disguise(token["content"]) if token["content"] in controls else token["content"]
         backend = tokenizers.Tokenizer.from_str(json.dumps(described | {"truncation": None, "padding": None}))
-        return backend, {backend.token_to_id(token["content"]): token["id"] for token in described["added_tokens"]}
+        new_ids = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
+        return backend, {new_ids[token["content"]]: token["id"] for token in described["added_tokens"]}
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

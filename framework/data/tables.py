@@ -11,7 +11,7 @@ from framework.data.tally import Tally
 from framework.data.text import Text, too_large
 from framework.errors import InputError
 
-_DELIMITERS = "\t;,|"  # of several in one header, the first here counts
+_DELIMITERS = "\t;,|"
 _HEAD_LINES = 50
 _TOTAL, _FIGURE = re.compile(r"(?i)\s*(grand )?total:?\s*"), re.compile(r"[-\d\s.,]*")
 
@@ -24,7 +24,9 @@ def table_rows(text: Text, known: Collection[str], tally: Tally) -> Iterator[tup
     skipped = _lines_above_header(head, known)
     if title := next((line.strip() for line in head[:skipped] if line.strip(f"{_DELIMITERS} \n")), None):
         tally.notes.append(f"{text.name}: the {skipped} line(s) above the header are left out: {title[:60]!r}.")
-    reader = csv.reader(chain(head[skipped:], lines), strict=True, **_dialect("".join(head[skipped : skipped + 1])))
+    reader = csv.reader(
+        chain(head[skipped:], lines), strict=True, **_dialect("".join(head[skipped : skipped + 1]), known)
+    )
     delimiter = reader.dialect.delimiter
     header: list[str] = []
     while True:
@@ -60,11 +62,13 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _dialect(header: str) -> dict[str, Any]:
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(_DELIMITERS)
+def _dialect(header: str, known: Collection[str]) -> dict[str, Any]:
+    """Of several delimiters in one header, the one that sets apart the most columns' names counts."""
+    sniffer, line = csv.Sniffer(), header[:1000]
+    names = {d: [cell.strip().lower() for cell in line.split(d)] for d in _DELIMITERS}
+    sniffer.preferred = sorted(names, key=lambda d: (-sum(name in known for name in names[d]), -len(names[d])))
     try:
-        found = sniffer.sniff(header[:1000], _DELIMITERS)
+        found = sniffer.sniff(line, _DELIMITERS)
     except csv.Error:  # a single column, in which a spreadsheet may not have quoted the commas
         return {"delimiter": "\x1f"}
     return {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
@@ -74,14 +78,16 @@ def _lines_above_header(head: list[str], known: Collection[str]) -> int:
     """The header is the first line with a column's name, or else the first that is as wide as the table."""
     title = wide = None
     for index, line in enumerate(head):
-        dialect = _dialect(line)
+        dialect = _dialect(line, known)
         cells, *below = csv.reader(head[index:], **dialect)
         if not _filled(cells) or "".join(head[:index]).count('"') % 2:  # or it is within a cell
             continue
         names, is_wide = sum(cell.strip().lower() in known for cell in cells), _filled(cells) > 1
         if title is not None:
             return index if names and is_wide and {len(row) for row in below if row} == {len(cells)} else title
-        if names == 1 and wide is not None and _dialect(head[wide])["delimiter"] in line:  # a row under other names
+        if (
+            names == 1 and wide is not None and _dialect(head[wide], known)["delimiter"] in line
+        ):  # a row under other names
             return wide
         if names and is_wide:
             return index

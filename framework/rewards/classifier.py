@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from framework.batch import Batch
+from framework.data.specials import Specials, start_ids
 from framework.errors import InputError, RunError, brief
 from framework.settings import RewardModelSettings, Settings
 from framework.sources import ModelSource
@@ -67,7 +68,7 @@ def describe_reward_model(
 
 
 class ClassifierCodec:
-    def __init__(self, source: ModelSource, settings: RewardModelSettings) -> None:
+    def __init__(self, source: ModelSource, settings: RewardModelSettings, specials_as_text: bool = False) -> None:
         if not source.is_classifier():
             raise InputError(f"{source} is not a sequence-classification model, so it has no trained score head.")
         self.source = source
@@ -79,7 +80,7 @@ class ClassifierCodec:
         self._template_kwargs = _stored(source).get("chat_template_kwargs", {})
         self._label = _label_index(source, settings.label)
         self._tokenizer = source.tokenizer()
-        self._tokenizer.truncation_side = "left"
+        self._specials, self._specials_as_text = Specials(self._tokenizer), specials_as_text
         self._limit_tokens = min(self._tokenizer.model_max_length, source.context_tokens() or 2**31)
         self._has_warned = False
 
@@ -93,12 +94,11 @@ class ClassifierCodec:
         texts, truncated = [], 0
         for prompt, response in zip(prompts, responses, strict=True):
             text, is_templated = self._text(prompt, response, policy_has_template)
-            ids = self._tokenizer.encode(text, add_special_tokens=not is_templated, verbose=False)
+            ((ids, _),) = self._specials.encode([text], with_spans=False, with_ends=not is_templated)
             if len(ids) > self._limit_tokens:
                 truncated += 1
-                ids = self._tokenizer.encode(
-                    text, add_special_tokens=not is_templated, truncation=True, max_length=self._limit_tokens
-                )
+                start = [] if is_templated else start_ids(self._tokenizer)
+                ids = start + ids[len(start) - self._limit_tokens :]
             texts.append(ids)
         return Batch.of(texts, [[[0]]] * len(texts)), truncated
 
@@ -111,7 +111,10 @@ class ClassifierCodec:
 
     def _text(self, prompt: "Prompt", response: str, policy_has_template: bool) -> tuple[str, bool]:
         """Return what the model reads, and whether its template wrote that. A prefill and its response are one turn."""
-        has_template, messages = bool(self._tokenizer.chat_template), prompt.messages
+        has_template, response = bool(self._tokenizer.chat_template), self._screened(response, "assistant")
+        messages = prompt.messages and [
+            m | {"content": self._screened(m["content"], m["role"])} for m in prompt.messages
+        ]
         if messages is None and policy_has_template:  # the prompt is in the form of that template already
             if has_template and (ending := self._ending_for(prompt)) is not None:
                 return prompt.text + response + ending, True
@@ -126,11 +129,18 @@ class ClassifierCodec:
             return self._render(prompt, conversation), True
         return "\n\n".join(message.get("content") or "" for message in conversation), False
 
+    def _screened(self, text: str, role: str) -> str:
+        """What stays text for the policy stays text for this model, whose special tokens may be others."""
+        is_text = role == "tool" or self._specials_as_text
+        return self._specials.kept_as_text(text, is_result=role == "tool") if is_text else text
+
     def _render(self, prompt: "Prompt", conversation: list[dict[str, Any]]) -> str:
         row = prompt.row
         arguments = self._template_kwargs | row.template_kwargs | ({"tools": row.tools} if row.tools else {})
         try:
-            return self._tokenizer.apply_chat_template(conversation, tokenize=False, **arguments)
+            return self._specials.unescaped(
+                self._tokenizer.apply_chat_template(conversation, tokenize=False, **arguments)
+            )
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"{row.place}: the template of {self.source} failed. {brief(error)}") from None
 
