@@ -383,6 +383,12 @@ def test_a_checkpoint_cannot_allow_its_models_code(tmp_path, monkeypatch):
     assert not Path("ran").exists()
     export_checkpoint(["run", "exported", "model.trust_remote_code=true"])
     assert Path("ran").exists() and Path("exported/model/own.py").exists()
+    export_checkpoint(["run", "again"])  # this user has run that very code
+    assert Path("again/model/own.py").exists()
+    (folder / "own.py").write_text("open('changed', 'w')")
+    with pytest.raises(InputError, match=r"add model\.trust_remote_code=true"):
+        export_checkpoint(["run", "once more"])
+    assert not Path("changed").exists()
 
 
 def test_a_run_in_format_1_resumes(tmp_path, monkeypatch):

@@ -18,10 +18,11 @@ from framework.adapters import AdapterSpec
 from framework.data.chat import Chat
 from framework.dotted import changed
 from framework.errors import InputError, brief
+from framework.remote_code import has_run_before
 from framework.rewards.classifier import ScoreScale, describe_reward_model, template_kwargs
 from framework.settings import Settings
 from framework.settings_check import refuse_url
-from framework.sources import PROCESSORS_TEMPLATE, ModelSource, find_policy, quiet_transformers
+from framework.sources import PROCESSORS_TEMPLATE, ModelSource, find_folder, find_policy, quiet_transformers
 from trainer.checkpoints import Checkpoint, find_checkpoint
 from trainer.compose import restored
 from trainer.display import Display
@@ -86,9 +87,13 @@ def export_checkpoint(arguments: Sequence[str]) -> None:
 
 
 def _starting_model(checkpoint: Checkpoint, settings: Settings, *, is_trusted: bool) -> ModelSource:
-    """The checkpoint may be a stranger's, so only the command can allow the model's own code."""
+    """The checkpoint may be a stranger's, so its settings allow only code that this user has run before."""
     identity = checkpoint.state.identity
-    policy = find_policy(changed(with_stored_models(settings, identity).model, {"trust_remote_code": is_trusted}))
+    model = with_stored_models(settings, identity).model
+    if model.trust_remote_code and not is_trusted:
+        files = ["config.json", "tokenizer_config.json", "*.py"]
+        is_trusted = has_run_before(find_folder("model.path", str(model.path), model.revision, files)[0])
+    policy = find_policy(changed(model, {"trust_remote_code": is_trusted}))
     if policy.fingerprint != identity["model"]:
         raise InputError(
             f"{policy} is not the model that {checkpoint.path} started from. Give that as model.path."

@@ -1,0 +1,31 @@
+"""Telling whether the code that comes with a model is code that this user has already chosen to run."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import dynamic_module_utils
+
+
+def has_run_before(folder: Path) -> bool:
+    """transformers keeps a copy of each file of a model's code that it runs. Return whether it has all of this one's."""
+    modules = set[str]()
+
+    def note_modules(entries: dict[str, Any]) -> dict[str, Any]:
+        for named in dict(entries.get("auto_map") or {}).values():
+            modules.update(name.rpartition(".")[0] for name in ([named] if isinstance(named, str) else named) if name)
+        return entries
+
+    copies = Path(dynamic_module_utils.HF_MODULES_CACHE)
+    try:
+        for config in [*folder.glob("config.json"), *folder.glob("tokenizer_config.json")]:
+            json.loads(config.read_bytes(), object_hook=note_modules)
+        if not all(map(str.isidentifier, modules)):  # it names another repository or folder
+            return False
+        files = [folder / f"{module}.py" for module in modules] + list(folder.glob("custom_generate/*.py"))
+        files += [Path(other) for file in files for other in dynamic_module_utils.get_relative_import_files(file)]
+        return bool(files) and all(
+            file.read_bytes() in (copy.read_bytes() for copy in copies.rglob(file.name)) for file in files
+        )
+    except (OSError, ValueError, TypeError, AttributeError):  # what cannot be read cannot be vouched for
+        return False
