@@ -8,7 +8,7 @@ from transformers import dynamic_module_utils
 
 
 def has_run_before(folder: Path) -> bool:
-    """transformers keeps a copy of each file of a model's code that it runs. Return whether it has all of this one's."""
+    """Return whether transformers, which keeps a copy of all the code that it runs, has each of this model's files."""
     modules = set[str]()
 
     def note_modules(entries: dict[str, Any]) -> dict[str, Any]:

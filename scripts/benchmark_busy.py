@@ -29,7 +29,7 @@ def main(scratch: Path) -> None:
     parser.add_argument("--with-defaults", action="store_true", help="also measure with libgomp's and Ray's defaults")
     parser.add_argument("overrides", nargs="*", help="such as cluster.launcher=inline")
     arguments = parser.parse_args()
-    sides = {"Windlass": {}} | ({"Defaults": LIBRARY_DEFAULTS} if arguments.with_defaults else {})
+    sides = {"Windlass": dict[str, str]()} | ({"Defaults": LIBRARY_DEFAULTS} if arguments.with_defaults else {})
     for name, environment in sides.items():
         alone, beside = (
             step_seconds(scratch / f"{name}-{is_busy}", arguments.steps, is_busy, environment, arguments.overrides)

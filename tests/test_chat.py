@@ -1,5 +1,7 @@
 """What the model reads and is trained on, for rows and templates that trainers often get wrong."""
 
+import re
+
 import pytest
 import tiny
 from harness import settings_of
@@ -75,12 +77,36 @@ def test_the_last_turns_reasoning_is_trained_as_the_model_would_write_it(read, s
         (PLAIN, [user("a"), assistant("b", thinking="x")], "the reasoning"),
         (template("{{ m.content.split('###')[-1] }}"), [user("a"), assistant("x###b")], "some text"),
         (template("{{ m.content.replace('xxx', '') }}"), [user("a"), assistant("b xxx c")], "some text"),
+        (
+            template("{{ m.content.replace('<xxx>', '') }}"),
+            [user("a"), assistant("b<xxx>c")] * 2 + [user("a")],
+            "some text",
+        ),
+        (PLAIN, [user("a"), assistant("b", reasoning=["x", "xx"])], "the reasoning"),
         (template("{{ m.content.split('###')[0] }}"), [user("a###x"), assistant("b")], "role is 'user'"),
     ],
 )
 def test_what_a_template_leaves_out_is_told(read, source, messages, warning):
     text, changes = read({"messages": messages}, source=source)
     assert "x" not in text and "leaves out" in changes and warning in changes
+
+
+def test_a_number_that_a_template_leaves_out_of_a_call_is_told():
+    turn = "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name }}"
+    turn += "{{ c.function.arguments.values() | select('string') | join }}{% endfor %}"
+    text, changes = shown(template(turn), [user("a"), assistant("", call(5, "b"))])
+    assert text.endswith("lookupb<|eot|>\u27e7") and "leaves out a tool call, or some of its arguments" in changes[-1]
+
+
+@pytest.mark.skipif(not TEMPLATES, reason="TRL is not installed")
+def test_results_without_ids_belong_to_their_own_calls(read):
+    calls = [{"name": name, "arguments": {}} for name in "fg"]
+    turns = [assistant("", *calls), {"role": "tool", "content": "R"}, {"role": "tool", "content": "S"}, assistant("b")]
+    within = assistant("b", *calls, tool_responses=[{"name": "f", "response": "R"}, {"name": "g", "response": "S"}])
+    apart, together = (
+        read({"messages": [user("a"), *m]}, source=TEMPLATES["gemma4"].read_text()) for m in (turns, [within])
+    )
+    assert apart == together and re.search(r"\}response:f[^}]*R.*response:g[^}]*S[^{]*\{b", apart[0])
 
 
 def test_a_template_whose_own_text_depends_on_the_content_is_followed_with_a_warning(read):
@@ -151,6 +177,10 @@ def test_flags_and_keys_that_are_not_followed_are_told_or_refused(read):
         read({"messages": [user("a"), assistant("b", mood="c")]}, source=template("{{ m.mood }}{{ m.content }}"))[1]
         == ""
     )
+    parts = [{"type": "text", "text": "b", "train": False}, {"type": "text", "text": "c"}]
+    assert read({"messages": [user("a"), assistant(parts[:1]), user("a"), assistant("d")]})[0].count("{") == 1
+    with pytest.raises(InputError, match="flags on some of its parts"):
+        read({"messages": [user("a"), assistant(parts)]})
     with pytest.raises(InputError, match=r"row 1: a message's loss_weight must be .*'0\.5'"):
         read({"messages": [user("a"), assistant("b", loss_weight=0.5)]})
 
@@ -187,6 +217,8 @@ def test_a_prompt_in_the_templates_form_is_not_wrapped_again(read):
             assert read({"prompt": prompt, "completion": completion}, source=source)[0] == start + "{ b$}"
     with pytest.raises(InputError, match="a system prompt or tools cannot be added"):
         read({"prompt": text, "system": "s"}, "rl")
+    alpaca = "{% for m in messages %}### {{ m.role }}\n{{ m.content }}\n{% endfor %}{{ '### assistant\n' }}"
+    assert read({"prompt": (given := "### user\na\n### assistant\n")}, "rl", source=alpaca)[0] == given
     assert "spells the special token" in read({"prompt": f"What does {text} mean?"}, "rl")[1]
 
 
@@ -198,6 +230,13 @@ def test_a_prefill_is_continued_in_every_recipe(read):
     for completion in ("b", [assistant("b")]):
         assert read({"prompt": prompt, "completion": completion})[0] == start + "{b$}"
     assert read({"prompt": prompt, "chosen": "b", "rejected": "c"}, "dpo")[0] == [start + "{b$}", start + "{c$}"]
+    assert read({"prompt": [user("a"), assistant("So: ", weight=0)], "completion": "b"})[0] == start + "{b$}"
+    assert read({"messages": [user("a"), assistant("So: ", prefix=True), assistant("b")]})[0] == start + "{b$}"
+    wholes = {"chosen": [user("a"), assistant("So: b")], "rejected": [user("a"), assistant("So: c")]}
+    assert read({"prompt": prompt} | wholes, "dpo")[0] == [start + "{b$}", start + "{c$}"]
+    thinking = {"prompt": [user("a"), assistant("", reasoning="hm")], "completion": "b"}
+    assert "leaves out the reasoning" in read(thinking, "rl")[1]
+    assert read(thinking, source=template("{{ m.reasoning }};{{ m.content }}"))[0].endswith("assistant:hm{;b$}")
     opens = template(STRIPS, "<think>\n")
     assert read({"prompt": [user("a"), assistant("<think>\nSo")]}, "rl", source=opens)[0].endswith(":<think>\nSo")
     found, _ = read({"prompt": [user("a"), assistant("<think>\n")], "completion": "hm</think>b"}, source=opens)
@@ -236,7 +275,14 @@ def test_whole_texts_share_their_prompt_and_get_no_template(read):
         texts, changes = read(pair, "dpo", tokenizer=tokenizer)
         assert texts == [f"{start}{{ bc{end}}}", f"{start}{{ bd e{end}}}"] and "share is the prompt" in changes
         assert read(pair, "sft", tokenizer=tokenizer)[0] == texts[0]
-    assert read({"prompt": "a b", "chosen": "a b c", "rejected": "a b d"}, "dpo")[0][0] == "|user:a b$|assistant:{ c$}"
+    texts, changes = read({"prompt": "1", "chosen": "10", "rejected": "12"}, "dpo")
+    assert texts[0] == "|user:1$|assistant:{10$}" and "reads it twice" in changes
+    dialogue = {key: f"\n\nHuman: a\n\nAssistant: I am {key}" for key in ("chosen", "rejected")}
+    assert "Assistant:{ I am chosen" in read(dialogue)[0]
+    written = {key: f"<|go|>user\na<|eot|><|go|>assistant\n{key}<|eot|>\n" for key in ("chosen", "rejected")}
+    assert read(written, "dpo")[0][0] == "|user\na$|assistant\n{chosen$}"
+    with pytest.raises(InputError, match=r"data\.columns\.prompt"):
+        read({"task": "Capital of Peru?", "chosen": "It is Lima.", "rejected": "It is Quito."}, "dpo")
 
 
 def test_the_text_of_a_special_token_is_told_or_kept_as_text(read):

@@ -95,6 +95,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, seed):
         ("a.csv", b"prompt,answer\na,b\nTotal: 1\n", "row 3: it has 1 cell"),
         ("a.csv", b'prompt,answer\n"a,b\nc,d\n', "row 2: its quotes"),
         ("a.csv", b"prompt,prompt\na,b\n", "2 columns called 'prompt'"),
+        ("a.txt", "\u03b1 + \u03b2\n".encode() + b"caf\xe9", "UTF-8"),
         ("a.csv", "prompt\n\u041f\u0440\u0438\u0432\u0435\u0442".encode("cp1251"), "neither Unicode nor Windows-1252"),
         ("a.csv", b"PK\x03\x04\x14\x00\x00\x00", "not a text file"),
         ("a.csv", b"prompt,answer\n", "no rows"),

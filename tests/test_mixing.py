@@ -18,6 +18,7 @@ from trainer.compose import compose
 from trainer.inputs import read_inputs
 from trainer.inspect_data import inspect_data
 from trainer.offline import OfflineRecipe
+from trainer.resume import identity_of
 
 
 def random_mix(rng):
@@ -146,6 +147,18 @@ def test_a_resumed_run_goes_on_with_its_mixture_without_tokenising(model, tmp_pa
     assert sorted(seen[:8:2]) == [f"a.jsonl, row {number}" for number in (1, 2, 3, 4)]  # over the epoch's end
     with pytest.raises(InputError, match=r"another choice of rows.*weights 0\.5:0\.5"):
         windlass.train([*common, "data.weights=[1,2]", "run.steps=5"])
+
+
+def test_a_cap_does_not_hide_other_rows_from_a_resume(model, tmp_path):
+    rows = [{"prompt": f"q{n}", "response": "a" * (n % 9)} for n in range(1, 200)]
+    common = offline_run("sft", model(), tiny.write_rows(tmp_path / "a.jsonl", rows), "data.max_rows=50")
+
+    def identity(*overrides):
+        settings = compose([*common, "data.long_rows=drop", "data.val_share=0.1", *overrides])
+        return identity_of(settings, read_inputs(settings))
+
+    assert identity() == identity("data.max_tokens=99")
+    assert identity("data.val_share=0.2") != identity() != identity("data.max_tokens=28")
 
 
 def test_the_plan_and_the_identity_follow_shares_and_caps():

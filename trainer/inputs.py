@@ -7,6 +7,7 @@ from typing import Any
 from framework.adapters import AdapterSpec, adapters_template, find_adapter
 from framework.advantages import Advantage
 from framework.data.chat import Chat, set_chat_template
+from framework.data.mixing import Joined
 from framework.data.stored_rows import digest_of
 from framework.errors import InputError
 from framework.policy_losses import PolicyLoss
@@ -26,7 +27,7 @@ class Inputs:
     reward_model: ClassifierCodec | None
     tokenizer: Any
     end_ids: frozenset[int]
-    train: Sequence[Any]  # Prompts, or lists of Examples
+    train: Joined  # Prompts, or lists of Examples
     val: Sequence[Any]
     data_digests: list[str]
     algorithm: tuple[Advantage, PolicyLoss] | None  # of an online recipe that trains

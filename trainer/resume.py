@@ -33,6 +33,7 @@ _CHOICE = "choice of rows (data.weights and data.max_rows)"
 # Settings that came after format 1, with the values that its runs had in effect.
 _LATER = {"data.special_tokens_as_text": False, "data.columns.enable_thinking": None}
 _LATER |= {"reward.keep_special_tokens": False}
+_LAST_ROWS = 8
 # The parts of an identity whose values tell a user something. Most others are digests.
 _READABLE = ("recipe", "number of training rows", _CHOICE, *_LATER)
 
@@ -70,10 +71,18 @@ def identity_of(settings: Settings, inputs: Inputs) -> dict[str, Any]:
         "number of training rows": len(inputs.train),
         "order of the rows (run.seed and data.shuffle)": [settings.run.seed, settings.data.shuffle],
         _CHOICE: choice_of(settings.data),
+        "selection of the rows within data.max_rows": settings.data.max_rows and _capped_rows(settings, inputs),
         **{key: value_of(settings, key) for key in _LATER},
         COMMITS: {"models": model_commits(settings, found), "data": inputs.data_commits},
     }
     return json.loads(json.dumps(identity))
+
+
+def _capped_rows(settings: Settings, inputs: Inputs) -> list[Any]:
+    """A cap hides a change in the number of rows. Such a change moves the rows that each entry takes last."""
+    rows = [entry[row] for entry in inputs.train.entries for row in range(len(entry))[-_LAST_ROWS:]]
+    places = [row.row.place if settings.algorithm.is_online else row[0].place for row in rows]
+    return [settings.data.val_share, [place.rpartition(" ")[2] for place in places]]
 
 
 def find_start(settings: Settings, inputs: Inputs, directory: RunDirectory) -> Start:

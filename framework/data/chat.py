@@ -88,7 +88,7 @@ class Chat:
         if last["role"] != "assistant":
             return Rendered(self._prompt_text(row, messages, changes), [], messages)
         prefill = last["content"]
-        if self._template.tags.search(prefill) or not (prefill or reasoning_of(last)):
+        if not reasoning_of(last) and (self._template.tags.search(prefill) or not prefill):
             # The template would take an open <think> for an answer, and close an empty one before it.
             text = self._prompt_text(row, messages[:-1], changes)
             if (opened := TAG.match(prefill.lstrip())) and text.rstrip().endswith(opened[0]):
@@ -131,10 +131,12 @@ class Chat:
         return start + text if self._template.opening.startswith(start) and not text.startswith(start) else text
 
     def _continued(self, row: Row, start: str, response: str | Messages, changes: Changes) -> Rendered:
-        (first, *others) = as_messages(response, "assistant")
+        (first, *others) = as_messages(response or "", "assistant")
         if others or first["role"] != "assistant" or "tool_calls" in first or reasoning_of(first):
             raise InputError(f"{row.place}: after a prompt in the chat template's form, the response has to be text.")
         said, closing = first["content"], "" if self.is_plain(row) else self._template.closing
+        if self.is_plain(row) and said.rstrip().endswith(tuple(self.specials.texts)):
+            said = said.rstrip()  # a template's line break after its end token
         if closing and (ending := TAG.search(closing)) and said.rstrip().endswith(ending[0]):
             said = said.rstrip().removesuffix(ending[0])
         text = start + self._screen.text(said, "assistant", changes)
@@ -171,7 +173,12 @@ class Chat:
         # Most prompts are a message or two of plain text, and these need no second rendering.
         is_simple = len(messages) <= 2 and all(len(m) == 2 and m["content"].strip() in text for m in messages)
         if not (is_simple and roles in self._written_roles):
-            changes += losses(self._lay_out(row, messages, text, as_prompt), messages, set(), row.place)
+            changes += losses(
+                self._lay_out(row, messages, text, as_prompt),
+                messages,
+                set() if as_prompt else {len(messages) - 1},
+                row.place,
+            )
             self._written_roles.update([roles] if is_simple else [])
         return text
 

@@ -133,18 +133,14 @@ class Columns:
             raise self.missing("enable_thinking")
         return kwargs
 
-    def refuse_what_is_not_trained(self) -> None:
+    def refuse_media(self) -> None:
         """Refuse a row whose text alone would teach something else than the row means."""
         for key, value in self.rest.items():
-            name, remedy = key.strip().lower(), f"To train without it, remove the column {key} with data.transform."
-            if is_missing(value) or (isinstance(value, str | list | dict) and value in ("", "[]", [], {})):
-                continue
-            if name in _MEDIA_COLUMNS:
-                raise InputError(f"{self.place}: the row has the column {key}. {NO_MEDIA} {remedy}")
-            if name == "agent_name" and value != "single_turn_agent":
+            is_empty = is_missing(value) or (isinstance(value, str | list | dict) and value in ("", "[]", [], {}))
+            if key.strip().lower() in _MEDIA_COLUMNS and not is_empty:
                 raise InputError(
-                    f"{self.place}: the row's agent_name asks for verl's agent {str(value)[:40]!r}. "
-                    f"Windlass samples one turn so far. {remedy}"
+                    f"{self.place}: the row has the column {key}. {NO_MEDIA} "
+                    "To train without it, remove the column with data.transform."
                 )
 
     def response(self, value: Any, what: str, prompt: str | Messages | None) -> str | Messages:

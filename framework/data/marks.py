@@ -6,15 +6,27 @@ text is the first one again. So the marks tell where each part is, and a part wh
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
-from framework.data.messages import PREFILL, REASONING_KEYS, Message, Messages, map_texts, reasoning_of
+from framework.data.messages import (
+    PREFILL,
+    PREFILL_REASONING,
+    REASONING_KEYS,
+    Message,
+    Messages,
+    map_leaves,
+    map_texts,
+    reasoning_of,
+)
 from framework.data.template import REASONING_TAG, SHIELD
 from framework.errors import InputError
 
 Kind = Literal["text", "reasoning", "tool call"]
 Render = Callable[[Messages], str]
+
+_FIRST_STAND_IN = 7_300_000_000
 
 
 class Part(NamedTuple):
@@ -70,7 +82,8 @@ class Marked:
     def _marked(self, index: int, message: Message) -> Message:
         marked = message | {"content": self._content(index, message)}
         if reasoning := reasoning_of(message):
-            marked |= dict.fromkeys(REASONING_KEYS, self._wrapped(index, "reasoning", reasoning))
+            rest = "" if PREFILL_REASONING in message else None
+            marked |= dict.fromkeys(REASONING_KEYS, self._wrapped(index, "reasoning", reasoning, rest))
         if "tool_calls" in message:
             marked["tool_calls"] = [call | {"function": self._function(index, call)} for call in message["tool_calls"]]
         return marked
@@ -132,7 +145,39 @@ def lay_out(messages: Messages, text: str, tags: re.Pattern[str], render: Render
     # The header of a result may repeat the name in the call. That is not the assistant's.
     places = [p for p in places if messages[p.part.message]["role"] != "assistant" or first[p.part.number] is p]
     lost = [part for part in marked.parts if part.text and part.number not in whole]
+    lost += [*_lost_tags(messages, text, tags, places), *_lost_numbers(messages, render)]
     return Layout(text, marked, places, lost, bare == text)
+
+
+def _lost_tags(messages: Messages, text: str, tags: re.Pattern[str], places: list[Place]) -> Iterator[Part]:
+    """Tags have no marks, so each is looked for between the neighbours of its message."""
+    spans: dict[int, list[int]] = {}
+    for number, place in enumerate(places):
+        span = spans.setdefault(place.part.message, [places[number - 1].end if number else 0, 0])
+        span[1] = places[number + 1].start if number + 1 < len(places) else len(text)
+    for index, (start, end) in spans.items():
+        for tag in set(tags.findall(messages[index]["content"])):
+            if not REASONING_TAG.search(tag) and text.find(tag.replace(SHIELD, ""), start, end) < 0:
+                yield Part(-1, index, "text", tag)
+
+
+def _lost_numbers(messages: Messages, render: Render) -> Iterator[Part]:
+    """A number in a call cannot take marks, so a further rendering has a number of its own in place of each."""
+    parts: list[Part] = []
+
+    def replaced(index: int, leaf: Any) -> Any:
+        if not isinstance(leaf, int | float) or isinstance(leaf, bool):
+            return leaf
+        parts.append(Part(-1, index, "tool call", str(number := _FIRST_STAND_IN + len(parts))))
+        return number
+
+    def calls(index: int, message: Message) -> list[Message]:
+        change = partial(replaced, index)
+        return [call | {"function": map_leaves(call["function"], change)} for call in message["tool_calls"]]
+
+    changed = [m | {"tool_calls": calls(n, m)} if "tool_calls" in m else m for n, m in enumerate(messages)]
+    written = set(re.findall("[0-9]+", render(changed))) if parts else set()
+    return (part for part in parts if part.text not in written)
 
 
 def losses(layout: Layout, messages: Messages, trained: set[int], row: str) -> Iterator[str]:
@@ -143,8 +188,8 @@ def losses(layout: Layout, messages: Messages, trained: set[int], row: str) -> I
         if part.kind == "reasoning":
             if part.message in trained:  # a prompt at inference would lack that of earlier turns too
                 yield (
-                    "the chat template leaves out the reasoning of a trained turn (most keep only the last turn's: "
-                    "give each turn a row, or set model.chat_template)"
+                    "the chat template leaves out the reasoning of a trained or begun turn (most keep only the "
+                    "last turn's: give each turn a row, or set model.chat_template)"
                 )
         elif part.message not in placed:
             raise InputError(

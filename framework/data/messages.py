@@ -23,10 +23,13 @@ _ROLES |= dict.fromkeys(("function", "observation", "function_response", "tool_r
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 PREFILL = "_prefill"  # of a message: how many characters of its content belong to the prompt
+PREFILL_REASONING = "_prefill_reasoning"  # of a message: its reasoning belongs to the prompt too
 ARGUMENTS_TEXT = "_arguments_text"  # of a call: its arguments as the file spells them, if json.dumps would not
 # For each flag that other trainers put on a message, the value that asks to train it.
 _FLAGS = dict.fromkeys(("weight", "loss", "loss_weight", "loss_mask", "train", "training"), True) | {"masked": False}
-KNOWN_KEYS = frozenset({"role", "content", "tool_calls", "prefix", PREFILL, *REASONING_KEYS, *_FLAGS})
+KNOWN_KEYS = frozenset(
+    {"role", "content", "tool_calls", "prefix", PREFILL, PREFILL_REASONING, *REASONING_KEYS, *_FLAGS}
+)
 
 NO_MEDIA = "Windlass trains on text alone so far."
 _MEDIA = re.compile("image|video|audio")
@@ -80,12 +83,16 @@ def as_messages(part: str | Messages, role: str) -> Messages:
 
 
 def map_texts(value: Any, change: Callable[[str], str]) -> Any:
-    """Apply a change to every text in a value, at any depth, but not to the keys of objects."""
+    return map_leaves(value, lambda leaf: change(leaf) if isinstance(leaf, str) else leaf)
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply a change to all that lists and objects hold, at any depth, but not to the keys."""
     if isinstance(value, dict):
-        return {key: map_texts(item, change) for key, item in value.items()}
+        return {key: map_leaves(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [map_texts(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+        return [map_leaves(item, change) for item in value]
+    return change(value)
 
 
 def text_or_messages(value: Any, what: str, place: str, *, may_parse: bool = True) -> str | Messages:
@@ -107,8 +114,24 @@ def text_or_messages(value: Any, what: str, place: str, *, may_parse: bool = Tru
         if is_call and is_alike:  # ShareGPT and ms-swift give each call of one turn a message of its own
             last["tool_calls"] = [*last.get("tool_calls", ()), *message.get("tool_calls", ())]
         else:
-            messages.append(message)
+            messages += _with_results_apart(message, f"message {number} of {what}", place)
     return messages
+
+
+def _with_results_apart(message: Message, what: str, place: str) -> Messages:
+    """Gemma's own spelling has the tools' results in the assistant's message, before its text."""
+    results = message.pop("tool_responses", None)
+    if not results:
+        return [message]
+    if not isinstance(results, list) or not all(isinstance(result, dict) for result in results):
+        raise InputError(f"{place}: tool_responses in {what} must be a list of objects with a name and a response.")
+    turns = [
+        _message({"role": "tool", "name": result.get("name"), "content": result.get("response")}, what, place)[0]
+        for result in results
+    ]
+    said = {key: value for key, value in message.items() if key not in ("tool_calls", *REASONING_KEYS)}
+    calls = [message | {"content": ""}] if "tool_calls" in message else []
+    return [*calls, *turns, *([said] if message["content"] else [])]
 
 
 def _only_begins_with_a_list(text: str) -> bool:
@@ -156,9 +179,16 @@ def _message(given: Any, what: str, place: str) -> tuple[Message, bool]:
         calls = parsed(calls, f"the tool call in {what}", place)
     if calls:
         message["tool_calls"] = [_call(call, what, place) for call in (calls if isinstance(calls, list) else [calls])]
-    content, reasoning = _content(
-        "" if content is None and (calls or reasoning_of(message)) else content, role, what, place
-    )
+    for key in (key for key in REASONING_KEYS if not isinstance(message.get(key, ""), str | bool)):
+        steps = message[key] if isinstance(message[key], list) else [message[key]]
+        message[key] = "\n".join(as_text(step, f"the {key} of {what}", place) for step in steps)
+    if role == "assistant" and isinstance(content, list):
+        flags = {training_flag(part, place) is False for part in content if isinstance(part, dict)}
+        if len(flags) > 1:
+            raise InputError(f"{place}: {what} has flags on some of its parts. A turn is trained whole or not at all.")
+        message |= {"train": False} if True in flags else {}
+    is_optional = calls or reasoning_of(message) or message.get("tool_responses")
+    content, reasoning = _content("" if content is None and is_optional else content, role, what, place)
     if reasoning:
         message["reasoning_content"] = reasoning_of(message) + reasoning
     return {"role": role, "content": content} | message, is_call

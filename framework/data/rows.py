@@ -1,22 +1,20 @@
 """Recognising a record's layout by its columns, for what a recipe needs of it."""
 
 import hashlib
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from framework.data.columns import COLUMNS, Columns
+from framework.data.dividing import divided, ends_in_prefill, shared_prompt, with_prefills_joined, without_own_answer
 from framework.data.files import Files, LongText
 from framework.data.messages import (
-    PREFILL,
     USUAL_ROLES,
     Message,
     Messages,
-    as_messages,
     as_text,
     as_tools,
-    common_start,
+    is_missing,
 )
 from framework.errors import InputError
 from framework.settings import DataSettings
@@ -69,43 +67,8 @@ def _row(columns: Columns, prompt: str | Messages, *responses: str | Messages) -
     kwargs = columns.template_kwargs()
     own_tools = kwargs.pop("tools", None)
     tools = as_tools(columns.take("tools", "functions") or own_tools, columns.place)
-    columns.refuse_what_is_not_trained()
+    columns.refuse_media()
     return Row(columns.place, prompt, responses, system, tools, template_kwargs=kwargs)
-
-
-def _ends_in_prefill(columns: Columns, prompt: str | Messages) -> bool:
-    if isinstance(prompt, str) or not prompt or prompt[-1]["role"] != "assistant":
-        return False
-    if len(prompt) == 1:
-        raise InputError(f"{columns.place}: the prompt has nothing but the assistant's turn.")
-    if "tool_calls" in prompt[-1]:
-        raise InputError(f"{columns.place}: the prompt ends with a tool call. Add its result, or leave the call out.")
-    columns.tally.change("the prompt ends within the assistant's turn, which the model continues", columns.place)
-    return True
-
-
-def _with_responses(columns: Columns, prompt: str | Messages, responses: Sequence[str | Messages]) -> Row:
-    """A response to a prompt that ends in the assistant's turn goes on with that turn."""
-    given = [as_messages(response, "assistant") for response in responses]
-    if not all(turns and turns[0]["role"] == "assistant" for turns in given) or not _ends_in_prefill(columns, prompt):
-        return _row(columns, *_without_repetition(columns, prompt, responses))
-    *earlier, begun = as_messages(prompt, "user")
-    joined = [
-        [begun | first | {"content": begun["content"] + first["content"], PREFILL: len(begun["content"])}, *rest]
-        for first, *rest in given
-    ]
-    return _row(columns, earlier, *joined)
-
-
-def _whole_texts(columns: Columns, chosen: str, rejected: str) -> Row:
-    """What two texts share is their prompt, up to the space before the first word in which they differ."""
-    shared = chosen[: common_start(chosen, rejected)]
-    if space := re.search(r"\s\S*$", shared):
-        shared = shared[: space.start()]
-    if not (prompt := shared.rstrip()):
-        raise columns.missing("prompt", "messages")
-    columns.tally.change("what chosen and rejected share is the prompt, and no chat template applies", columns.place)
-    return replace(_row(columns, prompt, chosen[len(prompt) :], rejected[len(prompt) :]), is_plain=True)
 
 
 def _has_user(response: str | Messages) -> bool:
@@ -123,7 +86,12 @@ def _prompt_row(columns: Columns) -> Row:
         prompt = as_text(text, "the prompt", columns.place)
     if prompt is None:
         raise columns.missing("prompt", "messages", "text")
-    _ends_in_prefill(columns, prompt)
+    ends_in_prefill(columns, prompt)
+    if (agent := columns.rest.get("agent_name")) and not is_missing(agent) and agent != "single_turn_agent":
+        raise InputError(
+            f"{columns.place}: the row's agent_name asks for verl's agent {str(agent)[:40]!r}. Windlass samples one "
+            "turn so far. To train without the agent, remove the column agent_name with data.transform."
+        )
     row, answer = _row(columns, prompt), columns.find("answer")
     if answer is None and columns.named.answer:
         raise columns.missing("answer")
@@ -145,10 +113,10 @@ def _demonstration(columns: Columns) -> Row:
         first = next((index for index, m in enumerate(conversation) if m["role"] == "assistant"), len(conversation))
         is_open = conversation and (conversation[-1]["role"] == "user" or conversation[-1].get("prefix"))
         if first < len(conversation) and not (is_open and _has_response(columns)):
-            return _row(columns, conversation[:first], conversation[first:])
+            return _row(columns, conversation[:first], with_prefills_joined(columns, conversation[first:]))
     prompt = columns.prompt() if conversation is None else conversation
     if prompt is None and columns.has("chosen") and columns.has("rejected"):
-        pair = _pair(columns)
+        pair = _pair(columns, trains_chosen=True)
         return replace(pair, responses=pair.responses[:1])
     if prompt is None:
         hint = " For plain text, use recipe=pretrain." if columns.find("text") else ""
@@ -158,7 +126,7 @@ def _demonstration(columns: Columns) -> Row:
     if response is None and conversation is None and not columns.has("response"):
         raise columns.missing("response")
     response = columns.response("" if response is None else response, "the response", prompt)
-    return _with_responses(columns, prompt, [response])
+    return _row(columns, *divided(columns, prompt, [response]))
 
 
 def _has_response(columns: Columns) -> bool:
@@ -167,58 +135,30 @@ def _has_response(columns: Columns) -> bool:
     )
 
 
-def _pair(columns: Columns) -> Row:
+def _pair(columns: Columns, *, trains_chosen: bool = False) -> Row:
     prompt = columns.prompt()
-    prompt = columns.conversation() if prompt is None else prompt
+    conversation = columns.conversation() if prompt is None else None
+    prompt = conversation if prompt is None else prompt
     values = {role: columns.find(role) for role in ("chosen", "rejected")}
+    last = conversation[-1] if isinstance(conversation, list) and conversation else {}
+    is_answered = last.get("role") == "assistant" and not last.get("prefix")
     if values["chosen"] is None and values["rejected"] is not None and not columns.named.chosen:
-        # In ms-swift's layout, the chosen response is the conversation's last turn, or the usual response.
-        if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
-            values["chosen"] = [prompt.pop()]
-        else:
-            values["chosen"] = columns.take("response", "completion", "output")
+        # In ms-swift's layout, the conversation is the chosen one, or the usual response is.
+        values["chosen"] = [last] if is_answered else columns.take("response", "completion", "output")
     responses = []
     for role, value in values.items():
         if value is None:
             raise columns.missing(role)
         responses.append(columns.response(value, f"the {role} response", prompt))
+    if is_answered and isinstance(conversation, list):
+        prompt, responses = without_own_answer(conversation, responses)
     chosen, rejected = responses
-    if isinstance(chosen, str) and isinstance(rejected, str):
-        if prompt is None:
-            return _whole_texts(columns, chosen, rejected)
-        if isinstance(prompt, str) and prompt.strip() and chosen.startswith(prompt) and rejected.startswith(prompt):
-            columns.tally.change("chosen and rejected both begin with the prompt, which is read once", columns.place)
-            responses = [chosen[len(prompt) :], rejected[len(prompt) :]]
+    if prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
+        prompt = shared_prompt(columns, chosen, rejected, whole_turns=trains_chosen)
+        return replace(_row(columns, prompt, chosen[len(prompt) :], rejected[len(prompt) :]), is_plain=True)
     if prompt is None and not all(map(_has_user, responses)):
         raise columns.missing("prompt", "messages")
-    return _with_responses(columns, [] if prompt is None else prompt, responses)
-
-
-def _without_repetition(
-    columns: Columns, prompt: str | Messages, responses: Sequence[str | Messages]
-) -> list[str | Messages]:
-    """A prompt and its responses, where a response may be the whole conversation, or begin with the user's turn."""
-
-    def is_whole(turns: Messages) -> bool:
-        return bool(turns) and turns[0]["role"] in ("system", "user")
-
-    given = [as_messages(response, "assistant") for response in responses]
-    if not any(map(is_whole, given)):
-        return [prompt, *responses]
-    if isinstance(prompt, list):
-        wholes = [turns if turns[: len(prompt)] == prompt else prompt + turns for turns in given]
-    else:
-        wholes = [turns if is_whole(turns) else [{"role": "user", "content": prompt}, *turns] for turns in given]
-        if not all(any(turn["content"].strip() == prompt.strip() for turn in turns) for turns in wholes):
-            columns.tally.change("the response is a conversation of its own, so the prompt is left out", columns.place)
-    shared = len(prompt) if isinstance(prompt, list) else 0
-    while all(shared < len(turns) - 1 and turns[shared] == wholes[0][shared] for turns in wholes):
-        if len(wholes) == 1 and wholes[0][shared]["role"] == "assistant":
-            break
-        shared += 1
-    if len(wholes) > 1 and any(turn["role"] != "assistant" for turns in wholes for turn in turns[shared : shared + 1]):
-        raise InputError(f"{columns.place}: chosen and rejected must differ first in a turn of the assistant.")
-    return [wholes[0][:shared], *(turns[shared:] for turns in wholes)]
+    return _row(columns, *divided(columns, [] if prompt is None else prompt, responses))
 
 
 _LAYOUTS: dict[str, Callable[[Columns], Row]] = {

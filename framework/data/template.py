@@ -44,7 +44,7 @@ class Template:
         has_results = any(message["role"] == "tool" for part in parts for message in part)
         if not (tools or has_calls or has_results):
             return parts, False
-        if self._calls and self._calls.needs_ids:
+        if self._calls and (self._calls.needs_ids or self.reads_key("tool_call_id")):
             prompt, *responses = parts
             parts = [_with_ids(prompt), *(_with_ids([*prompt, *turns])[len(prompt) :] for turns in responses)]
         written = [self._with_writable_tools(part) for part in parts]
@@ -64,7 +64,7 @@ class Template:
         return key in self._keys
 
     def has_written(self, text: str) -> bool:
-        """Whether a text starts with a tag that opens a conversation, and has the change from user to assistant."""
+        """Whether a text starts as the template's conversations do, and has the change from user to assistant."""
         return bool(self._own_form.match(text))
 
     @cached_property
@@ -90,7 +90,8 @@ class Template:
     def _own_form(self) -> re.Pattern[str]:
         asked = self._try([USER | {"content": WORD}], as_prompt=True).partition(WORD)[2]
         header = asked[: next((tag.start() for tag in TAG.finditer(asked) if REASONING_TAG.search(tag[0])), None)]
-        if not (openers := TAG.findall(self.opening)) or not header.strip():
+        lines = [line.strip() for line in self.opening.splitlines() if line.strip()]
+        if not (openers := TAG.findall(self.opening) or lines[:1] + lines[-1:]) or not header.strip():
             return re.compile("(?!)")
         change = r"\s*".join(map(re.escape, header.split()))
         return re.compile(rf"(?s)\s*(?:{'|'.join(map(re.escape, openers))}).*?{change}")
@@ -212,15 +213,16 @@ def _spelled(message: Message, as_parts: bool, null_content: bool) -> Message:
 
 
 def _with_ids(messages: Messages) -> Messages:
-    """Give each call an id if it has none, and each result without one the id of the next unanswered call."""
-    written, unanswered = [], []
+    """Give each call an id if it has none, and each result without one that of the next unanswered call of its name."""
+    written, unanswered = [], list[Message]()
     for number, message in enumerate(messages):
         if "tool_calls" in message:
             calls = [{"id": f"{number:05}{index:04}"} | call for index, call in enumerate(message["tool_calls"])]
-            message, unanswered = message | {"tool_calls": calls}, [call["id"] for call in calls]
+            message, unanswered = message | {"tool_calls": calls}, calls
         elif message["role"] == "tool" and unanswered:
-            message = {"tool_call_id": unanswered[0]} | message
-            unanswered = [call_id for call_id in unanswered if call_id != message["tool_call_id"]]
+            named = [call for call in unanswered if call["function"]["name"] == message.get("name")]
+            message = message | {"tool_call_id": message.get("tool_call_id", (named or unanswered)[0]["id"])}
+            unanswered = [call for call in unanswered if call["id"] != message["tool_call_id"]]
         written.append(message)
     return written
 

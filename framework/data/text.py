@@ -14,7 +14,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 # Windows-1252 decodes nearly any bytes. This is what it makes of UTF-8, and of a word in another script.
 _LATER_BYTE = f"[{bytes(range(0x80, 0xC0)).decode('cp1252', 'ignore')}]"
-_GARBLED = re.compile(f"[\udc80-\udcff]|[Â-Å]{_LATER_BYTE}|â{_LATER_BYTE}{{2}}|ðŸ|[^\0-\x7f]{{6}}")
+_GARBLED = re.compile(f"[\udc80-\udcff]|[Â-ÅÎ-Ñ\xd7-Ù]{_LATER_BYTE}|[àáâ-çê-í]{_LATER_BYTE}{{2}}|ðŸ|[^\0-\x7f]{{6}}")
 
 
 def too_large(place: str, limit: int) -> InputError:
