@@ -25,7 +25,9 @@ from templates import (
 )
 
 from framework.data.chat import Chat
+from framework.data.limits import Limit
 from framework.data.prompts import encode_prompts
+from framework.data.responses import ResponseEncoder
 from framework.data.rows import Row
 from framework.data.tally import Tally
 from framework.errors import InputError
@@ -180,3 +182,21 @@ def test_the_work_grows_in_proportion_to_the_conversation(monkeypatch):
         rendered.clear()
         assert len(chat.responses(row_of(messages), [])[0].turns) == 2 * rounds
     assert sum(rendered) <= 5 * len(messages)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen3"])
+def test_turns_far_beyond_the_limit_are_not_rendered(name, monkeypatch):
+    chat, rendered = chat_of(name), []
+    apply = chat.tokenizer.apply_chat_template
+    monkeypatch.setattr(chat.tokenizer, "apply_chat_template", lambda m, **k: rendered.append(len(m)) or apply(m, **k))
+    messages = [user("a " * 30), assistant("b", reasoning_content="c")] * 50
+    (cut,) = ResponseEncoder(chat, chat.end_ids(frozenset()), Limit(200, ""), "truncate").encode(
+        [row_of(messages)], Tally()
+    )
+    assert max(rendered) < 40
+    (whole,) = ResponseEncoder(chat, chat.end_ids(frozenset()), Limit(9999, ""), "error").encode(
+        [row_of(messages)], Tally()
+    )
+    size = 200 - len(whole.prompt_ids)
+    assert cut.responses[0].tolist() == whole.responses[0][:size].tolist()
+    assert cut.trained[0].tolist() == whole.trained[0][:size].tolist()

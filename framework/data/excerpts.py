@@ -1,11 +1,15 @@
 """Finding the part of a very long text that has to be tokenised, when only so many tokens of it can be kept."""
 
+from itertools import accumulate
 from typing import Any
+
+from framework.data.messages import Messages
 
 # A text of up to this many characters is always tokenised whole.
 WHOLE_CHARACTERS = 2**17
 _MARGIN_TOKENS = 256  # next to a cut, the tokens may differ from those of the whole text
 _START_CHARACTERS = 256
+_WHOLE_MESSAGES = 64
 
 
 def enough_characters(tokenizer: Any, text: str, tokens: int, *, from_end: bool = False) -> int:
@@ -23,3 +27,16 @@ def without_middle(tokenizer: Any, text: str, tokens: int) -> str:
     """Return a text with the same first token and the same last `tokens` tokens. It has more if the original has."""
     size = enough_characters(tokenizer, text, tokens, from_end=True)
     return text if size == len(text) else text[:_START_CHARACTERS] + text[-size:]
+
+
+def without_far_turns(messages: Messages, tokens: int) -> Messages:
+    """Return a conversation with the same first `tokens` tokens. Some templates take time by the square of its length.
+
+    Its last exchange stays, because templates write that one differently.
+    """
+    if len(messages) <= _WHOLE_MESSAGES:
+        return messages
+    # Every word is a token at least. Only the assistant's may be left out, as reasoning is.
+    words = [0, *accumulate(0 if m["role"] == "assistant" else len(m["content"].split()) for m in messages)]
+    far = [n for n, m in enumerate(messages) if m["role"] == "user" and words[n] > tokens + _MARGIN_TOKENS]
+    return messages[: far[0]] + messages[far[-1] :] if far else messages

@@ -2,14 +2,14 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from framework.data.chat import Changes, Chat, Rendered
 from framework.data.examples import Example
-from framework.data.excerpts import enough_characters
+from framework.data.excerpts import enough_characters, without_far_turns
 from framework.data.limits import Limit
 from framework.data.messages import PREFILL, Messages, common_start, reasoning_of
 from framework.data.rows import Row
@@ -53,6 +53,9 @@ class ResponseEncoder:
         if not any(_said(response).strip() for response in row.responses):
             tally.drop("the assistant says nothing", row.place)
             return []
+        if self.when_long == "truncate":
+            kept = [r if isinstance(r, str) else without_far_turns(r, self.limit.tokens) for r in row.responses]
+            row = replace(row, responses=tuple(kept))
         texts = self.chat.responses(row, changes := Changes(), as_served=self.scores_texts)
         tally.change_in(changes, row.place)
         if not all(one.turns for one in texts):
