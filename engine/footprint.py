@@ -8,13 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
 from engine.attention import LayerAttention, fast_inputs, plain_tokens, use_fast_attention
 from engine.lora import Adapter, is_adapter_weight
 from engine.networks import backbone, blocks
-from engine.pretrained import model_class, plain_attention
+from engine.pretrained import model_class, plain_attention, separate_text_class
 from engine.shape import attention_heads
 from framework.adapters import AdapterSpec
 from framework.memory import Footprint
@@ -52,6 +53,10 @@ def _measure(
         build = getattr(loader, "from_config", None) or loader._from_config
         options = {"trust_remote_code": source.trust_remote_code} if hasattr(loader, "from_config") else {}
         model = build(copy.deepcopy(config), dtype=dtype, **options).eval()
+        whole = model
+        if head == "policy" and separate_text_class(config):
+            whole = transformers.AutoModelForImageTextToText.from_config(copy.deepcopy(config), **options)
+    only_exported = _count(whole.parameters()) - _count(model.parameters())
     if adapter is not None:
         Adapter(model, adapter)
     counted = model if head == "policy" else backbone(model)
@@ -94,6 +99,7 @@ def _measure(
         is_packed=is_packed,
         has_chunked_head=fast_path,
         plain_tokens=plain_tokens(config),
+        only_exported=only_exported,
     )
 
 

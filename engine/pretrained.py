@@ -36,7 +36,7 @@ class Pretrained:
         config.dtype = None  # take the weights' own, so that nothing is converted
         if has_new_head := classifier and not source.is_classifier():
             config.num_labels = 1
-        text_class = _text_class(config) if to_save and not classifier else None
+        text_class = separate_text_class(config) if to_save and not classifier else None
         loader = transformers.AutoModelForImageTextToText if text_class else model_class(source, classifier)
         with source.reading("weights as a sequence classifier" if classifier else "weights as a causal language model"):
             self.stored, report = loader.from_pretrained(
@@ -123,7 +123,7 @@ class Pretrained:
         return {name: file.get_tensor(name) for name, file in file_of.items() if name not in ours}
 
 
-def _text_class(config: Any) -> Any:
+def separate_text_class(config: Any) -> Any:
     """Return the class of a multimodal model's text model alone, if that is what AutoModelForCausalLM loads."""
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     is_wrapper = (

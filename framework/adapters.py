@@ -1,16 +1,21 @@
 """What the driver knows of a LoRA adapter: its shape, and the weights that it starts from."""
 
 import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
+from framework.dotted import changed
 from framework.errors import InputError, brief
-from framework.settings import LoraSettings
-from framework.sources import find_folder
+from framework.settings import LoraSettings, ModelSettings
+from framework.sources import ModelSource, find_folder, find_policy, is_folder
+
+log = logging.getLogger("windlass")
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 KEY_PREFIX = "base_model.model."
@@ -44,7 +49,11 @@ def find_adapter(settings: LoraSettings, seed: int) -> AdapterSpec | None:
         return AdapterSpec(config, seed) if settings.rank else None
     name = f"model.lora.path={settings.path}"
     folder, snapshot = find_folder("model.lora.path", settings.path, settings.revision, [CONFIG_FILE, WEIGHTS_FILE])
-    config, weights = _read(name, folder)
+    with _reading(settings):
+        config = dict(json.loads((folder / CONFIG_FILE).read_bytes()))
+        weights = safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes())
+    if not weights:
+        raise InputError(f"{name} has no weights.")
     for key, value in config.items():
         if value and key not in _SHAPE | _WITHOUT_EFFECT and value not in _PLAIN.get(key, ()):
             raise InputError(f"{name} has {key}={value!r}, and only plain LoRA is supported. Merge it with peft first.")
@@ -54,6 +63,26 @@ def find_adapter(settings: LoraSettings, seed: int) -> AdapterSpec | None:
     shape = {key: value for key, value in config.items() if key in _SHAPE}
     named = {key.removeprefix(KEY_PREFIX): weight for key, weight in weights.items()}
     return AdapterSpec(shape, seed, named, snapshot.commit if snapshot else None)
+
+
+def find_base(settings: ModelSettings, *, weights: bool = True) -> ModelSource:
+    """Find the model that a run trains. Its default revision is the one that a stored adapter was trained on."""
+    lora = settings.lora
+    if lora.path is None or is_folder(str(settings.path)):
+        return find_policy(settings, weights=weights)
+    folder, _ = find_folder("model.lora.path", lora.path, lora.revision, [CONFIG_FILE])
+    with _reading(lora):
+        config = dict(json.loads((folder / CONFIG_FILE).read_bytes()))
+    name, revision = str(config.get("base_model_name_or_path")), str(config.get("revision") or "")
+    if revision and settings.revision is None and name.lower() == str(settings.path).lower():
+        settings = changed(settings, {"revision": revision})
+    base = find_policy(settings, weights=weights)
+    if revision not in ("", settings.revision or "main", base.revision):
+        log.warning(
+            "model.lora.path=%s was trained on %s at %s, and is loaded onto %s at %s.",
+            *(lora.path, name, revision, base.name, base.revision),
+        )
+    return base
 
 
 def adapters_template(settings: LoraSettings) -> str | None:
@@ -73,14 +102,12 @@ def adapters_template(settings: LoraSettings) -> str | None:
     return template if isinstance(template, str) else None
 
 
-def _read(name: str, folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+@contextmanager
+def _reading(settings: LoraSettings) -> Iterator[None]:
     try:
-        config = dict(json.loads((folder / CONFIG_FILE).read_bytes()))
-        weights = safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes())
+        yield
     except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(
-            f"{name} is not a peft adapter with {CONFIG_FILE} and {WEIGHTS_FILE}. {brief(error)}"
+            f"model.lora.path={settings.path} is not a peft adapter with {CONFIG_FILE} and {WEIGHTS_FILE}. "
+            f"{brief(error)}"
         ) from None
-    if not weights:
-        raise InputError(f"{name} has no weights.")
-    return config, weights

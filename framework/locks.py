@@ -86,7 +86,8 @@ class Lock:
     def _holder(self) -> Holder | None:
         """Read the holder file. It is opened anew, because NFS may otherwise answer from its cache."""
         try:
-            return Holder(**json.loads(self._holder_file.read_bytes()))
+            host, pid, renewed = Holder(**json.loads(self._holder_file.read_bytes()))
+            return Holder(host, pid, float(renewed))
         except (FileNotFoundError, ValueError, TypeError):  # a holder that ends in order leaves the file empty
             return None
 

@@ -1,7 +1,7 @@
 """Keeping the secrets in settings out of all that a run stores, sends and prints. docs/runs.md has the rules."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -13,22 +13,39 @@ _USERS_GROUPS = ("kwargs", "vllm", "env_set")
 _SURELY_SECRET = re.compile(
     r"secret(?!ar)|passw(or)?d|passphrase|credential|authori[sz]ation"
     r"|(api|access|auth|private|refresh|session|hf|hub)_?(key|token)s?(?![a-z])"
-    r"|(^|_)(auth|bearer|cookies?|jwt|pwd)$"
+    r"|(^|_)(auth|bearer|cookies?|creds?|jwt|pass(code)?|pwd?)$"
 )
-_KEY_OR_TOKEN = re.compile(r"(keys?|token)(_|$)")
+_KEY_OR_TOKEN = re.compile(r"key(?!word)|token(?!i[sz])")
 # In this field, most keys name a column, and most tokens belong to a tokenizer.
 _ORDINARY = re.compile(
     r"(^|_)(answer|prompt|question|response|solution|label|truth|text|messages?|score|column|"
-    r"bos|eos|eot|pad|unk|sep|mask|start|end|stop|special|think|thinking|image|max|min|per)_(keys?|token)(_|$)"
+    r"bos|eos|eot|pad|unk|sep|mask|start|end|stop|special|think|thinking|image|max|min|per)_(key|token)s?(_|$)"
     r"|(^|_)(key|token)_(ids?|level|column|words?)$"
 )
+# ${oc.env:NAME} only says where a secret is, and a small number, as in {pass: 1, fail: 0}, is none.
+_NEVER_SECRET = re.compile(r"\$\{[\w.:]+\}|\d{,2}|true|false|null")
 # Secrets that show by their form within a text. The first group stays, and the second is the secret.
-_IN_URL = re.compile(r"(://[^\s/:@]*:)([^\s/]+)(?=@)")
+_IN_URL = (
+    re.compile(r"(://[^\s/:@\[]*:)(?!\d{1,5}/)(\S+)(?=@)"),  # a password, but not a port with a path after it
+    re.compile(r"(https?://)([^\s/:@?]+(?=:?@)|[^\s/:@?]{20,}(?=:[^\s/]+@))"),  # a token in place of the user
+)
 _IN_USERS_VALUE = (
-    _IN_URL,
+    *_IN_URL,
     re.compile(r"(?i)((?:[?&][\w-]*(?:key|token|sig|signature)|password|secret|api[_-]?key)=)([^\s&#;'\"]+)"),
     re.compile(r"(?i)(\bbearer +)([^\s'\"]{8,})"),
     re.compile(r"((?<![\w/.-]))(sk-[\w-]{20,}|hf_[A-Za-z0-9]{30,})(?![\w/.-])"),
+)
+# A name and its value within a text, as in JSON, a header, a connection string or a command line.
+_NAMED_IN_TEXT = re.compile(
+    r"""(?<![\w/-])(?<!answer[ ])
+    (?P<name>(?P<flag>--)?(?=[\w-]*(?:key|token|secret|pass|pw|cred|auth|cookie|jwt))[\w-]+)
+    (?:\\?["']?[ ]*[:=][ ]*|(?(flag)[ ]+|(?!)))
+    (?P<quote>\\?["'])?
+    (?P<value>(?(quote)
+        (?:\\.|[^\\])*?(?=(?P=quote)|$)
+        |(?:\[[^]]*]|\{[^}]*}|(?:(?:basic|bearer|token|api-?key)[ ]+)?[^\s&;'"]*[^\s&;'",}])
+    ))""",
+    re.IGNORECASE | re.VERBOSE,
 )
 _SHORTEST_IN_TEXT = 6  # a shorter value, such as vLLM's key EMPTY, would be found in texts that have nothing of it
 
@@ -51,10 +68,10 @@ def remember_secrets(tree: Any, key: str = "") -> None:
 
 
 def scrubbed(text: str) -> str:
-    """Return a message without the remembered secrets, and without the password of any URL."""
+    """Return a message without the remembered secrets, and without the password or token of any URL."""
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, MASK)
-    return _IN_URL.sub(rf"\1{MASK}", text)
+    return _without(_IN_URL, text, [])
 
 
 def masked_keys(tree: Any, key: str = "") -> Iterator[str]:
@@ -68,23 +85,49 @@ def masked_keys(tree: Any, key: str = "") -> Iterator[str]:
 
 def _masked(value: Any, path: tuple[str, ...], found: list[str]) -> Any:
     if isinstance(value, dict):
-        return {name: _masked(item, (*path, str(name)), found) for name, item in value.items()}
+        names = {"value": value.get("name", value.get("key", "value"))}  # as in {name: Authorization, value: ...}
+        return {name: _masked(item, (*path, str(names.get(name, name))), found) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_masked(item, path, found) for item in value]
-    if value is None or isinstance(value, bool | float) or re.fullmatch(r"(\$\{[\w.:]+\})?", str(value)):
-        return value  # ${oc.env:NAME} only says where a secret is
+        return [_masked(item, (*path, *_name_before(value, index)), found) for index, item in enumerate(value)]
+    if _is_secret_by_name(value, path, found):
+        return MASK
+    if not isinstance(value, str):
+        return value
+    if not _users_names(path):
+        return _without(_IN_URL, value, found)
+
+    def masked_pair(match: re.Match[str]) -> str:
+        is_secret = _is_secret_by_name(match["value"], (*path, match["name"]), found)
+        return match[0].removesuffix(match["value"]) + MASK if is_secret else match[0]
+
+    return _NAMED_IN_TEXT.sub(masked_pair, _without(_IN_USERS_VALUE, value, found))
+
+
+def _name_before(items: Sequence[Any], index: int) -> list[str]:
+    """Return the item before this one if it names it, as in [Authorization, ...] or [--api-key, ...]."""
+    name = str(items[index - 1]) if index else ""
+    return [name] if re.fullmatch(r"[\w-]+" if len(items) == 2 else r"-[\w-]+", name) else []
+
+
+def _without(patterns: Iterable[re.Pattern[str]], text: str, found: list[str]) -> str:
+    for pattern in patterns:
+        found += [match[2] for match in pattern.finditer(text)]
+        text = pattern.sub(rf"\1{MASK}", text)
+    return text
+
+
+def _is_secret_by_name(value: Any, path: tuple[str, ...], found: list[str]) -> bool:
+    """Also add it to `found` if it is to be taken out of messages."""
+    if value is None or isinstance(value, bool | float) or _NEVER_SECRET.fullmatch(str(value)):
+        return False
     names = _users_names(path)
     is_sure = any(map(_SURELY_SECRET.search, names))
     # What a chat template gets goes into the prompts, and an export needs it, so only a sure name counts there.
-    if is_sure or ("chat_template_kwargs" not in path and any(_may_be_secret(name, value) for name in names)):
-        # A plain word under a doubtful name, as in rubric_key=solution, is left alone where messages use it.
-        if is_sure or not re.fullmatch(r"[a-z_]{,15}", str(value)):
-            found.append(str(value))
-        return MASK
-    for pattern in (_IN_USERS_VALUE if names else [_IN_URL]) if isinstance(value, str) else ():
-        found += [match[2] for match in pattern.finditer(value)]
-        value = pattern.sub(rf"\1{MASK}", value)
-    return value
+    is_secret = is_sure or ("chat_template_kwargs" not in path and any(_may_be_secret(name, value) for name in names))
+    # A plain word under a doubtful name, as in rubric_key=solution, is left alone where messages use it.
+    if is_sure or (is_secret and not re.fullmatch(r"[a-z_]{,15}", str(value))):
+        found.append(str(value))
+    return is_secret
 
 
 def _users_names(path: tuple[str, ...]) -> list[str]:
@@ -94,6 +137,7 @@ def _users_names(path: tuple[str, ...]) -> list[str]:
 
 
 def _may_be_secret(name: str, value: Any) -> bool:
-    if isinstance(value, int) and not name.endswith(("key", "token")):  # such as token_budget
+    is_number = isinstance(value, int) or re.fullmatch(r"\d{,6}", str(value))
+    if is_number and not name.endswith(("key", "token")):  # such as token_budget
         return False
     return bool(_KEY_OR_TOKEN.search(name)) and not _ORDINARY.search(name)

@@ -44,6 +44,7 @@ class Footprint:
     is_packed: bool
     has_chunked_head: bool
     plain_tokens: float  # the longest sequence that meets no window or soft cap
+    only_exported: int = 0  # the towers of a multimodal model whose text model is loaded alone
 
 
 @dataclass(frozen=True)

@@ -82,29 +82,36 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_later_commit_strands_neither_a_resume_nor_an_export(hub, model, tmp_path):
+def test_a_later_commit_strands_neither_a_resume_nor_an_export(hub, model, tmp_path, caplog):
     first, run = hub.push("owner/model", model(), "v1"), tmp_path / "run"
     command = offline_run("sft", "owner/model", offline_rows.write(tmp_path, "sft"), "model.lora.rank=2")
     command += ["cluster.launcher=inline", "cluster.device=cpu", f"run.dir={run}"]
     windlass.train([*command, "run.steps=1"])
+    windlass.train([*command, "run.steps=2", "model.revision=v1"])
     second = hub.push("owner/model", model(seed=1))
     shutil.rmtree(tmp_path / "hub")  # as on another machine
 
-    with pytest.raises(InputError, match="holds a run with another model"):
-        windlass.train([*command, "run.steps=2", f"model.revision={second}"])
-    windlass.train([*command, "run.steps=2"])
+    with pytest.raises(InputError, match=f"holds a run with another model.* had model.revision={first}"):
+        windlass.train([*command, "run.steps=3", f"model.revision={second}"])
+    windlass.train([*command, "run.steps=3"])
     identity = json.loads((run / "identity.json").read_text())
-    assert identity["commits"] == {"models": {"owner/model@main": first}, "data": {}}
+    assert identity["commits"] == {"models": {"owner/model@main": first, "owner/model@v1": first}, "data": {}}
     export_checkpoint([str(run), str(tmp_path / "exported")])
     assert json.loads((tmp_path / "exported/adapter/adapter_config.json").read_text())["revision"] == first
-    for start in (run, run / "checkpoints/step_2"):
+    for start in (run, run / "checkpoints/step_3"):
         settings, _ = as_begun(compose([*command, f"run.dir={tmp_path}/other", f"run.resume_from={start}"]))
         assert settings.model.revision == first
+
+    next_stage = [*command, f"model.lora.path={run}/adapter", f"run.dir={tmp_path}/next"]
+    assert read_inputs(compose(next_stage)).policy.revision == first and "was trained on" not in caplog.text
+    assert read_inputs(compose([*next_stage, "model.revision=main"])).policy.revision == second
+    assert f"was trained on owner/model at {first}, and is loaded onto owner/model at {second}" in caplog.text
 
     del identity["commits"]  # as release 0.1.0 stored it
     (run / "identity.json").write_text(json.dumps(identity))
     with pytest.raises(InputError, match=r"give its earlier commit as model\.revision"):
-        windlass.train([*command, "run.steps=3"])
+        windlass.train([*command, "run.steps=4"])
+    assert as_begun(compose([*next_stage, f"run.dir={run}"]))[0].model.revision == "main"
 
 
 def test_every_roles_commit_is_stored_and_reused_once_the_run_has_results(hub, pool, model, tmp_path):

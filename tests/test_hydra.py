@@ -24,14 +24,28 @@ from trainer.sweeps import job_directory
         ("b", "run.dir=a,b", "run.dir=b", "b"),
         ("b", "run.dir=a,b actor.lr=1,2", "run.dir=b actor.lr=2", "b/actor.lr-2"),
         ("a", "model.path=../x,y", "model.path=../x", "a/model.path-.._x_[0-9a-f]{8}"),
-        ("a", "++reward.kwargs.token=Ab,Cd", "++reward.kwargs.token=Cd", "a/1"),
+        ("a", "+group@part=x,y", "+group@part=y", "a/group_part-y_[0-9a-f]{8}"),
     ],
 )
 def test_the_directory_of_a_sweeps_job(run_dir, sweep, job, expected):
+    assert re.fullmatch(expected, directory_of(run_dir, sweep, job))
+
+
+def directory_of(run_dir, sweep, job):
     config = OmegaConf.create({"run": {"dir": run_dir}, "actor": {"lr": 2}})
     own = {"sweeper": {}, "sweep": {"dir": "outputs/sweep", "subdir": "."}, "job": {"num": 1}}
-    own = OmegaConf.create(own | {"overrides": {"task": job.split()}})
-    assert re.fullmatch(expected, job_directory(config, own, sweep.split()))
+    return job_directory(config, OmegaConf.create(own | {"overrides": {"task": job.split()}}), sweep.split())
+
+
+def test_a_secret_value_has_a_directory_of_its_own_that_does_not_show_it(tmp_path):
+    def name(parent, sweep, value):
+        key = "++reward.kwargs.target_key"
+        return directory_of(str(tmp_path / parent), f"{key}={sweep}", f"{key}={value}").rpartition("/")[2]
+
+    gold = name("a", "gold,silver", "gold")
+    assert re.fullmatch(r"reward\.kwargs\.target_key-[0-9a-f]{12}", gold)
+    assert gold == name("a", "bronze,gold,silver", "gold") != name("a", "bronze,gold,silver", "bronze")
+    assert gold != name("b", "gold,silver", "gold")
 
 
 def test_a_callers_own_hydra_is_left_as_it_was(tmp_path, monkeypatch):

@@ -157,6 +157,13 @@ def test_the_trackers_get_a_run_that_was_resumed_and_nothing_gets_its_secret(ove
     assert all(any(repr(value).encode() in file.read_bytes() for file in files) for value in expected)
 
 
+def test_samples_that_cannot_be_read_are_named(tmp_path):
+    tiny.write_rows(tmp_path / "metrics.jsonl", [{"step": 1}])
+    (tmp_path / "samples.jsonl").mkdir()
+    with pytest.raises(windlass.InputError, match=r"samples\.jsonl cannot be read"):
+        report([str(tmp_path)])
+
+
 @pytest.mark.parametrize(("preset", "curves"), [("quickstart", 1), ("sentiment", 2)])
 def test_the_shipped_baselines_cover_their_presets_steps(tmp_path, preset, curves, capsys):
     files = sorted(map(str, ROOT.glob(f"docs/baselines/{preset}_*.jsonl")))

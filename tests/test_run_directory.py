@@ -42,6 +42,17 @@ def test_exports_and_the_summary_across_a_resume_from_a_changed_checkpoint(overr
     shutil.move(run / "exports" / "step_2", run / "exports" / ".step_2.partial")  # as after a kill
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"note": "mine"}\n{"step": "3"}\n')
+    with (run / "first_validation.jsonl").open("r+") as file:
+        record = json.loads(file.readlines()[0])
+        for damage in ({"score": "text"}, {"step": "0"}, {"prompt": []}, {"response": None}):
+            file.write(json.dumps(record | damage) + "\n")
+    (run / ".lock.holder").write_text('{"host": "elsewhere", "pid": 1, "renewed": "text"}')
+    identity = json.loads((run / "identity.json").read_text())
+    for tree in ([], None, {}, identity | {"commits": None}, identity | {"commits": {"models": {"a@main": 1}}}):
+        (run / "identity.json").write_text(json.dumps(tree))
+        with pytest.raises(windlass.InputError, match=r"identity\.json is not what a run stores"):
+            windlass.train([*overrides, "run.steps=5"])
+    (run / "identity.json").write_text(json.dumps(identity))
     capsys.readouterr()
     windlass.train([*overrides, "run.steps=5", "actor.lr=3e-2"])
     shown = capsys.readouterr().out

@@ -21,6 +21,24 @@ def no_secret_is_remembered(monkeypatch):
     "kwargs",
     [
         *({name: "Zq9xK"} for name in ("api_key", "key", "judgeToken", "OPENAI_API_KEY", "openaikey", "client_secret")),
+        *({name: ["Zq9xK"]} for name in ("tokens", "judge_tokens", "pass", "db_pass", "cred", "keystring")),
+        *(
+            {"extra": text}
+            for text in (
+                '{"max_tokens":5,"api_key": "a \\" Zq9xK", "tokens": ["a", "Zq9xK"], "pass": 90210}',
+                '{"body": "{\\"token\\": \\"Zq9xK\\"}"}',
+                "x-api-key: Zq9xK",
+                "Accept: text\nAuthorization: Token Zq9xK",
+                "AccountName=me;AccountKey=a/Zq9xK==;Pwd=Zq9xK",
+                "judge --api-key Zq9xK --token='a Zq9xK'",
+                "https://Zq9xK@host/x",
+                f"https://Zq9xK{'a' * 20}:x-oauth-basic@host/x",
+                "postgres://me:Zq9xK/a@Zq9xK@host/db",
+            )
+        ),
+        {"pairs": [["Authorization", "Token Zq9xK"]]},
+        {"pairs": [{"name": "Authorization", "value": "Zq9xK"}]},
+        {"args": ["-v", "--api-key", "Zq9xK"]},
         {"password": 90210},
         {"api_keys": ["Zq9xK", "Zq9xK"]},
         {"judges": [{"url": "http://judge", "token": "Zq9xK"}]},
@@ -40,6 +58,9 @@ def test_a_secret_is_masked_wherever_users_name_the_settings(kwargs):
 
 def test_ordinary_settings_are_not():
     kwargs = {"answer_key": "gold", "max_tokens": 9, "eos_token": "</s>", "token_budget": 5, "api_key": None}
+    kwargs |= {"tokens": 500, "stop_tokens": ["</s>"], "tokenizer": "gpt2", "keywords": ["so"], "pass": 1}
+    kwargs |= {"extra": '{"max_new_tokens": 512, "use_auth": true}', "args": ["-v", "--num-tokens", "512"]}
+    kwargs |= {"urls": ["http://auth:8000/@cf/model", "ssh://git@host/x"], "rubric": "Answer key: {answer}"}
     tree = settings_of("reward.functions.secret_word.function=gsm8k").model_dump(mode="json")
     tree["reward"]["kwargs"] = kwargs | {"url": "http://judge:8000/v1", "token": "${oc.env:TOKEN}"}
     tree["model"]["chat_template_kwargs"] = {"tool_token": "<tool>"}

@@ -47,6 +47,21 @@ def test_steps_are_kept_through_an_outage_and_tried_after_growing_pauses(tmp_pat
     assert taken == [(step, -step, step) for step in range(1, 61)]
 
 
+def test_tensorboard_follows_a_moved_directory_and_drops_redone_steps(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (run := tmp_path / "run").mkdir()
+    for start in (0, 1):
+        tracker = Tracker("tensorboard")
+        tracker.on_run_start(event_of(run, start))
+        run = run.rename(tmp_path / f"moved_{start}")
+        for step in range(start + 1, 4):
+            tracker.on_step_end(event_of(run, step, {"x": start}))
+        tracker.on_run_end(event_of(run, 3))
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("x")
+    assert [(event.step, event.value) for event in events] == [(1, 0), (2, 1), (3, 1)]
+
+
 @pytest.mark.slow
 def test_mlflow_shows_a_resumed_run_as_it_is(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")

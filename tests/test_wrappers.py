@@ -147,6 +147,12 @@ def test_a_wrapper_without_a_causal_class_takes_other_heads(pool, tmp_path, head
     assert role.infer(batch).mean() > 0.01
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "llama4", "mistral3"])
+def test_the_size_of_an_export_counts_the_towers_once(tmp_path, family):
+    footprint = measure(find_model("", str(save_wrapper(tmp_path, family))), "policy", torch.bfloat16, None, True)
+    assert footprint.parameters + footprint.only_exported == tiny.eager(tmp_path, WRAPPER).num_parameters()
+
+
 def test_gemma_4s_gradient_is_the_plain_one_on_the_fast_path(pool, tmp_path):
     source, batch = save_wrapper(tmp_path, "gemma4"), random_batch(1)
     actor = role_on(pool, source, training=settings_of().actor, choice=Choice(2048, checkpointing=True))

@@ -12,6 +12,7 @@ from trainer.history import json_lines
 from trainer.rundir import FIRST_VALIDATION_FILE, write_atomically
 
 _EXAMPLES = 4
+_FIELDS: dict[str, Any] = {"step": int, "prompt": str, "score": int | float | None, "response": str}
 
 
 def keep_if_first(directory: Path, step: int, samples: Sequence[Sample]) -> None:
@@ -53,5 +54,6 @@ def _record(sample: Sample) -> dict[str, Any]:
 
 
 def _first(directory: Path) -> list[dict[str, Any]]:
+    """Return the stored records, without damaged ones."""
     records = json_lines(file) if (file := directory / FIRST_VALIDATION_FILE).exists() else ()
-    return [record for record in records if record.keys() == {"step", "prompt", "score", "response"}]
+    return [record for record in records if all(isinstance(record.get(key, ...), _FIELDS[key]) for key in _FIELDS)]

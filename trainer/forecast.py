@@ -11,7 +11,7 @@ from engine.footprint import measure
 from engine.registry import find_device, known_devices
 from engine.sampler.choice import NEWEST_VLLM, choose_backend, vllm_version
 from engine.world import Seat, describe_hardware
-from framework.adapters import find_adapter
+from framework.adapters import find_adapter, find_base
 from framework.buckets import BUCKET_BYTES, BUCKETS_IN_FLIGHT
 from framework.dotted import changed, value_of
 from framework.errors import InputError
@@ -19,7 +19,7 @@ from framework.fitting import Fit, fit_pool, work_of
 from framework.memory import WORKER_BYTES, Footprint, driver_bytes
 from framework.sampling import Backend
 from framework.settings import PoolSettings, Settings
-from framework.sources import find_model, find_policy
+from framework.sources import find_model
 from trainer.roles import spec_of
 from workers.launch import cluster_address
 from workers.placement import PoolShape, pool_shapes
@@ -64,7 +64,7 @@ class Forecaster:
             )
         if is_here and cluster_address(cluster) is not None:
             raise InputError("`plan` does not ask a cluster. Give its cluster.device and cluster.device_memory_gib.")
-        policy = find_policy(settings.model, weights=False)
+        policy = find_base(settings.model, weights=False)
         self.sources = dict.fromkeys(settings.roles, policy)
         for role in ("critic", "reference", "reward"):
             if role in settings.roles and (own := getattr(settings, role).model).path:
@@ -136,7 +136,8 @@ def _backend(settings: Settings, device: Device, shape: PoolShape) -> Backend:
 def export_bytes(settings: Settings, fit: Fit) -> int:
     """Return the size of the weights that the actor of this pool exports."""
     model = fit.models["actor"].model
-    return model.parameters * (2 if model.is_stored_in_bf16 and settings.model.export_dtype == "source" else 4)
+    itemsize = 2 if model.is_stored_in_bf16 and settings.model.export_dtype == "source" else 4
+    return (model.parameters + model.only_exported) * itemsize
 
 
 def _host_bytes(settings: Settings, shape: PoolShape, fit: Fit) -> dict[str, int]:

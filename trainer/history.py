@@ -19,7 +19,7 @@ def json_lines(file: Path) -> Iterator[dict[str, Any]]:
     """A kill or a full disk may have cut the last one short."""
     with file.open("rb") as lines:
         for line in lines:
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):
                 if isinstance(record := json.loads(line), dict):
                     yield record
 
@@ -64,5 +64,5 @@ class History:
             return {}
         try:
             return flat_settings(masked(yaml.safe_load(file.read_bytes())))  # an older run stored its secrets
-        except (OSError, yaml.YAMLError) as error:
+        except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
             raise InputError(f"{file} cannot be read. {brief(error)}") from None

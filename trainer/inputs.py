@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from framework.adapters import AdapterSpec, adapters_template, find_adapter
+from framework.adapters import AdapterSpec, adapters_template, find_adapter, find_base
 from framework.advantages import Advantage
 from framework.data.chat import Chat, set_chat_template
 from framework.data.mixing import Joined
@@ -13,7 +13,7 @@ from framework.errors import InputError
 from framework.policy_losses import PolicyLoss
 from framework.rewards.classifier import ClassifierCodec, template_kwargs
 from framework.settings import Settings
-from framework.sources import ModelSource, find_model, find_policy
+from framework.sources import ModelSource, find_model
 from framework.user_algorithms import find_algorithm
 from trainer.splits import DataReader, Readers
 
@@ -74,7 +74,7 @@ def read_inputs(settings: Settings, *, trains: bool = True, data_commits: dict[s
 def read_policy(settings: Settings, *, weights: bool = True) -> tuple[ModelSource, Chat, frozenset[int]]:
     """The model, its way of writing conversations, and its end tokens."""
     model = settings.model
-    policy = find_policy(model, weights=weights)
+    policy = find_base(model, weights=weights)
     tokenizer = policy.tokenizer()
     set_chat_template(tokenizer, model.chat_template or adapters_template(model.lora))
     arguments = template_kwargs(settings, policy)

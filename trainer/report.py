@@ -107,7 +107,10 @@ def _samples(run: History) -> dict[int, list[dict[str, Any]]]:
     last = run.lines[-1]["step"]
     wanted = set(range(last, 0, -max(-(-last // _STEPS_WITH_SAMPLES), 1)))
     steps = groupby(json_lines(file), key=lambda sample: sample.get("step"))
-    return {step: list(samples)[-_SAMPLES:] for step, samples in steps if isinstance(step, int) and step in wanted}
+    try:
+        return {step: list(samples)[-_SAMPLES:] for step, samples in steps if isinstance(step, int) and step in wanted}
+    except OSError as error:
+        raise InputError(f"{file} cannot be read. {brief(error)}") from None
 
 
 def _shortened(text: str) -> str:

@@ -20,7 +20,7 @@ from framework.schedules import RowOrder
 from framework.settings import Settings
 from trainer.checkpoints import Checkpoint, checkpoint_paths, find_checkpoint, newest_whole, remove_checkpoint, step_of
 from trainer.inputs import Inputs
-from trainer.revisions import COMMITS, IDENTITY_FILE, model_commits, revision_hint
+from trainer.revisions import COMMITS, IDENTITY_FILE, checked_identity, merged_commits, model_commits, revision_hint
 from trainer.rundir import RunDirectory
 from trainer.unfinished import complete_whole_saves
 
@@ -88,7 +88,12 @@ def _capped_rows(settings: Settings, inputs: Inputs) -> list[Any]:
 def find_start(settings: Settings, inputs: Inputs, directory: RunDirectory) -> Start:
     """Changes nothing in the directory, except that a whole save without a name gets one."""
     identity, data = identity_of(settings, inputs), settings.data
-    checkpoint = _own_checkpoint(identity, settings, inputs, directory) if directory.has_results() else None
+    checkpoint = None
+    if directory.has_results():
+        stored, before = _last_start(settings, directory)
+        _require_same_run(stored, identity, settings, inputs)
+        checkpoint = _own_checkpoint(before, settings, directory)
+        identity[COMMITS] = merged_commits(stored, identity)
     is_own = continues = checkpoint is not None
     if checkpoint is None and (name := settings.run.resume_from) is not None:
         checkpoint = find_checkpoint("run.resume_from=", name)
@@ -126,24 +131,32 @@ def rewind(directory: RunDirectory, start: Start) -> None:
     directory.drop_steps_after(start.step if start.is_own else -1)
 
 
-def _own_checkpoint(
-    identity: dict[str, Any], settings: Settings, inputs: Inputs, directory: RunDirectory
-) -> Checkpoint | None:
-    name = f"run.dir={settings.run.dir}"
+def _last_start(settings: Settings, directory: RunDirectory) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the identity and the flat settings that the directory holds."""
     if not (directory.path / IDENTITY_FILE).exists():
         directory.require_unused()
     try:
-        stored = json.loads((directory.path / IDENTITY_FILE).read_bytes())
-        before = dict(_flat(masked(yaml.safe_load((directory.path / "config.yaml").read_bytes()))))
-    except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
-        raise InputError(f"{name}: its {IDENTITY_FILE} or config.yaml cannot be read. {brief(error)}") from None
+        stored = checked_identity(json.loads((directory.path / IDENTITY_FILE).read_bytes()))
+        return stored, dict(_flat(masked(yaml.safe_load((directory.path / "config.yaml").read_bytes()))))
+    except (OSError, ValueError, AttributeError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(
+            f"run.dir={settings.run.dir}: its {IDENTITY_FILE} or config.yaml cannot be read. To go on from one of its "
+            f"checkpoints, give that as run.resume_from, with another run.dir. {brief(error)}"
+        ) from None
+
+
+def _require_same_run(stored: dict[str, Any], identity: dict[str, Any], settings: Settings, inputs: Inputs) -> None:
     if differing := _differing(stored, identity, inputs):
         stored = _with_later_parts(stored)
         changes = [f"{key} ({stored[key]}, not {identity[key]})" if key in _READABLE else key for key in differing]
         raise InputError(
-            f"{name} holds a run with another {', and another '.join(changes)}. Name another directory; "
-            f"run.resume_from can start it from this one's checkpoint.{revision_hint(stored, inputs.policy)}"
+            f"run.dir={settings.run.dir} holds a run with another {', and another '.join(changes)}. Name another "
+            f"directory; run.resume_from can start it from this one's checkpoint.{revision_hint(stored, inputs.policy)}"
         )
+
+
+def _own_checkpoint(before: dict[str, Any], settings: Settings, directory: RunDirectory) -> Checkpoint | None:
+    name = f"run.dir={settings.run.dir}"
     complete_whole_saves(directory.path)
     checkpoint = newest_whole(directory.path)
     if checkpoint is None and directory.exported_step() is not None:
@@ -176,4 +189,4 @@ def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
         if isinstance(value, dict) and key not in ("chat_template_kwargs", "pools", "vllm", "kwargs", "functions"):
             yield from _flat(value, f"{prefix}{key}.")
         else:
-            yield prefix + key, value
+            yield f"{prefix}{key}", value

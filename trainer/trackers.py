@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Protocol
+from typing import Any, Protocol
 
 from engine.progress import note_progress
 from framework.errors import InputError, brief
@@ -31,17 +31,29 @@ class _Writer(Protocol):
 
 
 class _TensorBoard:
-    def __init__(self, event: Event, project: str, name: str) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    """Writes the event file itself, since SummaryWriter's thread prints a traceback when it cannot write."""
 
-        self._writer = SummaryWriter(event.directory / "tensorboard", purge_step=event.step + 1 if event.step else 0)
+    def __init__(self, event: Event, project: str, name: str) -> None:
+        from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
+
+        (folder := event.directory / "tensorboard").mkdir(exist_ok=True)
+        self._file = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
+        self._add(wall_time=time.time(), file_version="brain.Event:2")
+        # TensorBoard then drops what earlier files have from this step on.
+        self._add(wall_time=time.time(), step=event.step + 1 if event.step else 0, session_log={"status": "START"})
 
     def write(self, step: int, metrics: Mapping[str, float], when: float) -> None:
-        for name, value in metrics.items():
-            self._writer.add_scalar(name, value, step, walltime=when)
+        values = [{"tag": name, "simple_value": float(value)} for name, value in metrics.items()]
+        self._add(wall_time=when, step=step, summary={"value": values})
 
     def close(self, is_finished: bool) -> None:
-        self._writer.close()
+        self._file.close()
+
+    def _add(self, **fields: Any) -> None:
+        from tensorboard.compat.proto import event_pb2  # type: ignore[import-untyped]
+
+        self._file.write(event_pb2.Event(**fields).SerializeToString())
+        self._file.flush()
 
 
 class _Wandb:
