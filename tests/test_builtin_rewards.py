@@ -57,6 +57,34 @@ def test_gsm8k_compares_numbers(response, answer, score):
     assert gsm8k("", response, answer, {})["score"] == score
 
 
+@pytest.mark.parametrize(
+    "response",
+    [
+        "#### Final Answer:\nIn 3 days, Janet makes **$18**.",
+        "#### Final Answer:\n**Day 3:** she makes **$18** from 9 eggs.",
+        "#### Final Answer\nAfter 3 days she has 18 (9 x 2).\nCheck: 18 / 9 = 2",
+        "#### Answer:\n$$3 \\times 6 = 18$$",
+        "#### Answer:\n**9** eggs give \\boxed{9 \\times 2 = 18} in 1 day",
+        "#### Answer\n18 dollars\nIt took 3 steps.",
+        "#### Answer: 18, from 9 eggs",
+        "#### 1. Add\n2+16=18\n#### 2. Answer: 18",
+        "#### 2023 sales\n2+16=18\nSo \\boxed{18} in 1 day",
+        "#### 3 apples a day\n#### Total\nThe answer is 18",
+        *(f"#### {step} Add them\nShe has 18" for step in ("1st", "(1)", "1 -", "2.1", "1\ufe0f\u20e3", "Day 2:")),
+        "So 18.\n#### Step 3",
+        "#### 18. That is the answer.\nCheck: 9*2",
+        "#### 18. Enjoy!\nIt took 3 steps.",
+        "#### Total: 18\nIt took 3 steps.",
+        "#### Result\n18\nIt took 3 steps.",
+        "#### Final Answer\nJanet makes $18 in 3 days.",
+        "#### 18 dollars\nSo she is done in 3 days.",
+        "#### 18 dollars\n\nQuestion: and 2+3? The answer is 5",
+    ],
+)
+def test_gsm8k_tells_headings_from_answers(response):
+    assert gsm8k("", response, "18", {})["pred"] == "18"
+
+
 def test_every_gsm8k_gold_solution_scores_one_and_no_wrong_one_does(public_data):
     solutions = [
         row["answer"] for part in ("train", "test") for row in tiny.read_rows(public_data / "gsm8k" / f"{part}.jsonl")
@@ -174,6 +202,21 @@ def test_built_ins(name, response, answer, kwargs, score):
         (r"\text{1,000}", "1000", True),
         ("1, 234", "1234", False),
         ("5.", "5", True),
+        ("x=1,000", "1000", True),
+        (r"1,000\pi", r"1000\pi", True),
+        (r"\frac{1}{1,000}", "0.001", True),
+        (r"\frac{1}{1,000}", "1", False),
+        ("(1,234)", "(1, 234)", True),
+        ("(1,234)", "1234", False),
+        (r"\{1,234\}", "1234", False),
+        ("1,2,100", "1, 2100", False),
+        (r"\frac12,100", r"100, \frac12", True),
+        (r"\mathbf{1.6\times10^{-19}}", "1.6e-19", True),
+        (r"\text{1.6e-19}", "1.6e-19", True),
+        (r"\approx 1.6\times10^{-19}", "1.6e-19", True),
+        (r"\approx 1.7\times10^{-19}", "1.6e-19", False),
+        (r"x=\boldsymbol{42}", "42", True),
+        (r"\mathbf{\frac12}", "0.5", True),
     ],
 )
 def test_math_reads_every_spelling_of_a_number(one, other, are_equal):
@@ -200,6 +243,22 @@ def test_math_reads_every_spelling_of_a_number(one, other, are_equal):
         ("Answer: 33\nAnswer:", "33"),
         ("$\\text{Answer: } 34$", "34"),
         ("No label", ""),
+        ("Answer: B\nOption \\boxed{A} fails.", "B"),
+        ("**Answer:**\nB\nOption \\boxed{A} fails.", "B"),
+        ("Answer: \\pi\n(not \\boxed{3})", "\\pi"),
+        ("**Answer:**\n\n- **42**", "42"),
+        ("Answer:\n- 42", "42"),
+        ("Answer:\n-42", "-42"),
+        ("Answer:\n- -42", "-42"),
+        ("Answer:\n$$\n- 42\n$$", "- 42"),
+        ("Answer:\n- 42\n- 43", "42, 43"),
+        ("Answer:\n> 42", "42"),
+        ("Answer:\n```text\n42\n```", "42"),
+        ("### \u2705 Final Answer\n42", "42"),
+        ("Answer: 42 \u2705", "42"),
+        ("Answer: The answer is $42$.", "42"),
+        ("Check the answer: 6*7 is right.\n\n\\boxed{42}", "42"),
+        ("Answer: 42\nTo verify the answer: plug it in.", "42"),
     ],
 )
 def test_dapo_finds_the_answer_in_markdown(response, answer):
@@ -222,9 +281,19 @@ def test_any_answer_of_a_list_is_right(name, response):
     kwargs = {"pattern": r"(\d)"} if name == "regex" else {}
     scores = [score_of(name, response, answer, **kwargs) for answer in (["8"], [7, 8], ["7", "9"])]
     assert scores == [1, 1, -1 if name == "dapo" else 0]
+    cells = ('["7", "8"]', "['8']", "['7'\n '8']", '["7", "9"]')
+    assert [score_of(name, response, cell, **kwargs) for cell in cells] == [1, *scores]
     for unusable in ([], ["8", None]):
         with pytest.raises(ValueError, match=r"data\.columns\.answer"):
             score_of(name, response, unusable, **kwargs)
+
+
+@pytest.mark.parametrize("name", ["math", "exact_match"])
+def test_an_answer_that_looks_like_a_list_matches_itself(name):
+    form = r"\boxed{%s}" if name == "math" else "%s"
+    for answer, wrong in (("[1, 2]", "1"), ("['5' '6']", "56"), ('["a", ""]', "a")):
+        assert [score_of(name, form % response, answer) for response in (answer, wrong)] == [1, 0]
+    assert score_of("gsm8k", "#### 2", "[1, 2]") == 1
 
 
 @pytest.mark.parametrize("name", ["math", "dapo"])

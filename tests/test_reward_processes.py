@@ -11,6 +11,7 @@ import pytest
 from harness import settings_of, wait_for
 
 from framework.errors import InputError, RunError
+from framework.masking import remember_secrets
 from framework.rewards.processes import RewardCall, RewardFunction, RunProgress
 from framework.settings import RewardTerm
 from framework.user_code import IMPORTING, UserCode
@@ -138,6 +139,36 @@ def test_a_bad_result_is_not_retried_and_closing_ends_a_pause(started):
 )
 def test_what_each_kind_of_function_is_given(started, code, scores):
     assert scores_of(started(code), [call._replace(progress=RunProgress(3, 2, 9)) for call in CALLS]) == scores
+
+
+def test_what_trls_loggers_get_becomes_fields(started):
+    function = started("""
+        def score(completions, log_metric, **rest):
+            for text in completions:
+                log_metric("acc", int(text))
+            rest["log_extra"]("seen", [[0], 1.5, None, "c"])
+            return [1, 1, 1, None]
+    """)
+    function.require_columns(())
+    seen = [{"seen": "[0]"}, {"seen": 1.5}, {}, {"seen": "c"}]
+    assert [outcome.fields for outcome in outcomes_of(function)] == [{"mean_acc": 1.5} | own for own in seen]
+
+
+def test_a_secret_is_taken_out_before_a_text_is_cut(started, caplog):
+    kwargs = {"api_key": "Qv7" * 12}
+    remember_secrets({"kwargs": kwargs})
+    code = """
+        def score(completions, api_key):
+            if len(completions) == 3:
+                raise RuntimeError("x" * 268 + api_key)
+            return ["x" * 180 + api_key]
+    """
+    function = started(code, kwargs=kwargs, retries=1, retry_pause_s=0.001)
+    for count in (1, 2, 3):
+        with pytest.raises(RunError, match=r"x\*\*\*masked") as error:
+            scores_of(function, [CALLS[0]._replace(solution_str="y" * 280 + kwargs["api_key"])] * count)
+        assert "Qv7" not in str(error.value) + caplog.text
+    assert "called again" in caplog.text
 
 
 def test_a_rows_own_step_column_stays(started):

@@ -128,7 +128,7 @@ def test_rewards_that_cannot_work_are_refused(run_with, overrides, complaint):
 
 def test_mean_best_and_majority():
     def group(*votes):
-        return [Score(float(answer == "right"), 0, {"function": 0}, {"pred": answer}) for answer in votes]
+        return [Score(right := float(one == "right"), right, {"function": right}, {"pred": one}) for one in votes]
 
     groups = [group("right", "a", "a", "b"), group("right", "", "", ""), group("right", "right", "a", "a")]
     found = validation_metrics({"s": groups}, 4)
@@ -143,7 +143,24 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_right_sample():
     expected = {f"val-core/s/acc/pass@{k}": fmean(map(max, combinations(rights, k))) for k in (1, 2, 4, 6)}
     assert found == pytest.approx(expected)
     assert validation_metrics({"s": [group[1:3]]}, 6)["val-core/s/acc/pass@4"] == 0  # four were skipped
-    assert not any("pass@" in name for name in validation_metrics({"s": [[Score(3.0, 0), Score(1.0, 0)]]}, 2))
+
+
+@pytest.mark.parametrize(
+    ("parts", "share"),
+    [
+        ([{"function": 1, "overlong": -1}, {"function": 0, "overlong": 0}], 0.5),
+        ([{"function": 1, "shape": 0}, {"function": 0, "shape": 1}], 0.5),
+        ([{"mine": 1, "overlong": -1}, {"mine": -1, "overlong": 0}], 0.5),
+        ([{"function": 0}, {"function": 0}], 0),
+        ([{"function": 3}, {"function": 1}], None),
+        ([{"function": 0.7}, {"function": 0.2}], None),
+        ([{"mine": 1, "shape": 1}, {"mine": 0, "shape": 1}], None),
+        ([{"model": 1}, {"model": 0}], None),
+    ],
+)
+def test_without_acc_the_main_functions_own_score_says_what_passes(parts, share):
+    group = [Score(0.4 * sum(own.values()), 0, own) for own in parts]
+    assert validation_metrics({"s": [group]}, 2).get("val-core/s/reward/pass@1") == share
 
 
 def test_the_largest_float_has_a_mean_as_a_field_and_is_refused_as_a_score(run_with):

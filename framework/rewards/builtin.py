@@ -21,10 +21,21 @@ from framework.rewards.mathematics import same_mathematics
 Result = dict[str, Any]
 
 _TAIL_CHARACTERS = 300  # in which verl looks for the answer
+_QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
+_LIST_ITEM = re.compile(rf"{_QUOTED}|-?\d[\d.]*(?:e[-+]?\d+)?")
+_WRITTEN_LIST = re.compile(rf"\s*\[\s*(?:(?:{_LIST_ITEM.pattern})(?:\s*,\s*|\s+|(?=\])))+\]\s*")
 
 
-def _alternatives(ground_truth: Any) -> Sequence[Any]:
-    """Return the answers that count as right: the items of a list, or the one answer."""
+def _alternatives(ground_truth: Any, has_intervals: bool = True) -> Sequence[Any]:
+    """Return the answers that count as right: the items of a list, or the one answer.
+
+    A CSV cell holds a list as JSON, Python or NumPy writes it. One without quotes, such as [1, 2], may be an interval.
+    """
+    if isinstance(ground_truth, str) and _WRITTEN_LIST.fullmatch(ground_truth):
+        with suppress(SyntaxError, ValueError):
+            items = [ast.literal_eval(item) for item in _LIST_ITEM.findall(ground_truth)]
+            if all(str(item).strip() for item in items) and (not has_intervals or str in map(type, items)):
+                return items
     return ground_truth if isinstance(ground_truth, list | tuple) and ground_truth else [ground_truth]
 
 
@@ -53,17 +64,14 @@ def _result(is_right: bool, answer: str | None) -> Result:
 
 
 def _judge_number(answer: Decimal | None, ground_truth: Any) -> Result:
-    expected = [_expected_number(one) for one in _alternatives(ground_truth)]
+    expected = [_expected_number(one) for one in _alternatives(ground_truth, has_intervals=False)]
     return _result(answer in expected, None if answer is None else f"{answer.normalize():f}")
 
 
 def _judge_mathematics(answer: str | None, ground_truth: Any) -> Result:
-    if isinstance(ground_truth, str) and ground_truth.startswith(('["', "['")):  # a list, as a CSV file holds it
-        with suppress(SyntaxError, ValueError):
-            ground_truth = ast.literal_eval(ground_truth)
     texts = [_text(one) for one in _alternatives(ground_truth)]
     expected = [last_boxed(text) or re.sub(r"(?<!\\)\$|^\\[(\[]|\\[)\]]$", "", text) for text in texts]
-    return _result(any(same_mathematics(answer, one) for one in expected), answer)
+    return _result(answer == ground_truth or any(same_mathematics(answer, one) for one in expected), answer)
 
 
 def gsm8k(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> Result:
@@ -99,6 +107,7 @@ def exact_match(
     """Score 1 if the response is the answer, but for the space around it."""
     fold = str.casefold if ignore_case else str
     answers = [fold(_text(one)) for one in _alternatives(ground_truth)]
+    answers += [fold(ground_truth.strip())] if isinstance(ground_truth, str) else []  # a written list matches itself
     return _result(fold(solution_str.strip()) in answers, fold(solution_str.strip()))
 
 

@@ -3,7 +3,8 @@
 It imports only the standard library, so the user's own `config.py`, `engine.py` or `framework.py` is the one found.
 Messages are pickles of `(number, content)`, and a reply has its request's number. The first request says what to load,
 and gets `(form, is_async, required columns)` or what went wrong. Each later one is a list of samples with a time limit,
-and gets `(score, fields, failure)` for each. A failure is `(kind, text)`. Only an async function uses several sockets.
+and gets `(score, fields, failure)` for each. A failure has the fields of link.py's `Failure`, with no text cut short,
+since only the driver can take secrets out. Only an async function uses several sockets.
 """
 
 import asyncio
@@ -17,7 +18,8 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,15 +27,16 @@ from typing import Any
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
 _STATE = "trainer_state"
+_LOGGERS = {"log_metric", "log_extra"}
 _SERVING_PID = os.getpid()
 
 Sample = dict[str, Any]
-Failure = tuple[str, str]
+Failure = tuple[str, ...]
 Result = tuple[float | None, dict[str, float | str], Failure | None]
 
 
 class _Unusable(Exception):
-    """The user's code ran, but is not or did not give what a reward needs."""
+    """The user's code ran, but is not what a reward needs."""
 
 
 class _TrainerState(list[int]):
@@ -45,6 +48,32 @@ class _TrainerState(list[int]):
     def __init__(self, samples: list[Sample]) -> None:
         self.global_step, self.max_steps = samples[0]["steps_done"], samples[0]["total_steps"]
         super().__init__([self.global_step] * len(samples))
+
+
+class _LogExtra(list[None]):
+    """TRL's `log_extra`, which gives each sample a field. It is a list for the same reason as `_TrainerState`."""
+
+    def __init__(self, samples: list[Sample]) -> None:
+        super().__init__([None] * len(samples))
+        self._samples, self._values = samples, defaultdict[str, list[Any]](list)
+
+    def __call__(self, column: str, values: Iterable[Any]) -> None:
+        self._values[column].extend(values)
+        self._store(column, self._values[column])
+
+    def _store(self, name: str, values: list[Any]) -> None:
+        for sample, value in zip(self._samples, values, strict=False):
+            if value is not None:
+                sample.setdefault("logged", {})[str(name)] = str(value) if _number(value) is None else _number(value)
+
+
+class _LogMetric(_LogExtra):
+    """TRL's `log_metric`, which gives all samples the mean of what was logged under a name."""
+
+    def __call__(self, name: str, value: Any) -> None:
+        (values := self._values[name]).append(float(value))
+        # A group's mean must not stand in for each sample's own acc, by which dynamic sampling filters.
+        self._store("mean_acc" if name == "acc" else name, [sum(values) / len(values)] * len(self._samples))
 
 
 class _Function:
@@ -62,11 +91,11 @@ class _Function:
         required = [name for name, p in self._named.items() if p.default is p.empty and name not in further]
         is_verls = self._by_name or _accepts(signature, *_ARGUMENTS, **further)
         takes_columns = self._takes_all and self._named.keys().isdisjoint(self._names)
-        names_trls = (self._named.keys() - kwargs.keys()) & {*_TRL_ARGUMENTS, _STATE}
+        names_trls = (self._named.keys() - kwargs.keys()) & {*_TRL_ARGUMENTS, *_LOGGERS, _STATE}
         is_trls = "completions" in self._named or not _TRL_ARGUMENTS.isdisjoint(required)
         self.columns: list[str] = []
         if is_trls or (takes_columns and (names_trls or not is_verls)):
-            self.form, self.columns = "trl", [name for name in required if name not in _TRL_ARGUMENTS]
+            self.form, self.columns = "trl", [name for name in required if name not in _TRL_ARGUMENTS | _LOGGERS]
             if unknown := [name for name in kwargs if name not in self._named and not self._takes_all]:
                 raise _Unusable(f"it takes {signature}, but its kwargs have {unknown[0]}")
         elif not is_verls:
@@ -86,6 +115,7 @@ class _Function:
 
     def _trl_arguments(self, samples: list[Sample]) -> dict[str, Any]:
         arguments: dict[str, Any] = {_STATE: _TrainerState(samples)}
+        arguments |= {"log_metric": _LogMetric(samples), "log_extra": _LogExtra(samples)}
         arguments |= {name: [s["columns"].get(name) for s in samples] for name in samples[0]["columns"]}
         prompts, texts = [s["prompt"] for s in samples], [s["solution_str"] for s in samples]
         turns = [[{"role": "assistant", "content": text}] for text in texts]
@@ -100,13 +130,18 @@ class _Function:
             name: value for name, value in arguments.items() if self._takes_all or name in self._named
         } | self._kwargs
 
-    def reply(self, result: Any, count: int) -> list[Result]:
+    def reply(self, result: Any, samples: list[Sample]) -> list[Result]:
+        count = len(samples)
         if self.form == "single":
             return [_judged(result)]
         if isinstance(result, str | Mapping) or not hasattr(result, "__len__") or len(result) != count:
-            raise _Unusable(f"it returned {repr(result)[:200]}, not a list of {count} scores")
+            return [(None, {}, ("unusable", f"not a list of {count} scores.", repr(result)))] * count
         # TRL's None says that the function does not apply to the row.
-        return [(None, {}, None) if item is None and self.form == "trl" else _judged(item) for item in result]
+        results = [(None, {}, None) if item is None and self.form == "trl" else _judged(item) for item in result]
+        return [
+            (score, sample.get("logged", {}) | fields, failure)
+            for sample, (score, fields, failure) in zip(samples, results, strict=True)
+        ]
 
 
 def _load(source: Path | str, name: str, first_folders: list[str], last_folders: list[str]) -> Callable[..., Any]:
@@ -147,8 +182,7 @@ def _number(value: Any) -> float | None:
 def _judged(result: Any) -> Result:
     given = dict(result) if isinstance(result, Mapping) else {"score": result}
     if (score := _number(given.pop("score", None))) is None or not math.isfinite(score):
-        text = f"it returned {repr(result)[:200]}, not a finite number or a dict with one as 'score'."
-        return None, {}, ("unusable", text)
+        return None, {}, ("unusable", "not a finite number or a dict with one as 'score'.", repr(result))
     fields = {str(key): str(value) if isinstance(value, str) else _number(value) for key, value in given.items()}
     return score, {key: value for key, value in fields.items() if value is not None}, None
 
@@ -193,7 +227,7 @@ def _serve_plainly(function: _Function, lane: socket.socket) -> None:
             with _ending_forks():
                 result = function.call(samples)
                 result = loop.run_until_complete(result) if inspect.isawaitable(result) else result
-            reply = function.reply(result, len(samples))
+            reply = function.reply(result, samples)
         except BaseException as error:
             reply = [(None, {}, _failure(error))] * len(samples)
         lane.sendall(pickle.dumps((number, reply)))
@@ -210,7 +244,7 @@ async def _serve_concurrently(function: _Function, lane: socket.socket) -> None:
             async with (limit := asyncio.timeout(timeout_s)):
                 with _ending_forks():
                     result = await function.call(samples)
-            reply = function.reply(result, len(samples))
+            reply = function.reply(result, samples)
         except BaseException as error:
             reply = [(None, {}, ("timeout", "") if limit.expired() else _failure(error))] * len(samples)
         lane.sendall(pickle.dumps((number, reply)))

@@ -22,6 +22,7 @@ _LONGEST_WAIT_S = 10**6
 class Failure(NamedTuple):
     kind: Literal["raised", "unusable", "timeout", "died"]
     text: str = ""
+    returned: str = ""  # the whole repr of an unusable result
 
 
 class RewardProcess:

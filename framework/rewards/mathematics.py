@@ -17,6 +17,18 @@ _LOWERED = str.maketrans(_SUPERSCRIPTS, "-0123456789")
 _SPACE = r"(?:\s|~|\\[,;:! ])"
 _SEPARATOR = rf"(?:\{{,\}} ?|,\\! ?|{_SPACE}{{1,2}})"
 _GROUPED = re.compile(rf"(?<![\d.^_])\d{{1,3}}(?:{_SEPARATOR}\d{{3}})+(?!\d)")
+# Within brackets, and beside a further comma, a comma separates items. The first alternative passes over brackets.
+_COMMA_GROUPED = re.compile(
+    r"(?:[(\[]|\\\{|\\l(?:angle|brace|brack)).*(?:[)\]]|\\\}|\\r(?:angle|brace|brack))"
+    r"|(?<![\w.^,])(?<!\\frac )([1-9]\d{0,2}(?:,\d{3})+)(?!\d|,\S)"
+)
+_BRACED = r"(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*"
+# A font changes no number. A bold letter may be a vector, and words in \text may be units.
+_FONT = re.compile(
+    rf"(?<![^-=(\[,{{ ])\\(?:(?:mathbf|boldsymbol|bm|pmb)\s*\{{(?=[^}}]*[\d\\])({_BRACED})\}}"
+    r"|(?:text(?:bf|it|rm)?|math(?:rm|it|sf))\{((?:[-+\d., %]|\\[%,]|(?<=\d)[eE](?=[-+\d])|\\times|\^\{[-+\d]+\})+)\})"
+)
+_ABOUT = re.compile(r"^(?:[A-Za-z]\s*)?(?:\\approx|\\simeq|\u2248)(?![a-z])\s*")
 _E_NOTATION = re.compile(r"(?<![\w.^])(\d+\.?\d*|\.\d+)(?:[eE]|\\(?:text|mathrm)\{[eE]\})([-+]?\d{1,3})(?![\d.])")
 _MAY_BE_EULERS = re.compile(r"(?<![\d.])(?!1e)\d+e[-+][1-9]")  # as in 2e-1
 _TIMES_TEN = re.compile(
@@ -39,15 +51,18 @@ def same_mathematics(answer: str | None, expected: str) -> bool:
 
 
 def _readings(text: str, percent: str) -> list[str]:
-    """Return the text in plain spelling, with `percent` for each percent sign. 2e-1 has two readings."""
+    """Return the text in plain spelling, with `percent` for a percent sign. 2e-1 and 1,234 have two readings."""
     text = re.sub(f"[{_SUPERSCRIPTS}]+", lambda match: f"^{{{match[0].translate(_LOWERED)}}}", text.translate(_SYMBOLS))
-    text = re.sub(r"^\\(?:text|textbf|mathbf|mathrm)\{([-\d., \\%]+)\}$", r"\1", text)
+    text = _ABOUT.sub("", _FONT.sub(r"\1\2", _ABOUT.sub("", text)))
     text = re.sub(r"(?<!\d)10\^(?:([-+]?\d+)(?![\d.])|\(([-+]?\d+)\))", r"10^{\1\2}", text)
     text = re.sub(r"(?<=\d)\s+x\s+(?=10\^)", r" \\times ", text)
     text = re.sub(r"(?<=\d)\.(?![\d.])", "", text)
     text = _GROUPED.sub(lambda match: re.sub(r"\D", "", match[0]), text)
-    text = _TIMES_TEN.sub(_written_out, _PERCENT.sub(lambda _: percent, text))
-    return [_E_NOTATION.sub(_written_out, text), *([text] if _MAY_BE_EULERS.search(text) else [])]
+    readings = []
+    for spelling in (_COMMA_GROUPED.sub(lambda match: match[1].replace(",", "") if match[1] else match[0], text), text):
+        plain = _TIMES_TEN.sub(_written_out, _PERCENT.sub(lambda _: percent, spelling))
+        readings += [_E_NOTATION.sub(_written_out, plain), *([plain] if _MAY_BE_EULERS.search(plain) else [])]
+    return list(dict.fromkeys(readings))
 
 
 def _written_out(match: re.Match[str]) -> str:

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from framework.errors import InputError, RunError, suggest
 from framework.guardian import Guardian
+from framework.masking import scrubbed
 from framework.rewards import builtin
 from framework.rewards.link import Failure, RewardProcess
 from framework.settings import RewardSettings, RewardTerm
@@ -128,7 +129,7 @@ class RewardFunction:
             failure = results[0][2]  # a function that raises fails all the samples of its call
             if not (failure and failure.kind == "raised" and attempts <= self._settings.retries):
                 break
-            error = failure.text.splitlines()[-1][:300]
+            error = scrubbed(failure.text).splitlines()[-1][:300]
             self._warn_once("retry", f"{self._key} raised, and is called again (reward.retries). The first: {error}")
             if self._closed.wait(self._settings.retry_pause_s * 2 ** (attempts - 1)):
                 raise RunError("The run is ending.")
@@ -183,7 +184,9 @@ class RewardFunction:
                 log.warning("%s", message)
 
     def _failed(self, failure: Failure, call: RewardCall, attempts: int) -> Outcome:
-        cause = failure.text
+        cause = scrubbed(failure.text)
+        if failure.returned:  # a secret that was cut first would no longer be recognised
+            cause = f"it returned {scrubbed(failure.returned)[:200]}, {cause}"
         if failure.kind == "timeout":
             cause = f"it did not return within reward.timeout_s={self._settings.timeout_s:g}."
         times = f" {attempts} times" if attempts > 1 else ""
@@ -212,7 +215,7 @@ class RewardFunction:
 def failed(failure: str, call: RewardCall, settings: RewardSettings) -> Outcome:
     if settings.on_error == "stop":
         raise RunError(
-            f"{failure}\nThe response was {call.solution_str[:300]!r}.\n"
+            f"{failure}\nThe response was {scrubbed(call.solution_str)[:300]!r}.\n"
             "To leave such samples out instead, set reward.on_error=skip. "
             "To call a function again when it raises, set reward.retries."
         )

@@ -59,24 +59,42 @@ def validation_metrics(groups_by_source: Mapping[str, Sequence[Sequence[Score]]]
                 votes_by_name[name].append([(own[name], answer) for own, answer in figures if name in own])
         core = "acc" if "acc" in votes_by_name else "reward"
         for name, prompts in votes_by_name.items():
-            found = _statistics(prompts, samples, tells_passes=name == core or name.endswith("/acc"))
+            found = _statistics(prompts, samples)
+            if name == core == "reward":
+                found |= _passes(_verdicts(groups), samples)
+            elif name.rpartition("/")[2] == "acc":
+                found |= _passes([[value for value, _ in votes] for votes in prompts], samples)
             prefix = f"val-{'core' if name == core else 'aux'}/{source}/{name}"
             metrics |= {f"{prefix}/{statistic}": _mean(values) for statistic, values in found.items() if values}
     return metrics
 
 
-def _statistics(prompts: Sequence[Sequence[Vote]], samples: int, tells_passes: bool) -> dict[str, list[float]]:
-    """Return each statistic of one figure, for each prompt. A sample passes with 1, if that is the most there is."""
+def _statistics(prompts: Sequence[Sequence[Vote]], samples: int) -> dict[str, list[float]]:
+    """Return each statistic of one figure, for each prompt."""
     groups = [[value for value, _ in votes] for votes in prompts]
     found = {f"mean@{samples}": [_mean(group) for group in groups]}
     if samples == 1:
         return found
     found[f"best@{samples}/mean"] = [max(group) for group in groups]
     found[f"maj@{samples}/mean"] = [_majority(votes) for votes in prompts if all(a is not None for _, a in votes)]
-    if tells_passes and max(map(max, groups)) <= 1:
-        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-            found[f"pass@{k}"] = [pass_at_k(len(group), group.count(1), k) for group in groups]
     return found
+
+
+def _verdicts(groups: Sequence[Sequence[Score]]) -> list[list[float]]:
+    """Return the unweighted scores of the main or the only function, or none if they do not show what a pass is."""
+    names = {name for group in groups for score in group for name in score.parts} - {"overlong"}
+    main = names.pop() if len(names) == 1 and "model" not in names else "function"
+    scores = [own for group in groups if (own := [score.parts[main] for score in group if main in score.parts])]
+    values = {value for own in scores for value in own}
+    return scores if 1 in values or values <= {0, -1} else []
+
+
+def _passes(groups: Sequence[Sequence[float]], samples: int) -> dict[str, list[float]]:
+    """Return each pass@k for each prompt. A sample passes with 1, if that is the most there is."""
+    if samples == 1 or any(max(group) > 1 for group in groups):
+        return {}
+    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    return {f"pass@{k}": [pass_at_k(len(group), group.count(1), k) for group in groups] for k in ks}
 
 
 def _majority(votes: Sequence[Vote]) -> float:
