@@ -129,6 +129,7 @@ def test_a_reward_function_gets_the_row_and_why_the_response_ended(model, tmp_pa
     run = windlass.train(tiny_run(model(), rows, INLINE, *overrides, f"run.dir={tmp_path}/run"))
     last = tiny.read_rows(run / "rollouts" / "step_1.jsonl")[-1]
     extra_info = {"level": 3, "prompt": "why", "finish_reason": last["finish_reason"], "response_tokens": 1}
+    extra_info |= {"step": 1, "total_steps": 1}
     assert json.loads((tmp_path / "spy.py.json").read_text()) == ["quiz", last["response"], [1, 2], extra_info]
 
 
