@@ -10,7 +10,7 @@ from statistics import median
 
 from benchmark_process import run_python, timed_steps
 
-# What a worker has if Windlass sets nothing: libgomp's own spin count, and Ray's own niceness.
+# libgomp's own spin count, which Windlass leaves alone once it is set, and Ray's own niceness.
 LIBRARY_DEFAULTS = {"GOMP_SPINCOUNT": "300000", "RAY_worker_niceness": "15"}
 
 

@@ -255,6 +255,7 @@ def test_it_contacts_no_other_host(overrides, tmp_path):
     assert all(map(is_loopback, addresses)), addresses
 
 
+@pytest.mark.thorough
 def test_the_soak_script_in_short(tmp_path):
     """A worker's death in sampling, and the driver's in an update, which none of its processes may outlive."""
     result = run_trainer("kills", 2, "--ranks=1", cwd=tmp_path, command=(sys.executable, ROOT / "scripts" / "soak.py"))

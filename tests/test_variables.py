@@ -9,17 +9,6 @@ INTERFACES = ["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "NCCL_IB_HCA", "FI_TCP
 STAYING = ["HF_TOKEN", "VLLM_API_KEY", "VLLM_S3_ACCESS_KEY_ID", "VLLM_HOST_IP", "CCL_LOCAL_RANK", "HOME"]
 
 
-def test_threads_spin_briefly_unless_the_user_has_chosen(monkeypatch):
-    def chosen():
-        return {name: value for name, value in process_environment([find_device("cpu")]).items() if "OMP_" in name}
-
-    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
-    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
-    assert 0 < int(chosen()["GOMP_SPINCOUNT"]) < 300_000
-    monkeypatch.setenv("OMP_WAIT_POLICY", "active")  # a spin count would override it
-    assert chosen() == {"OMP_WAIT_POLICY": "active"}
-
-
 def test_tuning_is_forwarded_and_secrets_and_a_nodes_identity_are_not(monkeypatch):
     for name in [*TUNING, *INTERFACES, *STAYING]:
         monkeypatch.setenv(name, "the driver's")

@@ -25,9 +25,6 @@ def main() -> None:
             )
             sys.exit(2)
 
-    from framework.spinning import spin_variables
-
-    os.environ.update(spin_variables())  # before torch is imported, for cluster.launcher=inline
     from trainer import cli
 
     atexit.register(gc.freeze)  # or Python takes a second to search torch's modules for garbage as it exits

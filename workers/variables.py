@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable
 
 from engine.devices import Device
-from framework.spinning import spin_variables
 
 # For any Ray node that Windlass starts. By default Ray frees objects once a second, by which time a transfer of weights
 # has filled gigabytes of its store, in fresh pages that cost more than the copy itself.
@@ -28,7 +27,6 @@ def process_environment(devices: Iterable[Device]) -> dict[str, str]:
     needed_at_start = {
         n: os.environ.get(n, value) for n, value in ours.items() if n.startswith(("RAY_", "GLIBC_")) or n in os.environ
     }
-    needed_at_start |= spin_variables()
     return needed_at_start | {name: value for name, value in _forwarded().items() if not name.endswith(_INTERFACES)}
 
 

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from engine.devices.record import HOST, HOST_BACKEND, Device
+from engine.devices.spinning import spin_only_when_alone
 from engine.host_limits import free_host_bytes, usable_cores
 
 
 def _bind_cpu(index: int, workers_on_node: int) -> torch.device:
     # Ray gives an actor one thread, whatever the machine has.
     torch.set_num_threads(max(usable_cores() // workers_on_node, 1))
+    spin_only_when_alone()
     if platform.libc_ver()[0] == "glibc":
         # By default each large tensor is mapped afresh and pays a fault for every page. Reuse freed memory instead,
         # and hand back only what exceeds 2 GiB at the top of the heap.
