@@ -16,7 +16,7 @@ _PROGRAM = """
 import transformers
 name, revision, folder = {name!r}, {revision!r}, "dequantised"
 options = {{"revision": revision, "quantization_config": transformers.{config}(dequantize=True)}}
-transformers.{loader}.from_pretrained(name, **options).save_pretrained(folder)
+transformers.{loader}.from_pretrained(name, **options).save_pretrained(folder, save_original_format=False)
 transformers.{reader}.from_pretrained(name, revision=revision).save_pretrained(folder)"""
 
 

@@ -1,12 +1,17 @@
 #!/usr/bin/env bash
 # Installs Windlass into .venv, downloads three small models, and runs the tests with no network but loopback.
 # Usage: test.sh [--quick | --all] [PYTEST ARGUMENT ...]
-# --quick leaves out the slow tests, and needs no models. --all adds the thorough ones.
+# --quick leaves out the slow tests and the longer files, and needs no models. --all adds the thorough ones.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/setup.sh dev
+left_out=()
 case ${1:-} in
-  --quick) chosen="not slow" && shift ;;
+  --quick)
+    chosen="not slow" && shift
+    left_out=(--ignore=tests/test_{at_scale,devices,hardware_check,kernels,lora,offline,overlap,pipeline}.py)
+    left_out+=(--ignore=tests/test_{plan,probe,report,reward_processes,watching,wrappers}.py)
+    ;;
   --all) chosen="not vllm" && shift ;;
   *) chosen="not vllm and not thorough" ;;
 esac
@@ -18,7 +23,7 @@ fi
 # take the other file's core.
 export OMP_WAIT_POLICY=passive PATH=$PWD/.venv/bin:$PATH
 parallel=(--numprocesses=2 --dist=loadgroup --no-loadscope-reorder)
-scripts/loopback.sh python -m pytest "${parallel[@]}" -m "$chosen" "$@"
+scripts/loopback.sh python -m pytest "${parallel[@]}" "${left_out[@]}" -m "$chosen" "$@"
 if [[ $chosen != "not slow" && $# == 0 ]]; then
   scripts/test_vllm.sh "${parallel[@]}"
 fi

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from harness import pool_of
 
 from engine.registry import find_device, known_devices
@@ -113,6 +114,17 @@ def no_test_uses_the_real_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_token_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("WINDLASS_CACHE_DIR", str(tmp_path.with_name(f"{tmp_path.name}-cache")))
+
+
+@pytest.fixture
+def require_flash():
+    """Return a function that skips a test where this torch has no flash kernel for shared key heads."""
+
+    def require(device_name):
+        if device_name == "cpu" and torch.__version__ < "2.9":
+            pytest.skip("torch's flash attention for the CPU takes shared key heads only from 2.9")
+
+    return require
 
 
 @pytest.fixture(scope="session")

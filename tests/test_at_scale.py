@@ -120,6 +120,8 @@ def test_those_checks_can_fail(engine_of, slip, fault):
 
 @both
 def test_decoding_waits_only_to_read_its_tokens(kind, monkeypatch):
+    if kind == "cuda":
+        pytest.importorskip("torch.nn.attention.varlen")
     use_sdpa_of(kind, monkeypatch)
     attention.use_fast_attention(model := Unloaded(2).stored)
     steps, step = [], batched._step

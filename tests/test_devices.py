@@ -136,7 +136,9 @@ def test_fp64_in_the_sampler_or_in_the_update_is_noticed(pool, model, tmp_path, 
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_the_doctors_checks_pass_on_the_device(ranks, dtype):
+def test_the_doctors_checks_pass_on_the_device(ranks, dtype, require_flash):
+    if dtype == "bf16":
+        require_flash(ranks.device.name)
     training, limit = settings_of().actor, {"fp32": 1e-3, "bf16": 3e-2}[dtype]
     assert broadcast(ranks, lambda worker: selftest.wrong_collectives(worker.world, dtype)) == [[]] * ranks.size
     assert max(broadcast(ranks, lambda worker: selftest.attention_error(worker.world, dtype))) < limit

@@ -94,7 +94,8 @@ def test_attention_in_blocks_is_exact_and_keeps_within_its_size(kernel, window, 
     assert 2000 < max(scores) <= 8000
 
 
-def test_the_trial_tells_a_fused_kernel_from_plain_math():
+def test_the_trial_tells_a_fused_kernel_from_plain_math(require_flash):
+    require_flash("cpu")
     trial = partial(attention.has_fused_kernel.__wrapped__, torch.device("cpu"), torch.float32, 4, 2, 16, 16)
     with torch.inference_mode():
         assert trial(True) and trial(False)

@@ -40,7 +40,8 @@ def notes_on(pool, folder, kind, monkeypatch, **changes):
 
 
 @pytest.mark.parametrize("kind", ["cpu", "cuda", "xpu"])
-def test_a_model_with_huge_scores_stays_on_the_fast_path(pool, biased, kind, monkeypatch):
+def test_a_model_with_huge_scores_stays_on_the_fast_path(pool, biased, kind, monkeypatch, require_flash):
+    require_flash(pool.device.name)
     if kind == "cpu" != pool.device.name:
         pytest.skip("the CPU's ways run only there")
     assert notes_on(pool, biased, kind, monkeypatch) == []
