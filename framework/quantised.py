@@ -16,7 +16,7 @@ _PROGRAM = """
 import transformers
 name, revision, folder = {name!r}, {revision!r}, "dequantised"
 options = {{"revision": revision, "quantization_config": transformers.{config}(dequantize=True)}}
-transformers.{loader}.from_pretrained(name, **options).save_pretrained(folder, save_original_format=False)
+transformers.{loader}.from_pretrained(name, **options).save_pretrained(folder{saving})
 transformers.{reader}.from_pretrained(name, revision=revision).save_pretrained(folder)"""
 
 
@@ -36,6 +36,8 @@ def require_unquantised(source: "ModelSource") -> None:
         revision=source.revision,
         config=_DEQUANTISED_BY[str(method)],
         loader="AutoModelForSequenceClassification" if source.is_classifier() else loader,
+        # Otherwise transformers 5.17 saves the experts under wrong names. MXFP4's are the same in both formats.
+        saving=", save_original_format=False" if method == "mxfp4" else "",
         reader="AutoProcessor" if any(source.folder.glob("*processor*.json")) else "AutoTokenizer",
     )
     raise InputError(
