@@ -5,31 +5,24 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from framework.setting_types import (
+    BelowOne,
+    Count,
+    Gibibytes,
+    Natural,
+    NonNegative,
+    Positive,
+    Revision,
+    Seconds,
+    Share,
+    Text,
+    Texts,
+    TopK,
+    TopP,
+    Weight,
+    as_list,
+)
 
-def _as_list(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
-
-
-def _digits_as_text(value: Any) -> Any:
-    """YAML reads a short commit hash that has only digits as a number."""
-    return str(value) if type(value) is int else value
-
-
-# Numbers are strict, or `true` would pass for 1.
-Count = Annotated[int, Field(strict=True, ge=1)]
-Natural = Annotated[int, Field(strict=True, ge=0)]
-Positive = Annotated[float, Field(strict=True, gt=0)]
-NonNegative = Annotated[float, Field(strict=True, ge=0)]
-Seconds = Annotated[float, Field(strict=True, gt=0, le=10**6)]
-Gibibytes = Annotated[float, Field(strict=True, gt=0, le=10**9)]
-Share = Annotated[float, Field(strict=True, ge=0, le=1)]
-BelowOne = Annotated[float, Field(strict=True, ge=0, lt=1)]
-Weight = Annotated[float, Field(strict=True)]
-TopP = Annotated[float, Field(strict=True, gt=0, le=1)]
-TopK = Annotated[int, Field(strict=True, ge=-1)]  # -1 is how vLLM and verl say "off"
-Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
-Revision = Annotated[Text, BeforeValidator(_digits_as_text)]
 KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k2+", "k3+", "abs+"]
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 
@@ -93,7 +86,7 @@ class DataSettings(_Group):
     val_files: Texts
     val_share: BelowOne
     revision: Revision | dict[str, Revision] | None = None
-    weights: Annotated[tuple[Positive, ...], BeforeValidator(_as_list)] = ()
+    weights: Annotated[tuple[Positive, ...], BeforeValidator(as_list)] = ()
     max_rows: Count | None = None
     max_val_rows: Count | None = None
     rows_per_step: Count
@@ -171,7 +164,7 @@ def _named_terms(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: {"function": term} if isinstance(term, str) else term for name, term in value.items()}
     terms: dict[str, Any] = {}
-    for entry in _as_list(value):
+    for entry in as_list(value):
         term = entry if isinstance(entry, dict) else {"function": entry}
         name = stem = str(term.get("function")).rpartition(":")[2]
         number = 1
@@ -287,7 +280,7 @@ class ReferenceSettings(_Group):
 
 class PoolSettings(_Group):
     roles: Annotated[
-        tuple[Literal["critic", "reference", "reward", "rollout"], ...], BeforeValidator(_as_list), Field(min_length=1)
+        tuple[Literal["critic", "reference", "reward", "rollout"], ...], BeforeValidator(as_list), Field(min_length=1)
     ]
     nodes: Count = 1
     devices_per_node: Count = 1
@@ -345,10 +338,10 @@ class RunSettings(_Group):
     dump_rollouts: bool
     plugins: Texts
     callbacks: Texts
-    trackers: Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], BeforeValidator(_as_list)]
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], BeforeValidator(as_list)]
     project: Text
     name: Text | None
-    profile_steps: Annotated[tuple[Count, ...], BeforeValidator(_as_list)]
+    profile_steps: Annotated[tuple[Count, ...], BeforeValidator(as_list)]
     max_skipped_updates: Count
 
 
