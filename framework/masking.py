@@ -117,7 +117,7 @@ def _without(patterns: Iterable[re.Pattern[str]], text: str, found: list[str]) -
 
 
 def _is_secret_by_name(value: Any, path: tuple[str, ...], found: list[str]) -> bool:
-    """Also add it to `found` if it is to be taken out of messages."""
+    """Return whether a value's name marks it as a secret. If messages must lose it too, add it to `found`."""
     if value is None or isinstance(value, bool | float) or _NEVER_SECRET.fullmatch(str(value)):
         return False
     names = _users_names(path)

@@ -63,7 +63,10 @@ class DataReader:
     def __init__(
         self, settings: Settings, *, trains: bool, scores: bool = False, commits: dict[str, str] | None = None
     ) -> None:
-        """With `scores`, every row needs a reward. `commits` are those of the Hub data sets at an earlier start."""
+        """Read and check the rows. If `scores` is set, a row that no reward can score is refused.
+
+        `commits` pins each Hub data set to the commit that an earlier start of the run read.
+        """
         self._settings, self._trains = settings, trains
         data, self.commits = pin(settings.data, commits)
         objective, reward = settings.algorithm.objective, settings.reward

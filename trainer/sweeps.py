@@ -53,7 +53,7 @@ def _value(override: str, parent: Path) -> str:
 
 
 def _name(values: Mapping[str, str]) -> str:
-    """By the job's values, so that it resumes its own run however the sweep is reordered or extended.
+    """Name a job's folder by its values, so that it resumes its own run if the sweep is reordered or extended.
 
     The name has none of the characters that an override would have to quote.
     """

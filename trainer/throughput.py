@@ -29,7 +29,7 @@ _DOUBTFUL_SHARE = 0.5  # of a peak that was measured, perhaps while something el
 
 class Throughput(Callback):
     def __init__(self, roles: Roles, peak_tflops: float | None, dtype_setting: str) -> None:
-        """Without `peak_tflops`, the actor's device is asked for it."""
+        """Throughput is compared with `peak_tflops`, or, if that is None, with the peak of the actor's device."""
         self._costs, self._is_given = roles.costs, bool(peak_tflops)
         self._ask_device = lambda: broadcast(roles.actor.pool, Worker.peak_tflops, dtype_setting)[0] or 0.0
         self._peak_tflops = peak_tflops or self._ask_device()

@@ -1,4 +1,4 @@
-"""From a row to the text that the model reads, and the stretches of it that are trained."""
+"""Renders a row as the text that the model reads, and finds the stretches of it that are trained."""
 
 import logging
 from functools import partial
@@ -140,10 +140,11 @@ class Chat:
         if closing and (ending := TAG.search(closing)) and said.rstrip().endswith(ending[0]):
             said = said.rstrip().removesuffix(ending[0])
         text = start + self._screen.text(said, "assistant", changes)
-        return Rendered(text + closing, [Turn(len(start), len(text), *[len(text + closing)] * 2)])
+        size = len(text) + len(closing)
+        return Rendered(text + closing, [Turn(start=len(start), end=len(text), limit=size, closed=size)])
 
     def _conversations(self, row: Row, changes: Changes) -> list[Messages]:
-        """The prompt, then each response, as messages that the template can write."""
+        """Return the prompt and then each response, as messages that the template can write."""
         parts = [as_messages(row.prompt, "user"), *(as_messages(text, "assistant") for text in row.responses)]
         system = row.system or self._system_prompt
         if system is not None and not any(message["role"] == "system" for message in parts[0][:1]):

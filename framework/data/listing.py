@@ -1,4 +1,4 @@
-"""From a name in `data.train_files` or `data.val_files` to the files and data sets that it stands for."""
+"""Finds the files and data sets that a name in `data.train_files` or `data.val_files` stands for."""
 
 import glob
 import os

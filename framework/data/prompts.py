@@ -1,4 +1,4 @@
-"""From rows to prompt token ids. Training and validation share all of it."""
+"""Renders and tokenises the prompts of the online recipes, in the same way for training and validation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Prompt:
 
 
 def encode_prompts(chat: Chat, rows: Sequence[Row], tally: Tally, max_tokens: int | None = None) -> list[Prompt]:
-    """Of a prompt that is far over `max_tokens`, only the start and enough of the end are tokenised."""
+    """Render and tokenise each row's prompt. If one is far over `max_tokens`, its middle is not tokenised."""
     if not rows:
         return []
     rendered = [_render(chat, row, tally) for row in rows]

@@ -63,7 +63,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _dialect(header: str, known: Collection[str]) -> dict[str, Any]:
-    """Of several delimiters in one header, the one that sets apart the most columns' names counts."""
+    """Return the csv options for a header, preferring the delimiter that gives the most known column names."""
     sniffer, line = csv.Sniffer(), header[:1000]
     names = {d: [cell.strip().lower() for cell in line.split(d)] for d in _DELIMITERS}
     sniffer.preferred = sorted(names, key=lambda d: (-sum(name in known for name in names[d]), -len(names[d])))
