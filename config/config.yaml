@@ -1,4 +1,4 @@
-# Every setting with its default. framework/settings.py holds the types and limits.
+# Every setting with its default. framework/settings/schema.py holds the types and limits.
 # ${x10_with_lora:N} is N, or 10 N where LoRA is on.
 defaults:
   - _self_

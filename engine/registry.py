@@ -7,14 +7,14 @@ from engine.devices import CPU, CUDA, NPU, XPU, Device
 from framework.errors import InputError, suggest
 
 if TYPE_CHECKING:
-    from engine.fsdp import FsdpEngine
+    from engine.training.fsdp import FsdpEngine
 
 _DEVICES: dict[str, Device] = {}
 _ENGINES: dict[tuple[str, str], Callable[[], type["FsdpEngine"]]] = {}
 
 
 def _fsdp2() -> type["FsdpEngine"]:
-    from engine.fsdp import FsdpEngine  # it takes seconds, which a process that only counts devices is spared
+    from engine.training.fsdp import FsdpEngine  # it takes seconds, which a process that only counts devices is spared
 
     return FsdpEngine
 

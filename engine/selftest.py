@@ -14,23 +14,23 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor
 
-from engine.attention import LayerAttention, causal_attention
+from engine.attention.interface import LayerAttention, causal_attention
+from engine.attention.kernels import KERNELS
+from engine.attention.segments import Segment
 from engine.devices import HOST, restart_peak
-from engine.fsdp import FsdpEngine
-from engine.kernels import KERNELS
-from engine.kernels.segments import Segment
-from engine.meter import mean_seconds
-from engine.networks import Policy
-from engine.pretrained import Pretrained
-from engine.sampler.native import NativeSampler
+from engine.devices.meter import mean_seconds
+from engine.devices.world import World
+from engine.model.networks import Policy
+from engine.model.pretrained import Pretrained
+from engine.sampler.native.sampler import NativeSampler
 from engine.sampler.tokens import choose
-from engine.world import World
+from engine.training.fsdp import FsdpEngine
+from framework.algorithms.losses import Loss
 from framework.batch import Batch
-from framework.losses import Loss
-from framework.memory import Choice
+from framework.models.sources import find_model
+from framework.planning.memory import MicroBatchPlan
 from framework.sampling import Request, SamplingParams
-from framework.settings import TrainingSettings
-from framework.sources import find_model
+from framework.settings.schema import TrainingSettings
 
 LONG_TOKENS = 8192
 
@@ -155,7 +155,9 @@ def update_error(world: World, dtype_setting: str, training: TrainingSettings) -
     rows[:, 1, :8] = rows[:, 0, :8]
     training = training.model_copy(update={"max_grad_norm": None})
     network = partial(Policy, temperature=1.0, chunk_logits=world.device.head_chunk_logits)
-    engine = FsdpEngine(world, pretrained, network, world.compute_dtype(dtype_setting), Choice(2048), training, True)
+    engine = FsdpEngine(
+        world, pretrained, network, world.compute_dtype(dtype_setting), MicroBatchPlan(2048), training, True
+    )
     gradients: list[Tensor] = []
     engine.optimizer.register_step_pre_hook(
         lambda *_: gradients.extend(p.grad.full_tensor().to(HOST, copy=True) for p in engine.network.model.parameters())

@@ -20,9 +20,9 @@ from benchmark_workload import WORKLOADS, Workload
 
 from engine.registry import find_device
 from framework.errors import InputError
-from framework.sources import find_model, quiet_transformers
-from trainer.compose import compose
-from trainer.inputs import read_inputs
+from framework.models.sources import find_model, quiet_transformers
+from trainer.startup.compose import compose
+from trainer.startup.inputs import read_inputs
 
 # Without these, page faults on fresh tensors cost TRL a third of its time on a CPU.
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}

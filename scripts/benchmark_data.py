@@ -16,7 +16,7 @@ from benchmark_process import run_python
 from benchmark_workload import MODEL
 
 from framework.errors import InputError
-from framework.sources import find_model, quiet_transformers
+from framework.models.sources import find_model, quiet_transformers
 
 _WORDS = (
     "the a of to and in for each how many much does he she they has buys sells every day week hours minutes dollars "

@@ -14,20 +14,20 @@ import numpy as np
 import torch
 
 from engine.devices import CPU, HOST, restart_peak
-from engine.fsdp import UpdateResult
-from engine.meter import Usage
-from framework.memory import GIB, Choice
+from engine.devices.meter import Usage
+from engine.training.fsdp import UpdateResult
+from framework.models.sources import find_model
+from framework.planning.memory import GIB, MicroBatchPlan
 from framework.rewards.scoring import RewardFunctions
 from framework.sampling import Backend, CacheSize, Completion, Finished
-from framework.sources import find_model
-from trainer.compose import compose
-from trainer.inputs import read_inputs
-from trainer.roles import Roles, spec_of
-from trainer.rundir import Records
 from trainer.session import Session
-from workers.roles import ModelRole
-from workers.rollout import RolloutRole
-from workers.worker import Worker
+from trainer.startup.compose import compose
+from trainer.startup.inputs import read_inputs
+from trainer.startup.roles import Roles, spec_of
+from trainer.store.rundir import Records
+from workers.process.worker import Worker
+from workers.roles.model import ModelRole
+from workers.roles.rollout import RolloutRole
 
 _CHARACTERS_PER_TOKEN = 4
 
@@ -86,7 +86,7 @@ def main(scratch: Path) -> None:
         if role == "rollout":
             roles.rollout = RolloutRole(pool, spec, CacheSize(0), Backend("native"))
         else:
-            setattr(roles, role, ModelRole(role, pool, spec, {role: Choice(1)}))
+            setattr(roles, role, ModelRole(role, pool, spec, {role: MicroBatchPlan(1)}))
     with RewardFunctions(settings.reward) as rewards:
         rewards.start(settings.reward.terms)
         no_directory: Any = None

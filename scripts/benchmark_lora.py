@@ -14,18 +14,18 @@ from typing import Any
 import torch
 import transformers
 
-from framework.adapters import find_adapter
+from framework.algorithms.losses import Loss
 from framework.batch import Batch
-from framework.losses import Loss
-from framework.memory import Choice
+from framework.models.adapters import find_adapter
+from framework.models.sources import find_model, quiet_transformers
+from framework.planning.memory import MicroBatchPlan
 from framework.sampling import Backend, CacheSize
-from framework.sources import find_model, quiet_transformers
-from trainer.compose import compose
+from trainer.startup.compose import compose
 from workers.launch import open_site
 from workers.pool import broadcast
-from workers.roles import ModelRole
-from workers.rollout import RolloutRole
-from workers.worker import ModelSpec
+from workers.process.worker import ModelSpec
+from workers.roles.model import ModelRole
+from workers.roles.rollout import RolloutRole
 
 STEPS = (1, 10, 30)
 TRAINED, READ = 8, 256
@@ -74,7 +74,7 @@ def main() -> None:
     with open_site(settings.cluster, ["actor"]) as site:
         pool, adapter = site.start(site.plan())["main"], find_adapter(settings.model.lora, 0)
         actor = ModelRole(
-            "actor", pool, ModelSpec(source, "policy", "bf16", True, Choice(2048), settings.actor, 1, adapter)
+            "actor", pool, ModelSpec(source, "policy", "bf16", True, MicroBatchPlan(2048), settings.actor, 1, adapter)
         )
         cache = CacheSize(2**26, kv_bytes=2**26, sequences=8, sequence_tokens=64)
         sampler = RolloutRole(pool, ModelSpec(source, "policy", "bf16", False), cache, Backend("native"))

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmark_process import run_python, timed_steps
 from benchmark_workload import MODEL
 
-from framework.sources import find_model
+from framework.models.sources import find_model
 
 GPT2, LARGER = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"
 ONLINE = "data.long_prompts=truncate reward.processes=1"

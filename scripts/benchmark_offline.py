@@ -10,7 +10,7 @@ from benchmark_process import run_python, timed_steps
 from benchmark_workload import MODEL
 
 from framework.errors import InputError
-from framework.sources import find_model
+from framework.models.sources import find_model
 
 
 def write_corpus(file: Path, paragraphs: list[str], megabytes: int) -> None:

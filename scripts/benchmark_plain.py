@@ -26,21 +26,21 @@ sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
 from benchmark_model import QWEN_1_5B, save_random_model
 from benchmark_workload import KL_LOSS_COEF, LR
 
-from engine.meter import mean_seconds
+from engine.devices.meter import mean_seconds
+from engine.devices.world import World
 from engine.registry import find_device
-from engine.world import World
+from framework.algorithms.kl import kl_estimate
+from framework.algorithms.losses import actor_loss, loss_weights
+from framework.algorithms.policy_losses import POLICY_LOSSES
 from framework.batch import Batch
-from framework.kl import kl_estimate
-from framework.losses import actor_loss, loss_weights
-from framework.memory import Choice
-from framework.policy_losses import POLICY_LOSSES
+from framework.models.sources import find_model, quiet_transformers
+from framework.planning.memory import MicroBatchPlan
 from framework.sampling import Backend, CacheSize, Request, SamplingParams
-from framework.settings import AlgorithmSettings, ClusterSettings, TrainingSettings
-from framework.sources import find_model, quiet_transformers
+from framework.settings.schema import AlgorithmSettings, ClusterSettings, TrainingSettings
 from workers.launch import open_site
-from workers.roles import Cost, ModelRole
-from workers.rollout import RolloutRole
-from workers.worker import ModelSpec
+from workers.process.worker import ModelSpec
+from workers.roles.model import Cost, ModelRole
+from workers.roles.rollout import RolloutRole
 
 log = logging.getLogger("windlass")
 
@@ -62,7 +62,10 @@ class Clock(Counter[str]):
 def windlass_step(pool: Any, folder: str, work: argparse.Namespace, defaults: Any, costs: list[Cost]) -> Step:
     training = TrainingSettings(**defaults["actor"] | {"lr": LR})
     algorithm = AlgorithmSettings(**defaults["algorithm"] | {"kl_loss_coef": KL_LOSS_COEF})
-    choice, compiles = Choice(work.tokens_per_micro_batch or pool.device.micro_batch_tokens), pool.device.compiles
+    choice, compiles = (
+        MicroBatchPlan(work.tokens_per_micro_batch or pool.device.micro_batch_tokens),
+        pool.device.compiles,
+    )
     spec = ModelSpec(find_model("model", folder), "policy", work.dtype, True, choice, compiles=compiles)
     spec = replace(spec, tuning_tokens=choice.budget_tokens // 2)
     actor = ModelRole("actor", pool, replace(spec, training=training), costs=costs)

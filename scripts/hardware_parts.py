@@ -25,19 +25,19 @@ import transformers
 from benchmark_model import QWEN_1_5B, save_random_model
 
 import windlass
-from engine.checkpoint import saved_weights
 from engine.devices import Device
-from engine.host_limits import usable_cores
+from engine.devices.host_limits import usable_cores
 from engine.registry import find_device, known_devices, unusable_accelerators
+from engine.training.shards import saved_weights
 from framework.errors import InputError, brief
-from framework.fitting import USABLE_SHARE, Fit
-from framework.memory import GIB
-from framework.sources import quiet_transformers
+from framework.models.sources import quiet_transformers
+from framework.planning.fitting import USABLE_SHARE, Fit
+from framework.planning.memory import GIB
 from framework.versions import versions
-from trainer.compose import compose
-from trainer.doctor import run_checks
-from trainer.forecast import Forecaster
-from trainer.history import json_lines
+from trainer.commands.doctor import run_checks
+from trainer.commands.forecast import Forecaster
+from trainer.startup.compose import compose
+from trainer.store.history import json_lines
 
 ROOT = Path(__file__).resolve().parents[1]
 Result = dict[str, Any]
@@ -131,7 +131,7 @@ def doctor(device: Device) -> Result:
 
 
 def tests(device: Device) -> Result:
-    files = [ROOT / "tests" / f"test_{name}.py" for name in _DEVICE_TESTS]
+    files = [file for name in _DEVICE_TESTS for file in (ROOT / "tests").rglob(f"test_{name}.py")]
     options = ["--device-only", f"--device={device.name}", "-m", "not slow and not vllm", "--junitxml=tests.xml"]
     options += ["-q", "--tb=short", "-p", "no:cacheprovider", "--basetemp=tmp", "-o", "junit_logging=no"]
     options += [f"--numprocesses={min(max(usable_cores() // 3, 2), 4)}"] if find_spec("xdist") else []

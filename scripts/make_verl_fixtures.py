@@ -1,4 +1,4 @@
-"""Write tests/verl_numbers.json: what verl's own functions give on seeded random batches.
+"""Write tests/support/verl_numbers.json: what verl's own functions give on seeded random batches.
 
 Run it in an environment with verl==0.9.1. It does not import Windlass, and the tests do not import verl.
 """
@@ -77,4 +77,4 @@ def case(seed: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     numbers = {"verl": metadata.version("verl"), "cases": [case(seed) for seed in range(4)]}
-    (Path(__file__).resolve().parents[1] / "tests" / "verl_numbers.json").write_text(json.dumps(numbers) + "\n")
+    (Path(__file__).resolve().parents[1] / "tests/support/verl_numbers.json").write_text(json.dumps(numbers) + "\n")

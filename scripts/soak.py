@@ -20,7 +20,7 @@ from typing import Any
 
 import psutil
 
-FIXTURE = Path(__file__).resolve().parents[1] / "tests" / "format_1"
+FIXTURE = Path(__file__).resolve().parents[1] / "tests" / "support" / "format_1"
 PHASES = {"sampling": "generate", "an update": "update", "a save": "begin_save"}  # with the workers' methods
 KILLS_PER_RUN, STEPS_PER_KILL = 5, 4
 GONE_WITHIN_S = 15.0
@@ -40,8 +40,8 @@ def settings(folder: Path, ranks: int, steps: int, save_every: int) -> list[str]
 def drive(job: Path) -> None:
     """Be the driver, and carry out the job's kills that its log does not have yet."""
     import windlass
-    from workers.ray_pool import RayPool
-    from workers.worker import Worker
+    from workers.process.worker import Worker
+    from workers.ray.pool import RayPool
 
     overrides, kills = json.loads(job.read_text())
     log, calls, armed, under_way = job.with_suffix(".log"), 0, False, None

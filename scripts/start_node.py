@@ -13,7 +13,7 @@ import psutil
 
 from engine.registry import find_device
 from framework.errors import InputError
-from trainer.plugins import load_plugins
+from trainer.startup.plugins import load_plugins
 from workers.variables import NODE_VARIABLES
 
 _LONGEST_TMPDIR = 32  # a socket's path has at most 107 bytes, and Ray adds about 70 to TMPDIR

@@ -8,10 +8,10 @@ import torch
 from harness import pool_of
 
 from engine.registry import find_device, known_devices
-from engine.sampler.choice import vllm_version
-from framework.sources import quiet_transformers
+from engine.sampler.backend import vllm_version
+from framework.models.sources import quiet_transformers
 from workers.pool import broadcast, environment
-from workers.worker import Worker
+from workers.process.worker import Worker
 
 quiet_transformers()
 

@@ -15,12 +15,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from framework.errors import InputError, OutOfTime, RunError, suggest
-from trainer.compose import CONFIG_DIR, config_errors, in_our_words, settings_from
-from trainer.display import shown
-from trainer.hydra_output import MASKING_OVERRIDE, masked_printing
-from trainer.plugins import load_plugins
-from trainer.sweeps import job_directory
-from trainer.verl import STOCK_CONFIGS
+from trainer.monitor.display import shown
+from trainer.startup.compose import CONFIG_DIR, config_errors, in_our_words, settings_from
+from trainer.startup.hydra_output import MASKING_OVERRIDE, masked_printing
+from trainer.startup.plugins import load_plugins
+from trainer.startup.sweeps import job_directory
+from trainer.verl.translate import STOCK_CONFIGS
 
 _COMMANDS = ("plan", "inspect", "eval", "prepare", "doctor", "export", "report", "compare")
 _WITH_JSON = ("plan", "inspect", "eval", "doctor")
@@ -31,24 +31,24 @@ def _job(command: str | None, as_json: bool, config: DictConfig) -> None:
     settings = settings_from(config, command)
     load_plugins(settings.run.plugins)
     if command == "doctor":
-        from trainer.doctor import doctor
+        from trainer.commands.doctor import doctor
 
         if not doctor(settings, as_json):
             sys.exit(1)
     elif command == "plan":
-        from trainer.plan import plan
+        from trainer.commands.plan import plan
 
         plan(settings, as_json)
     elif command == "inspect":
-        from trainer.inspect_data import inspect_data
+        from trainer.commands.inspect_data import inspect_data
 
         inspect_data(settings, as_json)
     elif command == "eval":
-        from trainer.evaluate import evaluate
+        from trainer.commands.evaluate import evaluate
 
         evaluate(settings, as_json)
     elif command == "prepare":
-        from trainer.prepare import prepare
+        from trainer.commands.prepare import prepare
 
         prepare(settings)
     else:
@@ -118,15 +118,15 @@ def main() -> None:
     try:
         command, as_json = _take_command()
         if command == "export":  # it takes its settings from the checkpoint
-            from trainer.export import export_checkpoint
+            from trainer.store.export import export_checkpoint
 
             return export_checkpoint(sys.argv[1:])
         if command == "report":
-            from trainer.report import report
+            from trainer.monitor.report import report
 
             return report(sys.argv[1:])
         if command == "compare":
-            from trainer.compare import compare
+            from trainer.commands.compare import compare
 
             sys.exit(0 if compare(sys.argv[1:]) else 1)
         with masked_printing():

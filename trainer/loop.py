@@ -9,26 +9,26 @@ from typing import Any
 from framework.errors import OutOfTime, RunError, WorkerLost
 from framework.masking import masked
 from framework.metrics import Metrics, timed
-from framework.settings import Settings
-from trainer.advice import Advice
-from trainer.before_after import keep_if_first, show_before_and_after
+from framework.settings.schema import Settings
 from trainer.callbacks import Callback, CallbackFailed, Event, users_callbacks
-from trainer.checkpoints import State
-from trainer.display import Display
-from trainer.export import export_run
-from trainer.online import OnlineRecipe
-from trainer.periodic_exports import export_if_due, set_aside_exports_after
-from trainer.report import Reporter
-from trainer.resume import Start, find_start, rewind
-from trainer.rundir import Records
-from trainer.saver import Saver
+from trainer.monitor.advice import Advice
+from trainer.monitor.before_after import keep_if_first, show_before_and_after
+from trainer.monitor.display import Display
+from trainer.monitor.report import Reporter
+from trainer.monitor.throughput import Throughput
+from trainer.monitor.tracing import Tracing
+from trainer.monitor.trackers import Tracker
+from trainer.recipes.online import OnlineRecipe
 from trainer.session import Prepared, Session, prepared_session
+from trainer.startup.resume import Start, find_start, rewind
 from trainer.stopping import Stop
-from trainer.throughput import Throughput
-from trainer.tracing import Tracing
-from trainer.trackers import Tracker
+from trainer.store.checkpoints import State
+from trainer.store.export import export_run
+from trainer.store.periodic_exports import export_if_due, set_aside_exports_after
+from trainer.store.rundir import Records
+from trainer.store.saver import Saver
 from trainer.watchdog import watching_the_driver
-from workers.roles import NeedsLeanerWorkers
+from workers.roles.model import NeedsLeanerWorkers
 
 log = logging.getLogger("windlass")
 

@@ -7,26 +7,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine.progress import bounded_wait
-from framework.memory import Choice
+from framework.models.sources import quiet_transformers
+from framework.planning.memory import MicroBatchPlan
 from framework.rewards.builtin import function_for
 from framework.rewards.scoring import RewardFunctions
-from framework.settings import Settings
-from framework.sources import quiet_transformers
+from framework.settings.schema import Settings
 from trainer.callbacks import Hooks
-from trainer.experience import Experience
-from trainer.inputs import Inputs, read_inputs
-from trainer.offline import OfflineRecipe
-from trainer.online import OnlineRecipe
-from trainer.revisions import as_begun
-from trainer.roles import Roles
-from trainer.rundir import RunDirectory
+from trainer.recipes.experience import Experience
+from trainer.recipes.offline import OfflineRecipe
+from trainer.recipes.online import OnlineRecipe
+from trainer.recipes.validation import OnlineValidation
+from trainer.startup.inputs import Inputs, read_inputs
+from trainer.startup.revisions import as_begun
+from trainer.startup.roles import Roles
 from trainer.stopping import Stop
-from trainer.validation import OnlineValidation
-from trainer.write_errors import explaining_write_errors
+from trainer.store.rundir import RunDirectory
+from trainer.store.write_errors import explaining_write_errors
 from workers.launch import check_request, open_site
 from workers.pool import broadcast
-from workers.visibility import require_shared
-from workers.worker import Worker
+from workers.process.worker import Worker
+from workers.shared_dir import require_shared
 
 log = logging.getLogger("windlass")
 
@@ -64,7 +64,7 @@ class Prepared:
     directory: RunDirectory
     rewards: RewardFunctions
     trains: bool
-    leaner: dict[str, Choice] = field(default_factory=dict)  # for roles that ran out of memory
+    leaner: dict[str, MicroBatchPlan] = field(default_factory=dict)  # for roles that ran out of memory
 
     @contextmanager
     def with_workers(

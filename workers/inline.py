@@ -6,13 +6,13 @@ from contextlib import ExitStack, closing, nullcontext
 from typing import Any, TypeVar
 
 from engine.devices import loopback_environment
+from engine.devices.world import Seat
 from engine.progress import count_compiling_as_slow, slow_work
-from engine.world import Seat
-from framework.settings import ClusterSettings
-from workers.host import Host
+from framework.settings.schema import ClusterSettings
 from workers.nodes import Node
-from workers.placement import Plan
+from workers.placement import Placement
 from workers.pool import Leg, Pool, environment, is_slow
+from workers.process.bootstrap import WorkerProcess
 
 T = TypeVar("T")
 
@@ -20,11 +20,11 @@ T = TypeVar("T")
 class InlinePool:
     size = devices_per_node = 1
 
-    def __init__(self, plan: Plan, cluster: ClusterSettings, stack: ExitStack) -> None:
+    def __init__(self, plan: Placement, cluster: ClusterSettings, stack: ExitStack) -> None:
         self.device = plan.device
         defaults = {**plan.device.environment, **loopback_environment()}
         stack.enter_context(environment({name: os.environ.get(name, value) for name, value in defaults.items()}))
-        host = stack.enter_context(closing(Host(Seat(plan.device), cluster)))
+        host = stack.enter_context(closing(WorkerProcess(Seat(plan.device), cluster)))
         self.seated = [host.take_device({}, None)]
         host.join()
         count_compiling_as_slow()
@@ -53,14 +53,14 @@ class InlinePool:
 
 
 class InlineSite:
-    def __init__(self, plan: Plan, cluster: ClusterSettings, stack: ExitStack) -> None:
+    def __init__(self, plan: Placement, cluster: ClusterSettings, stack: ExitStack) -> None:
         self._plan, self._cluster, self._stack = plan, cluster, stack
 
     def nodes(self) -> list[Node]:
         return list(self._plan.nodes)
 
-    def plan(self, may_shrink: bool = False) -> Plan:
+    def plan(self, may_shrink: bool = False) -> Placement:
         return self._plan
 
-    def start(self, plan: Plan) -> dict[str, Pool]:
+    def start(self, plan: Placement) -> dict[str, Pool]:
         return {plan.pools[0].name: InlinePool(plan, self._cluster, self._stack)}

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 
 from engine.registry import find_device
-from engine.sampler.choice import choose_backend, vllm_version
-from framework.settings import ClusterSettings, Settings
+from engine.sampler.backend import choose_backend, vllm_version
+from framework.settings.schema import ClusterSettings, Settings
 from workers.inline import InlineSite
 from workers.placement import plan_here
 from workers.pool import Site
@@ -35,7 +35,7 @@ def open_site(cluster: ClusterSettings, roles: Collection[str]) -> Iterator[Site
             yield InlineSite(plan_here(cluster, roles), cluster, stack)
             return
         # The inline launcher never imports Ray, and Ray reads on import what a session sets.
-        from workers.ray_session import joined_ray, private_ray
+        from workers.ray.connect import joined_ray, private_ray
 
         address, local = cluster_address(cluster), None
         if address is None:
@@ -43,6 +43,6 @@ def open_site(cluster: ClusterSettings, roles: Collection[str]) -> Iterator[Site
             local = plan, stack.enter_context(private_ray(plan.nodes[0].resources, cluster))
         else:
             stack.enter_context(joined_ray(address, cluster))
-        from workers.ray_site import RaySite
+        from workers.ray.site import RaySite
 
         yield RaySite(cluster, roles, local)

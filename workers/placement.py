@@ -5,17 +5,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from engine.devices import Device
+from engine.devices.world import Seat
 from engine.registry import find_device, known_devices
-from engine.world import Seat
 from framework.errors import InputError
-from framework.settings import ClusterSettings
+from framework.settings.schema import ClusterSettings
 from workers.nodes import Node, this_node
 
 
 class TooSmall(InputError):
     """The nodes do not have what was asked for. More may yet join."""
 
-    def __init__(self, message: str, wanted: Sequence["Plan"]) -> None:
+    def __init__(self, message: str, wanted: Sequence["Placement"]) -> None:
         """`wanted` is what to ask an autoscaler for. It has several plans while the nodes' resource is unknown."""
         super().__init__(message)
         self.wanted = wanted
@@ -39,7 +39,7 @@ class PoolShape:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Placement:
     device: Device
     resource: str | None  # of which each worker takes one unit, beside a CPU
     pools: tuple[PoolShape, ...]  # the actor's comes first, if it has one
@@ -76,7 +76,7 @@ class Plan:
         return f"{self.device.name} workers, {' and '.join(map(str, self.pools))}"
 
 
-def plan_here(cluster: ClusterSettings, roles: Collection[str]) -> Plan:
+def plan_here(cluster: ClusterSettings, roles: Collection[str]) -> Placement:
     """On this machine, which declares to a private Ray just what the plan takes."""
     device, node = find_device(cluster.device), this_node(known_devices())
     found = device.count()
@@ -94,11 +94,13 @@ def plan_here(cluster: ClusterSettings, roles: Collection[str]) -> Plan:
             f"cluster.device={device.name}: asked for {workers}, and torch finds {found} on this machine. "
             + (why or "Check cluster.devices_per_node, and that torch was built for this device.")
         )
-    plan = Plan(device, next(iter(device.ray_resources), None), pools, ())
+    plan = Placement(device, next(iter(device.ray_resources), None), pools, ())
     return replace(plan, nodes=(replace(node, resources=dict.fromkeys(plan.per_worker, workers)),))
 
 
-def plan_on(nodes: Sequence[Node], cluster: ClusterSettings, roles: Collection[str], *, may_grow: bool = False) -> Plan:
+def plan_on(
+    nodes: Sequence[Node], cluster: ClusterSettings, roles: Collection[str], *, may_grow: bool = False
+) -> Placement:
     """Plan by what a cluster's nodes have in all. Whether that is free is for Ray to say.
 
     `may_grow` says that the cluster has an autoscaler, so its present nodes don't show whether it has accelerators.
@@ -131,7 +133,7 @@ def plan_on(nodes: Sequence[Node], cluster: ClusterSettings, roles: Collection[s
 
     devices = sorted((int(node.resources.get(resource or "", 0)) for node in for_actor), reverse=True)
     all_of_a_node = min(filter(None, devices[: cluster.nodes]), default=1)
-    plan = Plan(device, resource, pool_shapes(cluster, roles, device, all_of_a_node), tuple(able))
+    plan = Placement(device, resource, pool_shapes(cluster, roles, device, all_of_a_node), tuple(able))
     if not _has_room(plan):
         raise TooSmall(f"Asked for {plan}, each with 1 {' and 1 '.join(plan.per_worker)}. Found:{found}", [plan])
     return plan
@@ -141,7 +143,7 @@ def can_work(node: Node, device: Device) -> bool:
     return not node.failure and bool(node.devices.get(device.name) or not device.ray_resources)
 
 
-def _has_room(plan: Plan) -> bool:
+def _has_room(plan: Placement) -> bool:
     room = [min(int(node.resources.get(name, 0)) for name in plan.per_worker) for node in plan.nodes]
     for pool in plan.placing_order:
         matching = [index for index, node in enumerate(plan.nodes) if node.matches(pool.label_selector)]
@@ -153,10 +155,10 @@ def _has_room(plan: Plan) -> bool:
     return True
 
 
-def _first_nodes(devices: Sequence[Device], cluster: ClusterSettings, roles: Collection[str]) -> list[Plan]:
+def _first_nodes(devices: Sequence[Device], cluster: ClusterSettings, roles: Collection[str]) -> list[Placement]:
     """Return a plan for each resource that these devices go by. Until a node has come, it counts as one device."""
     by_resource = {resource: device for device in devices for resource in device.ray_resources}
-    return [Plan(device, name, pool_shapes(cluster, roles, device, 1), ()) for name, device in by_resource.items()]
+    return [Placement(device, name, pool_shapes(cluster, roles, device, 1), ()) for name, device in by_resource.items()]
 
 
 def _preferred_device(nodes: Sequence[Node], found: str) -> Device | None:

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from engine.devices import Device
-from workers.host import Seated
 from workers.nodes import Node
-from workers.placement import Plan
-from workers.worker import Worker
+from workers.placement import Placement
+from workers.process.bootstrap import Seated
+from workers.process.worker import Worker
 
 T = TypeVar("T")
 
@@ -53,10 +53,10 @@ class Pool(Protocol):
 class Site(Protocol):
     def nodes(self) -> list[Node]: ...
 
-    def plan(self, may_shrink: bool = False) -> Plan:
+    def plan(self, may_shrink: bool = False) -> Placement:
         """Waits, for a bounded time, until there are nodes enough. Then it may settle for `cluster.min_nodes`."""
 
-    def start(self, plan: Plan) -> dict[str, Pool]:
+    def start(self, plan: Placement) -> dict[str, Pool]:
         """The pools by name. They last as long as the site."""
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from engine.devices.host_limits import usable_cores
 from engine.devices.record import HOST_BACKEND, Device
-from engine.host_limits import usable_cores
 
 _MOST_THREADS = 16  # the host only converts and copies weights, for which more are no faster
 

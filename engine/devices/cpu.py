@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from engine.devices.host_limits import free_host_bytes, usable_cores
 from engine.devices.record import HOST, HOST_BACKEND, Device
 from engine.devices.spinning import spin_only_when_alone
-from engine.host_limits import free_host_bytes, usable_cores
 
 
 def _bind_cpu(index: int, workers_on_node: int) -> torch.device:

@@ -1,4 +1,4 @@
-"""What every sampler back end does. tests/test_sampler_contract.py holds them to it."""
+"""What every sampler back end does. tests/engine/sampler/test_sampler_contract.py holds them to it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from framework.data.files import Record
 from framework.data.messages import NO_MEDIA, Messages, as_flag, as_text, is_missing, parsed, text_or_messages
-from framework.data.tally import Tally
+from framework.data.readers.files import Record
+from framework.data.readers.tally import Tally
 from framework.errors import InputError
-from framework.settings import ColumnSettings
+from framework.settings.schema import ColumnSettings
 
 # For each role, the first of these columns that has a value is used.
 COLUMNS = {

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.data.cache import Cache, Entry, Facts, Progress
-from framework.data.cache_keys import key_of, settings_key, tokenizer_key
+from framework.data.cache.folders import Cache, Entry, Facts, Progress
+from framework.data.cache.keys import key_of, settings_key, tokenizer_key
+from framework.data.cache.stored_rows import add_tally, file_versions, open_rows, reading
+from framework.data.chat.specials import Specials, start_ids
 from framework.data.documents import Packer, Part, parts_of, tokenised
 from framework.data.examples import Example
-from framework.data.files import Files
+from framework.data.readers.files import Files
+from framework.data.readers.tally import Tally
 from framework.data.rows import is_held_out, read_documents
-from framework.data.specials import Specials, start_ids
-from framework.data.stored_rows import add_tally, file_versions, open_rows, reading
-from framework.data.tally import Tally
 from framework.errors import InputError
 
 log = logging.getLogger("windlass")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from framework.data.excerpts import WHOLE_CHARACTERS
 from framework.data.prompts import Prompt
-from framework.data.tally import Tally
+from framework.data.readers.tally import Tally
 from framework.errors import InputError
 
 _NAMED_ROWS = 5

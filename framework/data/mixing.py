@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from framework.data.store import locate
-from framework.settings import DataSettings
+from framework.data.cache.store import locate
+from framework.settings.schema import DataSettings
 
 
 def quotas(sizes: Sequence[int], cap: int | None, weights: Sequence[float] = ()) -> list[int]:

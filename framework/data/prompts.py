@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from framework.data.chat import Changes, Chat, Rendered
+from framework.data.chat.render import Changes, Chat, Rendered
 from framework.data.excerpts import without_middle
 from framework.data.messages import Messages, map_texts
+from framework.data.readers.tally import Tally
 from framework.data.rows import Row
-from framework.data.tally import Tally
 from framework.errors import InputError
 
 

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framework.data.chat import Changes, Chat, Rendered
+from framework.data.chat.render import Changes, Chat, Rendered
+from framework.data.chat.specials import Spans
+from framework.data.chat.turns import Turn
 from framework.data.examples import Example
 from framework.data.excerpts import enough_characters, without_far_turns
 from framework.data.limits import Limit
 from framework.data.messages import PREFILL, Messages, common_start, reasoning_of
+from framework.data.readers.tally import Tally
 from framework.data.rows import Row
-from framework.data.specials import Spans
-from framework.data.tally import Tally
-from framework.data.turns import Turn
 from framework.errors import InputError
 
 _PLACEHOLDER = 0  # follows a text that is scored: the position before a token is the one that is read

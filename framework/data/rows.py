@@ -7,7 +7,6 @@ from typing import Any
 
 from framework.data.columns import COLUMNS, Columns
 from framework.data.dividing import divided, ends_in_prefill, shared_prompt, with_prefills_joined, without_own_answer
-from framework.data.files import Files, LongText
 from framework.data.messages import (
     USUAL_ROLES,
     Message,
@@ -16,8 +15,9 @@ from framework.data.messages import (
     as_tools,
     is_missing,
 )
+from framework.data.readers.files import Files, LongText
 from framework.errors import InputError
-from framework.settings import DataSettings
+from framework.settings.schema import DataSettings
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from framework.batch import Batch
-from framework.data.specials import Specials, start_ids
+from framework.data.chat.specials import Specials, start_ids
 from framework.errors import InputError, RunError, brief
-from framework.settings import RewardModelSettings, Settings
-from framework.sources import ModelSource
+from framework.models.sources import ModelSource
+from framework.settings.schema import RewardModelSettings, Settings
 
 if TYPE_CHECKING:  # workers need no data libraries
     from framework.data.prompts import Prompt

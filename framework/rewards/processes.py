@@ -19,7 +19,7 @@ from framework.guardian import Guardian
 from framework.masking import scrubbed
 from framework.rewards import builtin
 from framework.rewards.link import Failure, RewardProcess
-from framework.settings import RewardSettings, RewardTerm
+from framework.settings.schema import RewardSettings, RewardTerm
 from framework.user_code import IMPORTING, locate
 
 log = logging.getLogger("windlass")

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing
 
 from framework.rewards.processes import Outcome, RewardCall, RewardFunction
-from framework.settings import RewardSettings, RewardTerm
+from framework.settings.schema import RewardSettings, RewardTerm
 from framework.user_code import refuse_run_within_import
 
 

@@ -15,7 +15,7 @@ PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeP
 # It prints what it gets at each stage, and the placement groups that it has not given back.
 DRIVER = """
 import json, sys, ray, stand_in
-from trainer.compose import compose
+from trainer.startup.compose import compose
 from workers.launch import open_site
 
 def groups():

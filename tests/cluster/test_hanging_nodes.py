@@ -11,7 +11,7 @@ from harness import REWARDS, wait_for
 from hosts import HEAD
 from jobs import PLUGIN, Job
 
-from trainer.checkpoints import newest_whole
+from trainer.store.checkpoints import newest_whole
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 KIND = "cuda"

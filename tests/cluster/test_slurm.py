@@ -1,4 +1,4 @@
-"""The schedulers' scripts with real Ray. tests/test_schedulers.py has the cases of their logic."""
+"""The schedulers' scripts with real Ray. tests/end_to_end/test_schedulers.py has the cases of their logic."""
 
 import signal
 import sys

@@ -1,0 +1,1 @@
+"""Attention over packed tokens, which transformers' models enter through its attention interface."""

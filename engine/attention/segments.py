@@ -1,0 +1,65 @@
+"""Attention over packed tokens with one call per sequence. It can do whatever a layer asks for."""
+
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.attention.interface import LayerAttention, causal_attention
+
+
+class Segment(NamedTuple):
+    """A run of the packed input. Each of its tokens sees its context, and then those before it in the run."""
+
+    own: range
+    context: tuple[range, ...] = ()  # each is the first tokens of an earlier segment
+
+    @property
+    def context_tokens(self) -> int:
+        return sum(map(len, self.context))
+
+    @property
+    def keys(self) -> int:
+        return self.context_tokens + len(self.own)
+
+
+class SegmentAttention:
+    """The segments follow each other without gaps."""
+
+    copies_context: ClassVar[bool] = True  # whether backward keeps its keys and values once per segment
+    most_padding: ClassVar[float] = 0.0  # as a share of the tokens
+
+    def __init__(self, segments: list[Segment]) -> None:
+        self.segments = segments
+        # Over all layers so far, in segments that went in blocks: the pairs computed, and those a window left out.
+        self.block_pairs = self.skipped_pairs = 0
+
+    @property
+    def pairs(self) -> int:
+        """Of a query and a key that are computed, masked or not."""
+        return sum(len(segment.own) * segment.keys for segment in self.segments)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
+        # `split` costs one concatenation in backward, where each slice would cost a tensor of zeros.
+        sizes = [len(segment.own) for segment in self.segments]
+        by_segment = (states.transpose(1, 2).split(sizes, 1) for states in (query, key, value))
+        outputs, earlier = [], {}
+        self._count_blocks(layer)
+        for (own, context), queries, *states in zip(self.segments, *by_segment, strict=True):
+            earlier[own.start] = states
+            seen = [[state[:, : len(run)] for state in earlier[run.start]] for run in context]
+            keys, values = (torch.cat(runs, 1) for runs in zip(*seen, states, strict=True)) if seen else states
+            output = causal_attention(queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), layer)
+            outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, 1)
+
+    def _count_blocks(self, layer: LayerAttention) -> None:
+        for segment in self.segments:
+            if not layer.is_plain_within(keys := segment.keys):
+                seen = min(keys, len(segment.own) + (layer.window or keys) - 1)
+                self.block_pairs += len(segment.own) * seen
+                self.skipped_pairs += len(segment.own) * (keys - seen)
+
+    def is_plain(self, layer: LayerAttention) -> bool:
+        """Whether this layer's attention is only causal here."""
+        return layer.is_plain_within(max(segment.keys for segment in self.segments))

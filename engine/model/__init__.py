@@ -1,0 +1,1 @@
+"""A transformers model as Windlass runs it: loading, heads, LoRA, the start-up probe and export."""

@@ -1,0 +1,1 @@
+"""The native sampler, which runs a transformers model on any device."""

@@ -1,0 +1,1 @@
+"""The sampler that runs vLLM's engine."""

@@ -1,0 +1,1 @@
+"""Training with FSDP2: sharding, updates and the ranks' checkpoint files."""

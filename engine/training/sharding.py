@@ -1,0 +1,74 @@
+"""Applying FSDP2 to a network from outside, and filling each rank's shards."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed._composable import checkpoint
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from engine.devices.world import World
+from engine.model.networks import Network, blocks
+from engine.progress import note_progress
+
+
+def shard(
+    network: Network,
+    world: World,
+    dtype: torch.dtype,
+    frozen_dtype: torch.dtype,
+    *,
+    trainable: bool,
+    checkpointing: bool,
+) -> None:
+    """Shard a network whose parameters are on the meta device. Those that are trained are kept in fp32."""
+    for name, parameter in network.named_parameters():
+        parameter.requires_grad_(trainable and network.trains(name))
+        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else frozen_dtype)
+    # The model casts its own activations, and keeps some in fp32 on purpose.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for block in blocks(network.model):
+        if checkpointing:  # torch's, because transformers' own works only in training mode, with dropout
+            checkpoint(block)
+        fully_shard(block, mesh=world.mesh, mp_policy=policy, reshard_after_forward=not stays_whole(network, world))
+    fully_shard(network, mesh=world.mesh, mp_policy=policy, reshard_after_forward=False)
+    # Losses are already divided by a count over all ranks, so gradients are summed. XCCL's AVG can also divide twice
+    # (intel/torch-xpu-ops 3020). Neither setter is recursive.
+    for module in sharded_modules(network):
+        module.set_force_sum_reduction_for_comms(True)
+        if world.size > 1:  # a rank on its own would copy the gradients to divide them by 1
+            module.set_gradient_divide_factor(1.0)
+
+
+def stays_whole(network: Network, world: World) -> bool:
+    """With nothing to exchange, weights stay in place between passes, unless that would hold frozen ones twice."""
+    return world.shards == 1 and network.adapter is None and next(network.parameters()).requires_grad
+
+
+def sharded_modules(network: nn.Module) -> list[Any]:
+    return [module for module in network.modules() if isinstance(module, FSDPModule)]
+
+
+def adopt(network: Network, tensors: Mapping[str, Tensor]) -> None:
+    """Give a network on the meta device the very parameters and buffers of one like it."""
+    for name in dict(network.named_buffers(remove_duplicate=False)):
+        owner, _, own_name = name.rpartition(".")
+        setattr(network.get_submodule(owner), own_name, tensors[name])
+    network.load_state_dict({name: tensors[name] for name in network.state_dict()}, assign=True)
+
+
+@torch.no_grad()
+def fill(network: Network, weights: dict[str, Tensor], world: World) -> None:
+    """Allocate this rank's shards and copy into each its rows of the weight. No other rows are read."""
+    buffers = dict(network.named_buffers(remove_duplicate=False))
+    network.to_empty(device=world.torch_device)
+    for name, buffer in buffers.items():
+        network.get_buffer(name).copy_(buffer)
+    for name, parameter in network.named_parameters():
+        assert isinstance(parameter, DTensor)
+        rows = -(-len(parameter) // world.shards)
+        first = world.rank % world.shards * rows
+        parameter.to_local().copy_(weights[name][first : first + rows])
+        note_progress()

@@ -1,0 +1,1 @@
+"""Rendering conversations with a chat template, and finding the tokens to train on."""

@@ -1,0 +1,1 @@
+"""Reading users' files and data sets as streams of records."""

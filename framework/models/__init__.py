@@ -1,0 +1,1 @@
+"""Finding models and adapters, and checking them before any weights load."""

@@ -1,0 +1,1 @@
+"""Predicting a run's memory and operations, and choosing settings that fit."""

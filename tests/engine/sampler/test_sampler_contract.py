@@ -1,0 +1,210 @@
+"""What both sampler back ends have to do. scripts/test_vllm.sh runs the half that needs vLLM."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import plain
+import pytest
+import tiny
+import torch
+from harness import assert_near, load, random_batch, role_on, sampler_on, weights_of
+
+from framework.errors import InputError
+from framework.models.adapters import find_adapter
+from framework.sampling import Request, SamplingParams, sample_seed
+from framework.settings.schema import LoraSettings
+from workers.pool import broadcast
+from workers.process.worker import Worker
+
+PARAMS = SamplingParams(max_new_tokens=20, temperature=0.8, end_ids=frozenset({7, 12, 30}))
+REQUESTS = [
+    Request(prompt.tolist(), [sample_seed(0, 1, row, sample) for sample in range(4)])
+    for row, prompt in enumerate(random_batch(0, prompts=5).prompts())
+]
+LONG = [Request([(7 * place) % 40 for place in range(300)], [1, 2])]  # of over two cache blocks
+
+both = pytest.mark.parametrize("backend", ["native", pytest.param("vllm", marks=pytest.mark.vllm)])
+
+
+@pytest.fixture
+def tied(model):
+    return model(**tiny.WIDE, tie_word_embeddings=True)
+
+
+def ids_of(groups):
+    return [[completion.ids for completion in group] for group in groups]
+
+
+def difference(network, requests, groups, temperature):
+    pairs = [(r.prompt_ids, ids) for r, group in zip(requests, ids_of(groups), strict=True) for ids in group]
+    found = torch.tensor([log_prob for group in groups for completion in group for log_prob in completion.log_probs])
+    return (found - plain.log_probs(network, pairs, temperature)).abs().max().item()
+
+
+@both
+def test_log_probs_are_at_the_temperature_and_before_top_k_and_top_p(pool, tied, backend):
+    sampler = sampler_on(pool, tied, backend=backend)
+    for changes in ({}, {"temperature": 1.0}, {"top_k": 3}, {"top_p": 0.6, "temperature": 1.5}):
+        params = replace(PARAMS, **changes)
+        assert difference(tiny.eager(tied), REQUESTS, sampler.generate(REQUESTS, params), params.temperature) < 1e-3
+
+
+@both
+def test_tokens_are_drawn_from_the_tempered_and_truncated_distribution(pool, tied, backend):
+    sampler, prompt, draws = sampler_on(pool, tied, backend=backend), [5, 9, 3], 1200
+    best = (tiny.eager(tied)(torch.tensor([prompt])).logits[0, -1].detach() / 0.5).topk(6)
+    probabilities = best.values.softmax(0)
+    kept = int((probabilities.cumsum(0) < 0.8).sum()) + 1
+    assert 1 < kept < 6
+    (group,) = sampler.generate([Request(prompt, list(range(draws)))], SamplingParams(1, 0.5, top_p=0.8, top_k=6))
+    counts = Counter(completion.ids[0] for completion in group)
+    assert counts.keys() == set(best.indices[:kept].tolist())
+    found = [counts[token] / draws for token in best.indices[:kept].tolist()]
+    assert_near(found, probabilities[:kept] / probabilities[:kept].sum(), 0.05)
+
+
+@both
+def test_responses_end_by_our_rules_alone(pool, tmp_path, backend):
+    changes = {"top_k": 1, "repetition_penalty": 5.0, "suppress_tokens": [*range(20)], "eos_token_id": [*range(10)]}
+    tiny.edit_json(tiny.save_model(tmp_path, **tiny.WIDE) / "generation_config.json", do_sample=True, **changes)
+    sampler = sampler_on(pool, tmp_path, backend=backend)
+    completions = [completion for group in sampler.generate(REQUESTS, PARAMS) for completion in group]
+    for completion in completions:
+        assert not PARAMS.end_ids & set(completion.ids[:-1])
+        assert completion.finish_reason == ("eos" if completion.ids[-1] in PARAMS.end_ids else "length")
+        assert completion.finish_reason == "eos" or len(completion.ids) == 20
+    assert len({completion.ids[-1] for completion in completions if completion.finish_reason == "eos"}) > 1
+    assert any(tiny.EOS in completion.ids[:-1] for completion in completions)
+
+    ((whole,),) = sampler.generate([request := Request([5, 6], [3])], SamplingParams(20))
+    stop = ("never", tiny.tokenizer().decode(whole.ids[4:8]))  # it spans tokens
+    ((cut,),) = sampler.generate([request], SamplingParams(20, stop=stop))
+    assert (cut.ids, cut.finish_reason) == (whole.ids[:8], "stop")
+
+
+@both
+def test_a_sample_depends_on_its_seed_alone_and_a_greedy_one_on_nothing(pool, tied, backend):
+    sampler = sampler_on(pool, tied, backend=backend)
+    expected = ids_of(sampler.generate(REQUESTS, PARAMS))
+    assert all(len({tuple(ids) for ids in group}) > 2 for group in expected)
+    assert ids_of(sampler.generate(REQUESTS[::-1], PARAMS)) == expected[::-1]
+    assert ids_of(sampler.generate([replace(REQUESTS[2], seeds=REQUESTS[2].seeds[3:])], PARAMS)) == [expected[2][3:]]
+
+    prompt = torch.tensor([REQUESTS[0].prompt_ids])
+    whole = tiny.eager(tied).generate(prompt, attention_mask=prompt * 0 + 1, max_new_tokens=9, eos_token_id=[99])
+    (greedy,) = ids_of(sampler.generate(REQUESTS[:1], SamplingParams(9, temperature=0, top_k=5)))
+    assert greedy == [whole[0, prompt.shape[1] :].tolist()] * 4
+
+
+@both
+def test_groups_come_as_they_end_and_a_stream_may_be_left(pool, tied, backend):
+    sampler = sampler_on(pool, tied, backend=backend)
+    pool.worker.world.device = replace(pool.device, tokens_between_syncs=1)
+    params = replace(PARAMS, max_new_tokens=100)
+    finished = list(sampler.stream(REQUESTS, params))
+    lengths = [max(len(completion.ids) for completion in group) for _, group in finished]
+    assert lengths == sorted(lengths) and [index for index, _ in finished] != list(range(5))
+    next(stream := sampler.stream(REQUESTS, params))
+    stream.close()
+    assert ids_of(sampler.generate(REQUESTS, params)) == ids_of(group for _, group in sorted(finished))
+
+
+def difference_after_a_change(pool, folder, sampler, adapter=None):
+    """Between the sampler and transformers, once the cache holds a long prompt and the weights have moved far."""
+    actor = role_on(pool, folder, adapter=adapter)
+    sampler.generate(LONG, PARAMS)
+
+    def shake(worker):
+        torch.manual_seed(worker.world.rank)
+        for name, parameter in worker.engines["actor"].network.named_parameters():
+            if adapter is None or "lora" in name:
+                shard = parameter.detach().to_local()
+                shard += 0.1 * torch.randn_like(shard)
+
+    broadcast(pool, shake)
+    sampler.load_weights(actor)
+    groups, weights = sampler.generate(LONG, PARAMS), weights_of(pool, "actor")
+    for name in [name for name in weights if "lora_A" in name]:
+        change = weights[name.replace("lora_A", "lora_B")] @ weights[name] * 32 / 4
+        weights[name.replace("lora_A.default", "base_layer")] += change
+    changed = load(tiny.eager(folder), {name.replace(".base_layer", ""): w for name, w in weights.items()}, "model.")
+    assert difference(tiny.eager(folder), LONG, groups, 0.8) > 0.5
+    return difference(changed, LONG, groups, 0.8)
+
+
+@both
+@pytest.mark.parametrize("rank", [0, 4])
+def test_new_weights_reach_the_tied_head_and_the_cached_prompt(pool, tied, backend, rank, monkeypatch):
+    monkeypatch.setattr("framework.models.buckets.BUCKET_BYTES", 10_000)
+    adapter = find_adapter(LoraSettings(rank=rank, alpha=None, target_modules=["q_proj", "up_proj"], path=None), 0)
+    assert difference_after_a_change(pool, tied, sampler_on(pool, tied, backend=backend), adapter) < 1e-3
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("left_out", ["head", "cache reset"])
+def test_that_test_fails_without_the_head_or_the_cache_reset(pool, tied, left_out):
+    if left_out == "head" and pool.device.name != "cpu":
+        pytest.skip("only the CPU's head has a copy of its own")
+    sampler = sampler_on(pool, tied, backend="vllm")
+    if left_out == "head":
+        pool.worker.sampler._weights._tied = {}
+    else:
+        pool.worker.sampler._llm.reset_prefix_cache = lambda: True
+    assert difference_after_a_change(pool, tied, sampler) > 0.1
+
+
+@pytest.mark.slow
+@both
+def test_two_ranks_feed_the_sampler(two_ranks, tied, backend):
+    """For vLLM they are also the two halves of one replica, which makes no files that another run could trip over."""
+    before = set(Path("/dev/shm").glob("*cpushm*"))
+    sampler = sampler_on(two_ranks, tied, backend=backend, tensor_parallel_size=2 if backend == "vllm" else 1)
+    assert difference_after_a_change(two_ranks, tied, sampler) < 1e-3
+    assert set(Path("/dev/shm").glob("*cpushm*")) == before
+
+
+@pytest.mark.vllm
+def test_vllm_sleeps_beside_the_actor_and_wakes_its_weights_before_its_cache(pool, tied):
+    """The CPU's vLLM keeps track of what sleeps, and frees nothing."""
+    sampler, seen = sampler_on(pool, tied, backend="vllm"), []
+    own, actor = pool.worker.sampler, role_on(pool, tied)
+    own._sleeps, executor = True, own._llm.llm_engine.model_executor
+    expected = ids_of(sampler.generate(REQUESTS, PARAMS))
+    for call in (lambda: actor.infer(random_batch(0)), lambda: sampler.load_weights(actor)) * 2:
+        call()
+        seen.append(set(executor.sleeping_tags))
+    assert seen == [{"weights", "kv_cache"}, {"kv_cache"}] * 2
+    assert ids_of(sampler.generate(REQUESTS, PARAMS)) == expected
+    assert not executor.sleeping_tags
+
+
+@both
+def test_a_sampler_that_drops_its_weights_gets_them_again_before_it_samples(pool, tied, backend, monkeypatch):
+    """The CPU's vLLM frees nothing when it sleeps, so the test wipes what level 2 would drop."""
+    actor, levels = role_on(pool, tied), []
+    broadcast(pool, Worker.set_offload, True)
+    sampler = sampler_on(pool, tied, backend=backend, actor=actor)
+    own = pool.worker.sampler
+
+    def wipe(model):
+        for parameter in model.parameters():
+            parameter.detach().zero_()
+
+    if backend == "vllm":
+        sleep, own._sleeps = own._llm.sleep, True
+        monkeypatch.setattr(
+            own._llm, "sleep", lambda level: (levels.append(level), own._llm.apply_model(wipe), sleep(level))
+        )
+    for _ in range(2):  # the actor's weights never change
+        assert difference(tiny.eager(tied), REQUESTS, sampler.generate(REQUESTS, PARAMS), 0.8) < 1e-3
+        actor.infer(random_batch(0))
+        assert pool.worker.sampler_is_empty()
+    assert levels == [2, 2] * (backend == "vllm")
+    assert pool.worker._offload._sets["rollout"]._slabs == []
+
+
+@pytest.mark.vllm
+def test_a_model_that_vllm_cannot_run_is_refused(pool, model):
+    with pytest.raises(InputError, match=r"vLLM cannot run.*rollout\.backend=native"):
+        sampler_on(pool, model(), backend="vllm")

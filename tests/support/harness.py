@@ -1,0 +1,213 @@
+"""Running parts of Windlass from a test."""
+
+import functools
+import random
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from framework.batch import Batch
+from framework.models.sources import find_model
+from framework.planning.memory import MicroBatchPlan
+from framework.rewards.scoring import RewardFunctions
+from framework.sampling import Backend, CacheSize
+from trainer.session import Session
+from trainer.startup.compose import compose
+from trainer.startup.inputs import read_inputs
+from trainer.startup.roles import Roles
+from workers.launch import open_site
+from workers.pool import broadcast
+from workers.process.worker import ModelSpec
+from workers.roles.model import ModelRole
+from workers.roles.rollout import RolloutRole
+
+SUPPORT = Path(__file__).resolve().parent
+ROOT = SUPPORT.parents[1]
+REWARDS = SUPPORT / "user_rewards.py"
+
+
+@functools.cache
+def settings_of(*overrides):
+    """With placeholders for the settings that have no default."""
+    return compose(["model.path=model", "data.train_files=train.jsonl", "reward.function=gsm8k", *overrides])
+
+
+@contextmanager
+def pool_of(*overrides):
+    with open_site(settings_of(*overrides).cluster, ["actor"]) as site:
+        yield site.start(site.plan())["main"]
+
+
+def tiny_run(folder, rows_file, *overrides):
+    """The overrides of a short run on a tiny model."""
+    return [
+        f"model.path={folder}",
+        f"data.train_files={rows_file}",
+        f"reward.function={REWARDS}:varied",
+        "model.dtype=fp32",
+        "reward.processes=1",
+        "rollout.samples_per_prompt=4",
+        "rollout.max_new_tokens=14",
+        *overrides,
+    ]
+
+
+def offline_run(recipe, folder, file, *overrides):
+    return [f"recipe={recipe}", f"model.path={folder}", f"data.train_files={file}", "model.dtype=fp32", *overrides]
+
+
+@contextmanager
+def recipe_on(pool, overrides, total_steps=10):
+    """The real step on real workers, without the loop around it. Yields the recipe, its roles and its settings."""
+    settings = compose(overrides)
+    with RewardFunctions(settings.reward) as rewards:
+        rewards.start(settings.reward.terms if settings.algorithm.is_online else {})
+        inputs = read_inputs(settings)
+        roles = Roles(dict.fromkeys(settings.roles, pool), settings, inputs)
+        yield Session(settings, inputs, None, roles, rewards).recipe(total_steps), roles, settings
+
+
+def spec_of(folder, head="policy", budget_tokens=2048, **changes):
+    fields = {"dtype": "fp32", "fast_path": True, "choice": MicroBatchPlan(budget_tokens)} | changes
+    return ModelSpec(find_model("model.path", str(folder)), head, **fields)
+
+
+def role_on(pool, folder, head="policy", **changes):
+    return ModelRole("actor", pool, spec_of(folder, head, **changes))
+
+
+def sampler_on(pool, folder, cache_bytes=2**26, backend="native", tensor_parallel_size=1, actor=None, **changes):
+    """Given an actor, it drops its weights whenever it leaves the device."""
+    cache = CacheSize(cache_bytes, kv_bytes=cache_bytes, sequences=256, sequence_tokens=512)
+    chosen = Backend(backend, tensor_parallel_size, drops_weights=actor is not None)
+    return RolloutRole(pool, spec_of(folder, **changes), cache, chosen, actor)
+
+
+# What runs in a worker is a lambda or a nested function, which Ray sends whole: workers can't import this module.
+
+
+def paths_of(pool, role):
+    """(packed attention, chunked head), on which all ranks have to agree."""
+    (path,) = set(broadcast(pool, lambda worker: worker.engines[role].network.path))
+    return path.packed, path.chunked_head
+
+
+def sampler_is_batched(pool):
+    (batched,) = set(broadcast(pool, lambda worker: worker.sampler.batched))
+    return batched
+
+
+def weights_of(pool, role):
+    def gather(worker):
+        parameters = worker.engines[role].network.named_parameters()
+        with worker._holding(role):
+            return {name: parameter.detach().full_tensor().cpu().clone() for name, parameter in parameters}
+
+    return broadcast(pool, gather)[0]
+
+
+def record_updates(pool, role):
+    """Returns a function that gives, for each optimizer step since, the whole weights and gradients before it."""
+
+    def install(worker):
+        engine = worker.engines[role]
+        engine.recorded = []
+
+        def record(*_):
+            parameters = dict(engine.network.named_parameters())
+            weights = {name: p.detach().full_tensor().cpu().clone() for name, p in parameters.items()}
+            engine.recorded.append(
+                (weights, {n: p.grad.full_tensor().cpu().clone() for n, p in parameters.items() if p.requires_grad})
+            )
+
+        engine.optimizer.register_step_pre_hook(record)
+
+    broadcast(pool, install)
+    return lambda: broadcast(pool, lambda worker: worker.engines[role].recorded)[0]
+
+
+def running_out(role, where, is_too_much, ranks=(0,)):
+    """For a worker: fail between two layers in each pass of which `is_too_much(number, tokens, engine)` holds."""
+
+    def install(worker):
+        engine, passes = worker.engines[role], []
+        forward = engine._forward
+
+        def fail(*_):
+            raise torch.OutOfMemoryError("out of memory, in a test")
+
+        def in_backward(module, arguments):
+            arguments[0].register_hook(fail)
+
+        def watched(network, batch):
+            passes.append(None)
+            tokens = len(batch.prompt_ids) + len(batch.response_ids_T)
+            is_struck = torch.is_grad_enabled() != (where == "inference") and worker.world.rank in ranks
+            if is_struck and is_too_much(len(passes), tokens, engine):
+                layer = next(module for name, module in network.named_modules() if name.endswith("layers.1.mlp"))
+                layer.register_forward_pre_hook(in_backward if where == "backward" else fail)
+            return forward(network, batch)
+
+        engine._forward = watched
+
+    return install
+
+
+def load(module, weights, prefix=""):
+    for name, parameter in module.named_parameters():
+        parameter.data = weights[prefix + name].clone()
+        parameter.grad = None
+    return module
+
+
+def gradient_error(module, found, prefix=""):
+    """The largest error of any parameter's gradient, as a share of its size. Some, such as a key bias's, are zero."""
+    expected = {
+        prefix + name: parameter.grad for name, parameter in module.named_parameters() if parameter.requires_grad
+    }
+    assert found.keys() == expected.keys()
+    total = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
+    assert total > 1e-3
+    return max(
+        ((found[name] - expected[name]).norm() / (expected[name].norm() + 1e-3 * total)).item() for name in found
+    )
+
+
+def random_batch(seed, *, prompts=4, samples=4, longest=14, vocabulary=40, opening=0):
+    rng = random.Random(seed)
+
+    def tokens():
+        return [rng.randrange(vocabulary) for _ in range(rng.randint(1, longest))]
+
+    groups = [[tokens() for _ in range(rng.randint(1, samples))] for _ in range(prompts)]
+    shared = [rng.randrange(vocabulary) for _ in range(opening)]
+    return Batch.of([shared + tokens() for _ in groups], groups)
+
+
+def pairs_of(batch):
+    """Each sequence as (prompt ids, response ids)."""
+    prompts = batch.prompts()
+    return [(prompts[p].tolist(), r.tolist()) for p, r in zip(batch.prompt_of_S, batch.responses(), strict=True)]
+
+
+def assert_near(found, expected, atol=1e-4):
+    found, expected = torch.as_tensor(found).double(), torch.as_tensor(expected).double()
+    torch.testing.assert_close(found, expected, rtol=0, atol=atol)
+
+
+def wait_for(condition, timeout_s=200):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.3)
+    return result
+
+
+def run_trainer(*arguments, cwd, command=(sys.executable, "-m", "trainer"), **options):
+    return subprocess.run(
+        [*command, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=600, **options
+    )

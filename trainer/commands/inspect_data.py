@@ -1,0 +1,137 @@
+"""`inspect`: what the model will see of the data."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from framework.data.cache.store import Store
+from framework.data.corpus import PackedRows
+from framework.data.examples import Example
+from framework.data.mixing import Joined, apportioned, mix_of
+from framework.data.prompts import Prompt
+from framework.models.sources import quiet_transformers
+from framework.settings.schema import Settings
+from trainer.monitor.display import Display
+from trainer.startup.inputs import read_policy
+from trainer.startup.splits import DataReader, Readers
+
+_EXAMPLES = 3
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+_SHOWN_CHARACTERS = 600  # of one stretch
+
+Report = dict[str, Any]
+
+
+def inspect_data(settings: Settings, as_json: bool) -> None:
+    quiet_transformers()
+    with redirect_stdout(sys.stderr if as_json else sys.stdout), Display().open() as display:
+        report = _report(settings)
+        if not as_json:
+            _show(report, display)
+    if as_json:
+        print(json.dumps(report, indent=2, default=str))
+
+
+def _report(settings: Settings) -> Report:
+    data = DataReader(settings, trains=True)
+    policy, chat, end_ids = read_policy(settings, weights=False)
+    train, val = data.encode(Readers(chat, end_ids, policy, []))
+    lengths = np.concatenate([_lengths(rows) for rows in train.entries])
+    lengths -= settings.algorithm.objective == "reward_model"  # its placeholder
+    rows = sorted({round(index * (len(train) - 1) / (_EXAMPLES - 1)) for index in range(_EXAMPLES)})
+    shown = [entry[0] for entry in train.entries] if settings.data.weights else [train[row] for row in rows]
+    return {
+        "rows": len(train),
+        "validation_rows": len(val),
+        "max_rows": settings.data.max_rows,
+        "max_val_rows": settings.data.max_val_rows,
+        "mix": _mix(settings, train),
+        "commits": data.commits,
+        "model_commit": policy.revision,
+        "files": {key: {"names": files.names} | asdict(files.tally) for key, files in data.files.items()},
+        "tokens": {name: int(np.percentile(lengths, at, method="nearest")) for name, at in _PERCENTILES.items()},
+        "examples": [_example(row, settings, chat.tokenizer) for row in shown],
+    }
+
+
+def _mix(settings: Settings, train: Joined) -> list[Report]:
+    """Return each weighted entry with the rows that it has, and those that it gives to the first epoch."""
+    counts = apportioned(settings.data.weights, len(train)).tolist() if settings.data.weights else []
+    return [
+        entry | {"rows": len(rows), "rows_per_epoch": count}
+        for entry, rows, count in zip(mix_of(settings.data), train.entries, counts, strict=False)
+    ]
+
+
+def _lengths(rows: Sequence[Any]) -> np.ndarray:
+    """Return the length of each sequence that the model reads."""
+    if isinstance(rows, PackedRows):
+        return np.diff(rows.sequence_ends)
+    if isinstance(rows, Store):
+        rejected = rows.columns["rejected_tokens"]
+        return np.concatenate([rows.columns["tokens"], rejected[rejected > 0]])
+    return np.array([len(example.prompt_ids) + len(example.responses[0]) for row in rows for example in row])
+
+
+def _example(row: Prompt | list[Example], settings: Settings, tokenizer: Any) -> Report:
+    if isinstance(row, Prompt):
+        sequence = _sequence("prompt", row.ids, [False] * len(row.ids), tokenizer)
+        return {"row": row.row.place, "sequences": [sequence], "answer": row.row.answer}
+    return {"row": row[0].place, "sequences": [s for example in row for s in _sequences(example, settings, tokenizer)]}
+
+
+def _sequences(example: Example, settings: Settings, tokenizer: Any) -> Iterator[Report]:
+    objective = settings.algorithm.objective
+    names = {"pretrain": ["document"], "sft": ["conversation"]}.get(objective, ["chosen", "rejected"])
+    for name, response, mask in zip(names, example.responses, example.trained, strict=True):
+        ids, trained = [*example.prompt_ids.tolist(), *response.tolist()], [False] * len(example.prompt_ids)
+        trained += mask.tolist()
+        if objective == "reward_model":  # show the token at which the score is read, not the placeholder after it
+            ids, trained = ids[:-1], trained[1:]
+        yield _sequence(name, ids, trained, tokenizer)
+
+
+def _sequence(name: str, ids: list[int], trained: list[bool], tokenizer: Any) -> Report:
+    stretches, done, shown = [], 0, 0
+    for is_trained, run in groupby(trained):
+        done += len(list(run))
+        text = tokenizer.decode(ids[:done], clean_up_tokenization_spaces=False)  # alone, it might lose a space
+        stretches.append({"text": text[shown:], "trained": is_trained})
+        shown = len(text)
+    return {"name": name, "stretches": stretches, "ids": ids, "trained": trained}
+
+
+def _show(report: Report, display: Display) -> None:
+    for key, files in report["files"].items():
+        names = files["names"]
+        display.line(f"{key}: {', '.join(names[:5])}{f' and {len(names) - 5} more' if len(names) > 5 else ''}", "bold")
+        display.line(f"  {sum(count['rows'] for count in files['dropped'].values())} row(s) dropped")
+    display.line(f"{report['rows']} training and {report['validation_rows']} validation rows.", "bold")
+    for entry in report["mix"]:
+        passes = f"{entry['rows_per_epoch'] / entry['rows']:.3g} pass(es) over its {entry['rows']} rows"
+        display.line(f"  {entry['share']:.1%} from {entry['entry']}: {passes} in an epoch")
+    display.line("Tokens per sequence: " + ", ".join(f"{name} {size}" for name, size in report["tokens"].items()))
+    for example in report["examples"]:
+        for sequence in example["sequences"][:_EXAMPLES]:
+            trained = sum(sequence["trained"])
+            marks = f", {trained} ⟦trained⟧" if trained else ""
+            display.line(f"\n{example['row']}, {sequence['name']}: {len(sequence['ids'])} tokens{marks}", "bold")
+            display.parts([_styled(stretch) for stretch in sequence["stretches"]])
+        if example.get("answer") is not None:
+            display.line(f"answer: {_shortened(repr(example['answer']))}")
+
+
+def _styled(stretch: Report) -> tuple[str, str]:
+    text = _shortened(stretch["text"])
+    return (f"⟦{text}⟧", "green") if stretch["trained"] else (text, "")
+
+
+def _shortened(text: str) -> str:
+    half = _SHOWN_CHARACTERS // 2
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

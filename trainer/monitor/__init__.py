@@ -1,0 +1,1 @@
+"""Watching a run: the terminal, warnings, throughput, trackers and the report."""

@@ -1,0 +1,88 @@
+"""How fast making experience and learning are, and what they take of the devices."""
+
+import logging
+from collections import defaultdict
+from statistics import fmean
+
+from framework.metrics import Metrics
+from framework.planning.memory import GIB
+from trainer.callbacks import Callback, Event
+from trainer.startup.roles import Roles
+from workers.pool import broadcast
+from workers.process.worker import Worker
+from workers.roles.model import Cost
+
+log = logging.getLogger("windlass")
+
+_PHASES = {
+    "experience": ("gen", "reward", "old_log_prob", "ref", "values", "adv"),
+    "learning": ("update_critic", "update_actor"),
+}
+_SUMMARY = {
+    "samples_per_s": "{:.1f} samples/s",
+    "tokens_per_s": "{:,.0f} tokens/s",
+    "tflops_per_device": "{:.3g} TFLOP/s per device",
+    "share_of_peak": "{:.0%} of its peak",
+}
+_DOUBTFUL_SHARE = 0.5  # of a peak that was measured, perhaps while something else had the cores
+
+
+class Throughput(Callback):
+    def __init__(self, roles: Roles, peak_tflops: float | None, dtype_setting: str) -> None:
+        """Throughput is compared with `peak_tflops`, or, if that is None, with the peak of the actor's device."""
+        self._costs, self._is_given = roles.costs, bool(peak_tflops)
+        self._ask_device = lambda: broadcast(roles.actor.pool, Worker.peak_tflops, dtype_setting)[0] or 0.0
+        self._peak_tflops = peak_tflops or self._ask_device()
+        self._checked_tflops = 0.0  # the last rate for which it was asked again
+        self._sums: dict[str, float] = defaultdict(float)  # each rate times its seconds, and those
+        self._steps = 0
+
+    def on_step_start(self, event: Event) -> None:
+        self._costs.clear()
+
+    def on_step_end(self, event: Event) -> None:
+        metrics, self._steps = event.metrics, self._steps + 1
+        for cost in self._costs:
+            name = f"perf/peak_gib/{cost.phase}"
+            metrics[name] = max(metrics.get(name, 0), *(usage.peak_bytes / GIB for usage in cost.usages))
+        metrics["perf/device_s"] = sum(max((usage.seconds for usage in cost.usages), default=0) for cost in self._costs)
+        times = metrics | {"timing_s/gen": metrics.get("perf/sampling_s", 0)}  # which a step may not have waited for
+        for part, phases in _PHASES.items():
+            if costs := [cost for cost in self._costs if cost.phase in phases]:
+                seconds = sum(times.get(f"timing_s/{phase}", 0) for phase in phases)
+                rates = self._rates(costs, seconds, metrics)
+                metrics |= {f"perf/{part}/{name}": value for name, value in rates.items()}
+                for name, value in (rates | {"seconds": 1}).items() if self._steps > 1 else ():
+                    self._sums[f"{part}/{name}"] += value * seconds
+
+    def _rates(self, costs: list[Cost], seconds: float, metrics: Metrics) -> Metrics:
+        devices = sum(pool.size for pool in {cost.pool for cost in costs})
+        flops = [usage.flops for cost in costs for usage in cost.usages]
+        times = [[usage.seconds for usage in cost.usages] for cost in costs]
+        rates = {
+            "samples_per_s": metrics["perf/samples"] / seconds,
+            "tokens_per_s": metrics["perf/total_num_tokens"] / seconds,
+            "tflops_per_device": sum(own.useful for own in flops) / devices / seconds / 1e12,
+            "recomputed_tflops_per_device": sum(own.recomputed for own in flops) / devices / seconds / 1e12,
+            "slowest_rank": sum(map(max, times)) / sum(map(fmean, times)),
+        }
+        self._check_peak(rates["tflops_per_device"])
+        return rates | self._share_of_peak(rates["tflops_per_device"])
+
+    def _check_peak(self, tflops: float) -> None:
+        """Measure the peak again whenever a rate near it is clearly the best so far. Load only ever lowers it."""
+        is_doubtful = tflops > max(_DOUBTFUL_SHARE * self._peak_tflops, 1.1 * self._checked_tflops)
+        if is_doubtful and self._peak_tflops and not self._is_given:
+            self._peak_tflops, self._checked_tflops = max(self._peak_tflops, self._ask_device()), tflops
+
+    def _share_of_peak(self, tflops: float) -> Metrics:
+        """A measured peak that a step exceeds is wrong, and gives no share."""
+        return {"share_of_peak": tflops / self._peak_tflops} if self._is_given or tflops < self._peak_tflops else {}
+
+    def on_run_end(self, event: Event) -> None:
+        for part in _PHASES:
+            if seconds := self._sums.get(f"{part}/seconds"):
+                means = {name: self._sums[f"{part}/{name}"] / seconds for name in _SUMMARY if name != "share_of_peak"}
+                means |= self._share_of_peak(means["tflops_per_device"])
+                figures = ", ".join(_SUMMARY[name].format(value) for name, value in means.items())
+                log.info("%s, after the first step: %s.", part.capitalize(), figures)

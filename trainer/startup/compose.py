@@ -1,0 +1,159 @@
+"""From Hydra overrides to checked settings."""
+
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobRuntime
+from hydra.errors import HydraException, MissingConfigException
+from hydra.version import VersionBase
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from framework.errors import InputError, suggest
+from framework.masking import MASK, masked_keys, remember_secrets
+from framework.settings.checks import parse_settings, unknown_key
+from framework.settings.schema import FREE_FORM, Settings, is_setting
+from trainer.monitor.display import shown
+from trainer.startup.hydra_output import masked_override, remember_secrets_of
+from trainer.verl.translate import translate
+
+_TRAINER = Path(__file__).resolve().parents[1]
+# A wheel has the folder inside the package, and a clone has it at the top.
+CONFIG_DIR = _TRAINER / "config" if (_TRAINER / "config").is_dir() else _TRAINER.parent / "config"
+
+
+def _x10_with_lora(lr: float, *, _root_: DictConfig) -> float:
+    """An adapter learns best at about ten times the rate of the whole model."""
+    is_on = any(OmegaConf.select(_root_, f"model.lora.{name}") for name in ("rank", "path"))
+    return float(f"{10 * lr:.12g}") if is_on else lr
+
+
+OmegaConf.register_new_resolver("x10_with_lora", _x10_with_lora, replace=True)
+OmegaConf.register_new_resolver("fifth_of", lambda count: count // 5 if isinstance(count, int) else 0, replace=True)
+
+
+def checked_override(text: str) -> str:
+    """Refuse an override that names no setting. A key that users name gets the `++` that Hydra wants."""
+    if "=" not in text and not text.startswith("~"):
+        raise InputError(f"{text!r} is not key=value. See --help.")
+    try:
+        override = OverridesParser.create().parse_override(text)
+    except HydraException:
+        key = text.partition("=")[0]
+        raise InputError(
+            f"Hydra cannot parse {text!r}. Text with punctuation needs two pairs of quotes: \"{key}='some, text'\"."
+        ) from None
+    key = override.key_or_group
+    if f"{key}.".startswith(FREE_FORM):
+        return text if text.startswith(("+", "~")) else f"++{text}"
+    is_group = "." not in key and override.is_add()  # may be a group in a --config-dir
+    if not (is_setting(key) or is_group):
+        raise InputError(unknown_key(key))
+    return text
+
+
+def _refuse_keys_in_a_list(overrides: Sequence[str]) -> None:
+    bare = [text.lstrip("+") for text in overrides]
+    if all(any(text.startswith(start) for text in bare) for start in ("reward.functions=[", "reward.functions.")):
+        raise InputError(
+            "reward.functions is a list, so its entries have no keys yet. Give a weight inside it: "
+            "[math,{function:format,weight:0.2}]."
+        )
+
+
+def in_our_words(overrides: Sequence[str], *, shows_them: bool = False) -> tuple[list[str], bool]:
+    """The checked overrides for Hydra, and whether they ask for validation alone. Says what became of verl's."""
+    remember_secrets_of(overrides)
+    translation = translate(overrides)
+    checked = [checked_override(text) for text in translation.overrides]
+    _refuse_keys_in_a_list(checked)
+    if shows_them and translation.overrides != list(overrides):
+        translation.notes.append(f"In Windlass's words: {shlex.join(map(masked_override, translation.overrides))}")
+    if not shows_them:
+        translation.require_no_run_of_verls()
+    for note in translation.notes:
+        print(shown(note), file=sys.stderr)
+    return checked, translation.only_validates
+
+
+@contextmanager
+def config_errors() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        name, options = (error.missing_cfg_file or "").rpartition("/")[2], error.options or []
+        choices = f" The choices are {', '.join(options)}.{suggest(name, options)}" if options else ""
+        raise InputError(f"There is no config called {error.missing_cfg_file}.{choices}") from None
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise InputError(f"{error}\n{error.__cause__ or ''}".strip()) from None
+
+
+def settings_from(config: DictConfig, command: str | None = None) -> Settings:
+    with config_errors():
+        tree = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    remember_secrets(tree)
+    if keys := list(masked_keys(tree)):
+        raise InputError(f"{', '.join(keys)}: {MASK} stands for a secret that was not stored. Give the real value.")
+    return parse_settings(tree, command)
+
+
+@contextmanager
+def _our_hydra() -> Iterator[None]:
+    """Hydra's state is global. That of a caller which is itself a Hydra program is set aside, and put back."""
+    theirs, base, name = (
+        GlobalHydra.instance().hydra,
+        VersionBase.instance().version_base,
+        JobRuntime().conf.get("name"),
+    )
+    GlobalHydra.instance().clear()
+    store = ConfigStore.instance().repo  # Hydra takes an entry that is named like one of our files for its schema
+    schemas: dict[str, Any] = {key: store.pop(key) for key in ("config.yaml", "recipe") if key in store}
+    try:
+        with config_errors(), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra, VersionBase.instance().version_base = theirs, base
+        JobRuntime().set("name", name)
+        store.update(schemas)
+
+
+def compose(overrides: Sequence[str], command: str | None = None) -> Settings:
+    checked, only_validates = in_our_words(overrides)
+    if only_validates and command != "eval":
+        raise InputError("trainer.val_only=True is the `eval` command.")
+    with _our_hydra():
+        return settings_from(hydra.compose("config", checked), command)
+
+
+def restored(stored: dict[str, Any], overrides: Sequence[str]) -> Settings:
+    """A run's settings with changes to `model.*`. Those that are newer than the run, or masked, have their defaults."""
+    for text in overrides:
+        if not checked_override(text).startswith(("model.path=", "model.revision=", "model.export_dtype=")):
+            raise InputError(f"{text}: export takes only model.path, model.revision and model.export_dtype.")
+    with _our_hydra():
+        defaults: Any = OmegaConf.to_container(hydra.compose("config"), resolve=True)
+        given = hydra.compose("config", list(overrides)).model
+        changes = {name: given[name] for text in overrides for name in [text.partition("=")[0].removeprefix("model.")]}
+    if "path" in changes:
+        changes.setdefault("revision", None)  # the stored one belongs to the stored name
+    return parse_settings(_overlaid(_overlaid(defaults, _without_masks(stored)), {"model": changes}), "export")
+
+
+def _without_masks(tree: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in tree.items() if isinstance(value, dict) or MASK not in str(value)}
+    return {key: _without_masks(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """Not OmegaConf's merge, which would read `${` in a stored text."""
+    both = {key for key, value in above.items() if isinstance(value, dict) and isinstance(below.get(key), dict)}
+    return below | above | {key: _overlaid(below[key], above[key]) for key in both}

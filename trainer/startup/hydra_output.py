@@ -1,0 +1,100 @@
+"""Masking the secrets in overrides, and in what Hydra itself prints and writes."""
+
+import atexit
+import io
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from framework.masking import MASK, masked, remember_secrets
+from trainer.monitor.display import shown
+
+MASKING_OVERRIDE = f"++hydra.callbacks.masking._target_={__name__}.MaskFiles"
+
+
+def _key_and_values(override: str) -> tuple[str, list[Any]]:
+    """A sweep has several values. One that cannot be parsed is taken as text, since the error will show it."""
+    parse = OverridesParser.create().parse_override
+    key, _, text = override.partition("=")
+    try:
+        parsed = parse(override)
+        choices = parsed.sweep_string_iterator() if parsed.is_sweep_override() else [text]
+        return parsed.key_or_group, [parse(f"key={choice}").value() for choice in choices]
+    except HydraException:
+        return key.lstrip("+~"), [text]
+
+
+def remember_secrets_of(overrides: Iterable[str]) -> None:
+    for key, values in map(_key_and_values, overrides):
+        remember_secrets(values, key)
+
+
+def masked_override(text: str) -> str:
+    """Return the override as it is, or with MASK for all of a value that holds a secret."""
+    key, values = _key_and_values(text)
+    return text if masked(values, key) == values else f"{text.partition('=')[0]}={MASK}"
+
+
+def _with_masked_overrides(tree: Any) -> Any:
+    """Hydra records the overrides in lists, and joined by commas as `override_dirname`."""
+    if isinstance(tree, dict):
+        return {name: _with_masked_overrides(value) for name, value in tree.items()}
+    if isinstance(tree, list):
+        return list(map(_with_masked_overrides, tree))
+    if isinstance(tree, str) and re.match(r"[+~]*[\w./@-]+=", tree):
+        return ",".join(map(masked_override, re.split(r",(?=[+~]*[\w./@-]+=)", tree)))
+    return tree
+
+
+def _masked_yaml(text: str, package: str = "") -> str:
+    tree = yaml.safe_load(text)
+    clean = _with_masked_overrides(masked(tree, package))
+    if clean == tree:
+        return text
+    header = "".join(re.findall(r"\A# @package.*\n", text))
+    return header + (OmegaConf.to_yaml(clean) if isinstance(clean, dict | list) else f"{clean}\n")
+
+
+@contextmanager
+def masked_printing(*, is_yaml: bool = False, package: str | None = None) -> Iterator[None]:
+    """Hold back what Hydra prints of its flags or of the config, and print it without secrets or escape characters."""
+    try:
+        with redirect_stdout(output := io.StringIO()), redirect_stderr(errors := io.StringIO()):
+            yield
+    finally:
+        text = output.getvalue()
+        with suppress(yaml.YAMLError):  # a single text is printed bare
+            text = _masked_yaml(text, package or "") if is_yaml else text
+        print(shown(text), end="")
+        print(shown(errors.getvalue()), end="", file=sys.stderr)
+
+
+class MaskFiles(Callback):
+    """Hydra has no hook before it saves its config, so the files are rewritten as soon as a job starts."""
+
+    def __init__(self) -> None:
+        self._files: list[Path] = []
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._files.append(Path(config.hydra.sweep.dir, "multirun.yaml").absolute())
+        atexit.register(self._rewrite)  # for a sweep that is refused before its first job
+
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        if (subdir := config.hydra.output_subdir) is not None:
+            folder = Path(config.hydra.runtime.output_dir, subdir)
+            self._files += [folder / f"{name}.yaml" for name in ("config", "hydra", "overrides")]
+        self._rewrite()
+
+    def _rewrite(self) -> None:
+        while self._files:
+            if (file := self._files.pop()).exists():
+                file.write_text(_masked_yaml(file.read_text("utf-8")), "utf-8")

@@ -1,0 +1,107 @@
+"""Everything that a run reads, found and checked before a worker starts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from framework.algorithms.advantages import Advantage
+from framework.algorithms.custom import find_algorithm
+from framework.algorithms.policy_losses import PolicyLoss
+from framework.data.cache.stored_rows import digest_of
+from framework.data.chat.render import Chat, set_chat_template
+from framework.data.mixing import Joined
+from framework.errors import InputError
+from framework.models.adapters import AdapterSpec, adapters_template, find_adapter, find_base
+from framework.models.sources import ModelSource, find_model
+from framework.rewards.classifier import ClassifierCodec, template_kwargs
+from framework.settings.schema import Settings
+from trainer.startup.splits import DataReader, Readers
+
+
+@dataclass(frozen=True)
+class Inputs:
+    policy: ModelSource
+    adapter: AdapterSpec | None
+    critic: ModelSource | None
+    reference: ModelSource
+    reward_model: ClassifierCodec | None
+    tokenizer: Any
+    end_ids: frozenset[int]
+    train: Joined  # Prompts, or lists of Examples
+    val: Sequence[Any]
+    data_digests: list[str]
+    algorithm: tuple[Advantage, PolicyLoss] | None  # of an online recipe that trains
+    former_data_digests: Callable[[], list[str]] = list  # as release 0.1.0 made them, which loads a Hub data set
+    data_commits: dict[str, str] = field(default_factory=dict)  # of the Hub data sets
+    columns: frozenset[str] = frozenset()  # that any row has in its file
+
+    def source_of(self, role: str) -> ModelSource:
+        reward = self.reward_model.source if self.reward_model else None
+        return {"critic": self.critic, "reference": self.reference, "reward": reward}.get(role) or self.policy
+
+
+def read_inputs(settings: Settings, *, trains: bool = True, data_commits: dict[str, str] | None = None) -> Inputs:
+    """`data_commits` are those of an earlier start of the same run."""
+    is_rl = trains and settings.algorithm.is_online
+    algorithm = find_algorithm(settings.algorithm) if is_rl else None
+    data = DataReader(settings, trains=trains, scores=is_rl, commits=data_commits)
+    policy, chat, end_ids = read_policy(settings)
+    adapter = find_adapter(settings.model.lora, settings.run.seed)
+    _require_fitting_head(settings, policy, adapter, trains)
+    critic = _beside(policy, chat, "critic", settings) if settings.algorithm.needs_critic and trains else None
+    reference = _beside(policy, chat, "reference", settings)
+    reward_model = None
+    if settings.reward.model.path is not None:
+        own = settings.reward.model
+        source = find_model("reward.model.path", str(own.path), settings.model.trust_remote_code, revision=own.revision)
+        reward_model = ClassifierCodec(source, own, settings.data.special_tokens_as_text)
+    train, val = data.encode(Readers(chat, end_ids, policy, [critic or policy, reference]))
+    files, models = list(data.files.values()), (policy, adapter, critic, reference, reward_model)
+    return Inputs(
+        *models,
+        chat.tokenizer,
+        end_ids,
+        train,
+        val,
+        list(map(digest_of, files)),
+        algorithm,
+        former_data_digests=lambda: [one.former_digest for one in files],
+        data_commits=data.commits,
+        columns=frozenset(data.columns),
+    )
+
+
+def read_policy(settings: Settings, *, weights: bool = True) -> tuple[ModelSource, Chat, frozenset[int]]:
+    """The model, its way of writing conversations, and its end tokens."""
+    model = settings.model
+    policy = find_base(model, weights=weights)
+    tokenizer = policy.tokenizer()
+    set_chat_template(tokenizer, model.chat_template or adapters_template(model.lora))
+    arguments = template_kwargs(settings, policy)
+    chat = Chat(tokenizer, arguments, settings.data.system_prompt, settings.data.special_tokens_as_text)
+    return policy, chat, chat.end_ids(policy.end_ids(tokenizer))
+
+
+def _beside(policy: ModelSource, chat: Chat, role: str, settings: Settings) -> ModelSource:
+    """The model of a role that reads the policy's token ids."""
+    if (own := getattr(settings, role).model).path is None:
+        return policy
+    source = find_model(f"{role}.model.path", own.path, settings.model.trust_remote_code, revision=own.revision)
+    theirs = source.tokenizer().get_vocab()
+    differs = any(theirs.get(token) != index for token, index in chat.tokenizer.get_vocab().items())
+    if differs or source.vocabulary_size() < policy.vocabulary_size():
+        raise InputError(f"{source} has another vocabulary than {policy}. A {role} reads the policy's token ids.")
+    if role == "reference" and source.is_classifier():
+        raise InputError(f"{source} is a reward model or classifier, not a language model.")
+    return source
+
+
+def _require_fitting_head(settings: Settings, policy: ModelSource, adapter: AdapterSpec | None, trains: bool) -> None:
+    if settings.algorithm.objective != "reward_model":
+        if policy.is_classifier():
+            raise InputError(f"{policy} is a reward model or classifier. In a run, that is reward.model.path.")
+    elif policy.is_classifier():
+        if (labels := policy.config().num_labels) != 1:
+            raise InputError(f"{policy} has {labels} labels, and a reward model has one.")
+    elif not trains and not (adapter and "score.weight" in adapter.weights):
+        raise InputError(f"{policy} has no score head to evaluate. Give a model that recipe=reward_model made.")

@@ -1,0 +1,1 @@
+"""The run directory: metrics, rollouts, checkpoints and exported models."""

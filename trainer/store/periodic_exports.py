@@ -1,0 +1,47 @@
+"""`run.export_every`: the model of every Nth step, in exports/step_<n>, where it is whole or absent."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from engine.progress import slow_work
+from trainer.recipes.offline import OfflineRecipe
+from trainer.recipes.online import OnlineRecipe
+from trainer.session import Session
+from trainer.store.export import write_export
+
+log = logging.getLogger("windlass")
+
+_FOLDER, _REDONE_FOLDER = "exports", "exports_redone"
+
+
+def export_if_due(session: Session, recipe: OnlineRecipe | OfflineRecipe, step: int) -> None:
+    every, run = session.settings.run.export_every, session.directory.path
+    folder, partial = run / _FOLDER / f"step_{step}", run / _FOLDER / f".step_{step}.partial"
+    if not (every and step and step % every == 0) or folder.exists():
+        return
+    for path in (folder.parent, partial):  # one at a time, or a run directory that was moved would be made anew
+        path.mkdir(exist_ok=True)
+    try:
+        write_export(session, recipe, partial)
+        partial.rename(folder)
+    finally:
+        _remove(partial)
+    _remove(run / _REDONE_FOLDER / folder.name)
+    log.info("The model of step %d is in %s", step, folder / "model")
+
+
+def set_aside_exports_after(run: Path, step: int) -> None:
+    """These steps will be trained again. Until then, their exports may be all that is left of them."""
+    for path in list(run.glob(f"{_FOLDER}/.step_*.partial")):
+        _remove(path)
+    for path in list(run.glob(f"{_FOLDER}/step_*")):
+        if (number := path.name.removeprefix("step_")).isdecimal() and int(number) > step:
+            (run / _REDONE_FOLDER).mkdir(exist_ok=True)
+            _remove(run / _REDONE_FOLDER / path.name)
+            path.rename(run / _REDONE_FOLDER / path.name)
+
+
+def _remove(path: Path) -> None:
+    with slow_work():
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Translating a command line that was written for verl."""

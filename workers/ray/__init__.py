@@ -1,0 +1,1 @@
+"""The Ray launcher. No other package imports Ray."""
