@@ -50,7 +50,8 @@ def share_of_a(solution_str, **_):
 def varied(**_):
     return random.random()
 """
-_DEVICE_TESTS = ("devices", "kernels", "probe", "forward", "exactness", "sampler", "sampler_contract", "memory")
+_DEVICE_TESTS: tuple[str, ...] = ("devices", "kernels", "probe", "forward", "exactness", "memory")
+_DEVICE_TESTS += ("sampler", "sampler_contract", "decoding")
 
 
 class Workload(NamedTuple):

@@ -9,7 +9,7 @@ left_out=()
 case ${1:-} in
   --quick)
     chosen="not slow" && shift
-    left_out=(--ignore-glob=*/test_{at_scale,devices,hardware_check,kernels,lora,offline,overlap,pipeline}.py)
+    left_out=(--ignore-glob=*/test_{at_scale,decoding,devices,hardware_check,kernels,lora,offline,overlap,pipeline}.py)
     left_out+=(--ignore-glob=*/test_{plan,probe,report,reward_processes,watching,wrappers}.py)
     ;;
   --all) chosen="not vllm" && shift ;;

@@ -5,8 +5,8 @@ import gc
 import pytest
 import tiny
 import torch
-from harness import random_batch, role_on, sampler_on, settings_of, spec_of, wait_for
-from test_kernels import compiling_with, trained_on, varlen_by_its_documentation, with_record
+from harness import random_batch, role_on, sampler_on, settings_of, spec_of, wait_for, with_record
+from test_kernels import compiling_with, trained_on, varlen_by_its_documentation
 
 from engine.attention import interface as attention
 from engine.model import probe

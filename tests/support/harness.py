@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -69,6 +70,10 @@ def recipe_on(pool, overrides, total_steps=10):
         inputs = read_inputs(settings)
         roles = Roles(dict.fromkeys(settings.roles, pool), settings, inputs)
         yield Session(settings, inputs, None, roles, rewards).recipe(total_steps), roles, settings
+
+
+def with_record(pool, **changes):
+    pool.worker.world.device = replace(pool.device, **changes)
 
 
 def spec_of(folder, head="policy", budget_tokens=2048, **changes):
