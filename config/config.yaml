@@ -82,6 +82,7 @@ reward:
   functions: null               # more to add: a list of functions, or NAME: {function: ..., weight: 1.0, kwargs: {}}
   timeout_s: 60.0               # for one sample
   on_error: stop                # stop, or skip the sample and count it
+  max_failed_steps: null        # this many steps in a row without any score end the run; null: run.max_skipped_updates
   retries: 0                    # further calls for a sample on which a function raised
   retry_pause_s: 1.0            # before the first of them; each later pause is twice as long
   keep_special_tokens: false    # true: your functions see special tokens, except end and pad tokens
@@ -204,7 +205,7 @@ run:
   project: windlass             # for wandb and mlflow, as is the name
   name: null                    # null: that of the run directory
   profile_steps: []             # for which to write a trace of torch's profiler
-  max_skipped_updates: 3        # this many gradients that are not finite, or steps without a score, in a row end the run
+  max_skipped_updates: 3        # this many gradients in a row that are not finite end the run
 
 hydra:
   output_subdir: null

@@ -20,8 +20,8 @@ from engine.attention.segments import Segment
 from engine.devices import HOST, restart_peak
 from engine.devices.meter import mean_seconds
 from engine.devices.world import World
-from engine.model.networks import Policy
 from engine.model.pretrained import Pretrained
+from engine.model.spec import ModelSpec
 from engine.sampler.native.sampler import NativeSampler
 from engine.sampler.tokens import choose
 from engine.training.fsdp import FsdpEngine
@@ -29,7 +29,7 @@ from framework.algorithms.losses import Loss
 from framework.batch import Batch
 from framework.models.sources import find_model
 from framework.planning.memory import MicroBatchPlan
-from framework.sampling import Request, SamplingParams
+from framework.sampling import GroupRequest, SamplingParams
 from framework.settings.schema import TrainingSettings
 
 LONG_TOKENS = 8192
@@ -131,7 +131,7 @@ def sampling_error(world: World, dtype_setting: str) -> tuple[float, list[str]]:
     sampler = NativeSampler(world, pretrained, None, world.compute_dtype(dtype_setting), 2**30, True)
     params, prompt = SamplingParams(40, top_k=50, top_p=0.9, end_ids=frozenset(range(10))), list(range(20, 32))
     found, expected = [], []
-    ((_, completions),) = sampler.stream([Request(prompt, list(range(8)))], params, lambda: False)
+    ((_, completions),) = sampler.stream([GroupRequest(prompt, list(range(8)))], params, lambda: False)
     for completion in completions:
         ids = torch.tensor(prompt + completion.ids)
         log_probs = plain(ids[None]).logits[0, len(prompt) - 1 : -1].detach().log_softmax(-1)
@@ -154,10 +154,8 @@ def update_error(world: World, dtype_setting: str, training: TrainingSettings) -
     rows = torch.randint(211, (world.size, 2, 24))  # for each rank, two responses to a prompt of 8 tokens
     rows[:, 1, :8] = rows[:, 0, :8]
     training = training.model_copy(update={"max_grad_norm": None})
-    network = partial(Policy, temperature=1.0, chunk_logits=world.device.head_chunk_logits)
-    engine = FsdpEngine(
-        world, pretrained, network, world.compute_dtype(dtype_setting), MicroBatchPlan(2048), training, True
-    )
+    spec = ModelSpec(source=pretrained.source, dtype=dtype_setting, micro_batch=MicroBatchPlan(2048), training=training)
+    engine = FsdpEngine(world, pretrained, spec)
     gradients: list[Tensor] = []
     engine.optimizer.register_step_pre_hook(
         lambda *_: gradients.extend(p.grad.full_tensor().to(HOST, copy=True) for p in engine.network.model.parameters())

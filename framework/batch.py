@@ -1,6 +1,6 @@
 """The one value that travels between the driver and the workers.
 
-Suffixes give shapes: P prompts, S sequences, T response tokens, V vocabulary, H hidden units.
+Suffixes give shapes: P prompts, S sequences, E episodes, T response tokens, V vocabulary, H hidden units.
 The driver's batch may have 10^8 tokens. So on the host, NumPy does what torch would build an index per token for.
 """
 
@@ -64,6 +64,9 @@ class Batch:
     advantages_T: Tensor | None = None
     returns_T: Tensor | None = None
     loss_weights_T: Tensor | None = None
+    # Without these two, each sequence is an episode and each prompt a group. An episode's sequences are adjacent.
+    episode_of_S: Tensor | None = None
+    group_of_S: Tensor | None = None
     whole_groups: bool = False  # a loss needs all of a prompt's sequences in one micro-batch
 
     @classmethod
@@ -99,6 +102,32 @@ class Batch:
         for sequence, prompt in enumerate(self.prompt_of_S.tolist()):
             groups[prompt].append(sequence)
         return groups
+
+    def by_episode(self) -> "Batch":
+        """Return a view for advantages and loss weights, with a sequence per episode and an empty prompt per group.
+
+        The per-token columns are the same as here.
+        """
+        if self.episode_of_S is None:
+            return self
+        episode_of_S, counts_E = self.episode_of_S.unique_consecutive(return_inverse=True, return_counts=True)[1:]
+        groups, group_of_E = given(self.group_of_S)[starts(counts_E)].unique(return_inverse=True)
+        return replace(
+            self,
+            prompt_ids=self.prompt_ids[:0],
+            prompt_lengths_P=torch.zeros_like(groups),
+            prompt_of_S=group_of_E,
+            response_lengths_S=torch.zeros_like(counts_E).index_add(0, episode_of_S, self.response_lengths_S),
+            episode_of_S=None,
+            group_of_S=None,
+        )
+
+    def sequences_by_group(self) -> list[list[int]]:
+        """Return the indices of each group's sequences. In a forked episode they may have different prompts."""
+        groups: dict[int, list[int]] = {}
+        for sequence, group in enumerate((self.prompt_of_S if self.group_of_S is None else self.group_of_S).tolist()):
+            groups.setdefault(group, []).append(sequence)
+        return list(groups.values())
 
     def spread(self, values_S: Tensor) -> Tensor:
         """Each sequence's value on each of its tokens."""
@@ -147,6 +176,8 @@ class Batch:
             prompt_lengths_P=prompt_lengths,
             prompt_of_S=prompt_of,
             response_lengths_S=self.response_lengths_S[index],
+            episode_of_S=None if self.episode_of_S is None else self.episode_of_S[index],
+            group_of_S=None if self.group_of_S is None else self.group_of_S[index],
             whole_groups=self.whole_groups,
             **{name: torch.from_numpy(np.concatenate([column[s] for s in spans])) for name, column in columns.items()},
         )

@@ -3,6 +3,7 @@
 import difflib
 import errno
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 OUT_OF_MEMORY_ADVICE = "The `plan` command, given the run's settings, shows what takes the memory and what would fit."
 
@@ -25,6 +26,13 @@ class OutOfMemory(RunError):
 
 class OutOfTime(RunError):
     """The run has stopped for its time limit, and can be resumed. The command exits with status 75."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error that is returned rather than raised, because the caller goes on with the rest of its work."""
+
+    message: str
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

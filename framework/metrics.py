@@ -30,8 +30,8 @@ def describe(name: str, values: Tensor) -> Metrics:
     }
 
 
-def experience_metrics(batch: Batch, rewards_T: Tensor) -> Metrics:
-    """Of a batch that has its advantages."""
+def advantage_metrics(batch: Batch, rewards_T: Tensor) -> Metrics:
+    """Describe the rewards, advantages, returns and values of a batch that has its advantages."""
     returns = batch.trained_only(given(batch.returns_T))
     metrics = describe("critic/rewards", batch.totals(rewards_T))
     metrics |= describe("critic/advantages", batch.trained_only(given(batch.advantages_T)))

@@ -26,11 +26,18 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Request:
-    """One prompt, and a seed for each response wanted."""
+    """A request for one response. The tokens that it gets depend on nothing but these fields and the weights."""
 
     prompt_ids: list[int]
-    seeds: list[int]
+    seed: int
+    params: SamplingParams
     continues_text: bool = False  # the prompt is plain text, or ends inside the assistant's turn
+
+
+@dataclass(frozen=True)
+class GroupRequest:
+    prompt_ids: list[int]
+    seeds: list[int]
 
 
 class Completion:
@@ -39,9 +46,17 @@ class Completion:
     Both are kept as arrays: a step may have 10^8 tokens, and as lists they take ten times the memory.
     """
 
-    def __init__(self, ids: ArrayLike, log_probs: ArrayLike, finish_reason: FinishReason, text: str = "") -> None:
+    def __init__(
+        self,
+        ids: ArrayLike,
+        log_probs: ArrayLike,
+        finish_reason: FinishReason,
+        text: str = "",
+        versions: tuple[tuple[int, int], ...] = ((0, 0),),
+    ) -> None:
+        """`versions` has, for each run of tokens that the same weights wrote, its first index and their version."""
         self.tokens, self.token_log_probs = np.asarray(ids, np.int32), np.asarray(log_probs, np.float32)
-        self.finish_reason, self.text = finish_reason, text
+        self.finish_reason, self.text, self.versions = finish_reason, text, versions
         self.text_with_special_tokens = text
 
     def __eq__(self, other: object) -> bool:
@@ -54,6 +69,13 @@ class Completion:
     @property
     def log_probs(self) -> list[float]:
         return self.token_log_probs.tolist()
+
+    def token_versions(self) -> np.ndarray:
+        """Return the version of the weights that wrote each token. If there is only one, it is stored once."""
+        firsts, versions = zip(*self.versions, strict=True)
+        if len(versions) == 1:
+            return np.broadcast_to(np.int32(versions[0]), len(self.tokens))
+        return np.array(versions, np.int32).repeat(np.diff([*firsts, len(self.tokens)]))
 
 
 class Finished(NamedTuple):
@@ -68,6 +90,21 @@ class Backend:
     sleeps: bool = False  # it leaves the device while other roles use it
     options: Mapping[str, Any] = field(default_factory=dict)  # for vLLM's engine
     drops_weights: bool = False  # whenever it leaves the device, since an actor beside it can send them all again
+
+    @property
+    def has_own_model_code(self) -> bool:
+        """Whether it computes the model in its own way, so that its log-probs need a trial and a correction."""
+        return self.name == "vllm"
+
+    @property
+    def takes_whole_layers(self) -> bool:
+        """Whether it fuses a layer's weights, and so has to be sent all of them when one changes."""
+        return self.name == "vllm"
+
+    @property
+    def needs_plain_allocator(self) -> bool:
+        """Whether its own allocator and all-reduce fail with torch's expandable segments."""
+        return self.name == "vllm"
 
 
 @dataclass(frozen=True)
@@ -107,7 +144,8 @@ def add_texts(tokenizer: Any, request: Request, completion: Completion) -> None:
     completion.text_with_special_tokens = plain if special == plain else special
 
 
-def sample_seed(run_seed: int, step: int, row: int, sample: int) -> int:
-    """A 63-bit seed that owes nothing to the rank or the batch in which the sample is drawn."""
-    digest = hashlib.blake2b(f"{run_seed},{step},{row},{sample}".encode(), digest_size=8).digest()
+def sample_seed(run_seed: int, step: int, row: int, sample: int, turn: int = 0) -> int:
+    """Return a 63-bit seed that owes nothing to the rank or the batch in which the sample is drawn."""
+    name = f"{run_seed},{step},{row},{sample}" + (f",{turn}" if turn else "")
+    digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 1

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -94,13 +94,22 @@ class UserCode:
             os.environ.pop(IMPORTING, None)
             sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(self._folder))
 
-    def call(self, **offered: Any) -> Any:
-        """Call the function with those of these arguments that it names."""
+    def required_parameters(self) -> list[str]:
+        parameters = inspect.signature(self.value).parameters.values()
+        return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+
+    def call(self, *, on_request: Mapping[str, Callable[[], Any]] | None = None, **offered: Any) -> Any:
+        """Call the function with those of these arguments that it names.
+
+        An argument in `on_request` is made and passed only if the function has no default for it.
+        """
+        on_request, required = on_request or {}, self.required_parameters()
+        if unknown := [name for name in required if name not in offered and name not in on_request]:
+            raise InputError(f"{self.key} takes {unknown[0]}. It can have any of {', '.join([*offered, *on_request])}.")
         parameters = inspect.signature(self.value).parameters.values()
         if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
-            if unknown := [p.name for p in parameters if p.name not in offered and p.default is p.empty]:
-                raise InputError(f"{self.key} takes {unknown[0]}. It can have any of {', '.join(offered)}.")
             offered = {p.name: offered[p.name] for p in parameters if p.name in offered}
+        offered |= {name: make() for name, make in on_request.items() if name in required}
         try:
             return self.value(**offered)
         except Exception as error:

@@ -5,7 +5,8 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,24 @@ from engine.devices import CPU, HOST, restart_peak
 from engine.devices.meter import Usage
 from engine.training.fsdp import UpdateResult
 from framework.models.sources import find_model
-from framework.planning.memory import GIB, MicroBatchPlan
+from framework.planning.memory import GIB
 from framework.rewards.scoring import RewardFunctions
-from framework.sampling import Backend, CacheSize, Completion, Finished
+from framework.roles import roles_of
+from framework.sampling import Backend, CacheSize, Completion
+from trainer.callbacks import Hooks
+from trainer.recipes.choose import recipe_for
 from trainer.session import Session
 from trainer.startup.compose import compose
 from trainer.startup.inputs import read_inputs
 from trainer.startup.roles import Roles, spec_of
-from trainer.store.rundir import Records
-from workers.process.worker import Worker
+from trainer.stopping import Stop
+from trainer.store.records import Records
+from workers.process.model_worker import ModelWorker
 from workers.roles.model import ModelRole
 from workers.roles.rollout import RolloutRole
 
 _CHARACTERS_PER_TOKEN = 4
+_ENDED_PER_CALL = 4
 
 
 class MadeUpPool:
@@ -40,23 +46,30 @@ class MadeUpPool:
     def __init__(self, size: int) -> None:
         self.size = self.devices_per_node = size
         self._random = np.random.default_rng(0)
+        self._waiting: list[list[Any]] = [[] for _ in range(size)]
+        self._sent: deque[int] = deque()
 
-    def map(self, method: Callable[..., Any], arguments: Iterable[Any], timeout_s: float | None = None) -> list[Any]:
-        return [self._answer(*own) if method is Worker.measured else {} for own in arguments]
+    def map(self, method: Callable[..., Any], arguments: Iterable[Any], **_: Any) -> list[Any]:
+        computes = method in (ModelWorker.infer, ModelWorker.update)
+        return [self._answer(method, own[0]) if computes else {} for own in arguments]
 
-    def _answer(self, method: Callable[..., Any], role: str, batch: Any, *_: Any) -> tuple[Any, Usage]:
+    def _answer(self, method: Callable[..., Any], batch: Any) -> tuple[Any, Usage]:
         began, tokens = time.perf_counter(), len(batch.trained_T)
-        answer = UpdateResult(1.0, {}, {}, tokens, 0) if method is Worker.update else -torch.rand(tokens)
+        answer = UpdateResult(1.0, {}, {}, tokens, 0) if method is ModelWorker.update else -torch.rand(tokens)
         self.seconds += time.perf_counter() - began
         return answer, Usage()
 
-    def stream(self, method: Callable[..., Any], arguments: Sequence[Any]) -> Iterator[tuple[int, Finished]]:
-        for rank, (requests, params, _) in enumerate(arguments):
-            for index, request in enumerate(requests):
-                began = time.perf_counter()
-                group = Finished(index, [self._completion(params.max_new_tokens) for _ in request.seeds])
-                self.seconds += time.perf_counter() - began
-                yield rank, group
+    def send(self, rank: int, method: Callable[..., Any], arguments: Any, role: str) -> None:
+        self._waiting[rank] += arguments[0].items()
+        self._sent.append(rank)
+
+    def receive(self) -> tuple[int, Any]:
+        """End a few of a rank's requests, as one call of a real sampler would."""
+        began, waiting = time.perf_counter(), self._waiting[rank := self._sent.popleft()]
+        taken = [waiting.pop() for _ in range(min(len(waiting), _ENDED_PER_CALL))]
+        ended = {key: self._completion(request.params.max_new_tokens) for key, request in taken}
+        self.seconds += time.perf_counter() - began
+        return rank, (ended, Usage())
 
     def _completion(self, tokens: int) -> Completion:
         ids, log_probs = (
@@ -81,20 +94,21 @@ def main(scratch: Path) -> None:
     settings = compose([*overrides, *arguments.settings])
     inputs, roles = read_inputs(settings), Roles({}, settings, read_inputs(settings), trains=False)
     pool: Any = MadeUpPool(arguments.ranks)
-    for role in settings.roles:
-        spec = spec_of(role, settings, inputs.policy, None, True)
+    for role in roles_of(settings):
+        spec = spec_of(role, settings, inputs.policy, None, trains=True)
         if role == "rollout":
             roles.rollout = RolloutRole(pool, spec, CacheSize(0), Backend("native"))
         else:
-            setattr(roles, role, ModelRole(role, pool, spec, {role: MicroBatchPlan(1)}))
+            setattr(roles, role, ModelRole(role, pool, spec))
     with RewardFunctions(settings.reward) as rewards:
         rewards.start(settings.reward.terms)
         no_directory: Any = None
-        recipe = Session(settings, inputs, no_directory, roles, rewards).recipe(arguments.steps)
+        session = Session(settings=settings, inputs=inputs, directory=no_directory, rewards=rewards, stop=Stop())
+        recipe = recipe_for(session, roles, Hooks(), arguments.steps)
         restart_peak(HOST)
         for step in range(1, arguments.steps + 1):
             pool.seconds, began = 0.0, time.perf_counter()
-            samples, metrics = recipe.step(step, list(range(arguments.rows)))
+            samples, metrics, _ = recipe.step(step, list(range(arguments.rows)))
             tokens = len(Records(samples)) * arguments.tokens
             seconds = time.perf_counter() - began - pool.seconds
             phases = ", ".join(f"{name[9:]} {s:.1f}" for name, s in metrics.items() if name.startswith("timing_s/"))

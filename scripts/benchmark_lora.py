@@ -9,11 +9,13 @@ to average out. The exit status is 1 if the sampler's change is not within 10% o
 import argparse
 import random
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 
+from engine.model.spec import ModelSpec
 from framework.algorithms.losses import Loss
 from framework.batch import Batch
 from framework.models.adapters import find_adapter
@@ -23,7 +25,6 @@ from framework.sampling import Backend, CacheSize
 from trainer.startup.compose import compose
 from workers.launch import open_site
 from workers.pool import broadcast
-from workers.process.worker import ModelSpec
 from workers.roles.model import ModelRole
 from workers.roles.rollout import RolloutRole
 
@@ -56,7 +57,7 @@ def mean_log_prob(model: Any, texts: list[Text]) -> float:
 
 
 def unrounded_weights(worker: Any) -> dict[str, torch.Tensor]:
-    engine = worker.engines["actor"]
+    engine = worker.models["actor"].engine
     engine.dtype = torch.float32
     weights = dict(engine.model_weights(engine.changing_weights(False)))
     engine.dtype = torch.bfloat16
@@ -73,12 +74,13 @@ def main() -> None:
     tokens = len(trained.response_ids_T)
     with open_site(settings.cluster, ["actor"]) as site:
         pool, adapter = site.start(site.plan())["main"], find_adapter(settings.model.lora, 0)
+        spec = ModelSpec(source=source, dtype="bf16")
         actor = ModelRole(
-            "actor", pool, ModelSpec(source, "policy", "bf16", True, MicroBatchPlan(2048), settings.actor, 1, adapter)
+            "actor", pool, replace(spec, micro_batch=MicroBatchPlan(2048), training=settings.actor, adapter=adapter)
         )
         cache = CacheSize(2**26, kv_bytes=2**26, sequences=8, sequence_tokens=64)
-        sampler = RolloutRole(pool, ModelSpec(source, "policy", "bf16", False), cache, Backend("native"))
-        (samplers_model,) = broadcast(pool, lambda worker: worker.sampler.model)
+        sampler = RolloutRole(pool, replace(spec, fast_path=False), cache, Backend("native"))
+        (samplers_model,) = broadcast(pool, lambda worker: worker.rollout.sampler.model)
         exact = transformers.AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)
 
         def read() -> torch.Tensor:

@@ -28,6 +28,7 @@ from benchmark_workload import KL_LOSS_COEF, LR
 
 from engine.devices.meter import mean_seconds
 from engine.devices.world import World
+from engine.model.spec import ModelSpec
 from engine.registry import find_device
 from framework.algorithms.kl import kl_estimate
 from framework.algorithms.losses import actor_loss, loss_weights
@@ -38,8 +39,8 @@ from framework.planning.memory import MicroBatchPlan
 from framework.sampling import Backend, CacheSize, Request, SamplingParams
 from framework.settings.schema import AlgorithmSettings, ClusterSettings, TrainingSettings
 from workers.launch import open_site
-from workers.process.worker import ModelSpec
-from workers.roles.model import Cost, ModelRole
+from workers.roles.cost import Cost
+from workers.roles.model import ModelRole
 from workers.roles.rollout import RolloutRole
 
 log = logging.getLogger("windlass")
@@ -66,25 +67,29 @@ def windlass_step(pool: Any, folder: str, work: argparse.Namespace, defaults: An
         MicroBatchPlan(work.tokens_per_micro_batch or pool.device.micro_batch_tokens),
         pool.device.compiles,
     )
-    spec = ModelSpec(find_model("model", folder), "policy", work.dtype, True, choice, compiles=compiles)
+    spec = ModelSpec(source=find_model("model", folder), dtype=work.dtype, micro_batch=choice, compiles=compiles)
     spec = replace(spec, tuning_tokens=choice.budget_tokens // 2)
-    actor = ModelRole("actor", pool, replace(spec, training=training), costs=costs)
+    actor = ModelRole("actor", pool, replace(spec, training=training))
     reference = ModelRole("reference", pool, spec)
     rollout = RolloutRole(pool, spec, CacheSize(pool.worker.world.free_bytes()), Backend("native"))
     log.info("rollout: %s", rollout.summary)
 
     def step(clock: Clock) -> None:
-        requests = [Request(prompt, torch.randint(2**62, (work.samples,)).tolist()) for prompt in work.prompts]
+        seeds, params = (
+            torch.randint(2**62, (len(work.prompts), work.samples)).tolist(),
+            SamplingParams(work.new_tokens),
+        )
+        requests = [Request(ids, seed, params) for ids, own in zip(work.prompts, seeds, strict=True) for seed in own]
         with clock.phase("sampling"):
             rollout.follow(actor)
-            groups = rollout.generate(requests, SamplingParams(work.new_tokens))
-        batch = Batch.of(work.prompts, [[completion.tokens for completion in group] for group in groups])
+            completions = iter(rollout.generate(requests))
+        batch = Batch.of(work.prompts, [[next(completions).tokens for _ in own] for own in seeds])
         with clock.phase("reference"):
             batch = replace(batch, ref_log_probs_T=reference.infer(batch))
         with clock.phase("update"):
             advantages_T, weights_T = batch.spread(work.advantages), loss_weights(batch, "token-mean")
             weighted = replace(batch, advantages_T=advantages_T, loss_weights_T=weights_T)
-            actor.update(weighted, partial(actor_loss, algorithm, POLICY_LOSSES["ppo"]), LR)
+            costs.append(actor.update(weighted, partial(actor_loss, algorithm, POLICY_LOSSES["ppo"]), LR).cost)
 
     return step
 

@@ -15,13 +15,13 @@ import yaml
 from benchmark_model import QWEN_1_5B, save_random_model
 
 from engine.devices import CPU, HOST
+from engine.model.spec import ModelSpec
 from engine.registry import register_device
 from framework.models.sources import find_model, quiet_transformers
-from framework.planning.memory import GIB, MicroBatchPlan
+from framework.planning.memory import GIB
 from framework.sampling import Backend, CacheSize
 from trainer.startup.compose import compose
 from workers.launch import open_site
-from workers.process.worker import ModelSpec
 from workers.roles.model import ModelRole
 from workers.roles.rollout import RolloutRole
 
@@ -44,7 +44,7 @@ def main(folder: Path) -> None:
         register_device(replace(CPU, name="untuned", bind=lambda *_: HOST, environment={}))
         layout.append("cluster.device=untuned")
     settings = compose([*layout, *given.overrides], "doctor")
-    spec = ModelSpec(find_model("model", str(folder)), "policy", "bf16", False, MicroBatchPlan(2048))
+    spec = ModelSpec(source=find_model("model", str(folder)), dtype="bf16", fast_path=False)
     with open_site(settings.cluster, ["actor", "rollout"]) as site:
         pools = site.start(site.plan())
         actor = ModelRole(

@@ -21,7 +21,7 @@ from typing import Any
 import psutil
 
 FIXTURE = Path(__file__).resolve().parents[1] / "tests" / "support" / "format_1"
-PHASES = {"sampling": "generate", "an update": "update", "a save": "begin_save"}  # with the workers' methods
+PHASES = {"sampling": "advance", "an update": "update", "a save": "begin_save"}  # with the workers' methods
 KILLS_PER_RUN, STEPS_PER_KILL = 5, 4
 GONE_WITHIN_S = 15.0
 
@@ -40,12 +40,11 @@ def settings(folder: Path, ranks: int, steps: int, save_every: int) -> list[str]
 def drive(job: Path) -> None:
     """Be the driver, and carry out the job's kills that its log does not have yet."""
     import windlass
-    from workers.process.worker import Worker
     from workers.ray.pool import RayPool
 
     overrides, kills = json.loads(job.read_text())
     log, calls, armed, under_way = job.with_suffix(".log"), 0, False, None
-    call, stream = RayPool.map, RayPool.stream
+    call, send = RayPool.map, RayPool.send
 
     def strike(kill: dict[str, Any], pid: int) -> None:
         nonlocal calls, armed
@@ -68,22 +67,20 @@ def drive(job: Path) -> None:
             threading.Timer(kill["delay_s"], strike, (kill, pid)).start()
         under_way = method.__name__
 
-    def watched(pool: RayPool, method: Callable[..., Any], arguments: Any, *rest: Any) -> Any:
+    def watched(pool: RayPool, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         nonlocal under_way
-        arguments = list(arguments)
-        aim(pool, arguments[0][0] if method is Worker.measured else method)
+        aim(pool, method)
         try:
-            return call(pool, method, arguments, *rest)
+            return call(pool, method, *arguments, **options)
         finally:
             under_way = "the driver"
 
-    def watched_stream(pool: RayPool, method: Callable[..., Any], arguments: Any) -> Any:
-        nonlocal under_way
-        aim(pool, method)
-        yield from stream(pool, method, arguments)
-        under_way = "the driver"
+    def watched_send(pool: RayPool, rank: int, method: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        if rank == 0:
+            aim(pool, method)
+        send(pool, rank, method, *arguments, **options)
 
-    RayPool.map, RayPool.stream = watched, watched_stream  # type: ignore[assignment,method-assign]
+    RayPool.map, RayPool.send = watched, watched_send  # type: ignore[assignment,method-assign]
     windlass.train(overrides)
 
 

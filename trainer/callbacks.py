@@ -95,9 +95,9 @@ def _is_metric(key: Any, value: Any) -> bool:
 class Hooks:
     """Calls each callback in turn. One that fails does not keep the others from a hook, or the run from saving."""
 
-    def __init__(self) -> None:
-        self.callbacks: list[Callback] = []
-        self.event = Event(0, 0, Path(), {})
+    def __init__(self, callbacks: Sequence[Callback] = (), event: Event | None = None) -> None:
+        """`event` has the fields that stay the same throughout the run."""
+        self.callbacks, self.event = list(callbacks), event or Event(0, 0, Path(), {})
         self._failed: list[Callback] = []
         self.was_interrupted = False  # within a callback
 

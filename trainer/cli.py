@@ -52,7 +52,7 @@ def _job(command: str | None, as_json: bool, config: DictConfig) -> None:
 
         prepare(settings)
     else:
-        from trainer.loop import run
+        from trainer.run import run
 
         run(settings)
 

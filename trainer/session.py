@@ -1,9 +1,9 @@
-"""What training and evaluation both start with: checked inputs, a run directory, workers and the recipe on them."""
+"""What training and evaluation both start with: checked inputs, reward functions, a run directory and workers."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from engine.progress import bounded_wait
@@ -11,12 +11,8 @@ from framework.models.sources import quiet_transformers
 from framework.planning.memory import MicroBatchPlan
 from framework.rewards.builtin import function_for
 from framework.rewards.scoring import RewardFunctions
+from framework.roles import roles_of
 from framework.settings.schema import Settings
-from trainer.callbacks import Hooks
-from trainer.recipes.experience import Experience
-from trainer.recipes.offline import OfflineRecipe
-from trainer.recipes.online import OnlineRecipe
-from trainer.recipes.validation import OnlineValidation
 from trainer.startup.inputs import Inputs, read_inputs
 from trainer.startup.revisions import as_begun
 from trainer.startup.roles import Roles
@@ -24,89 +20,68 @@ from trainer.stopping import Stop
 from trainer.store.rundir import RunDirectory
 from trainer.store.write_errors import explaining_write_errors
 from workers.launch import check_request, open_site
-from workers.pool import broadcast
-from workers.process.worker import Worker
+from workers.placement import Placement
+from workers.pool import Pool, Site
+from workers.roles.devices import Devices
 from workers.shared_dir import require_shared
 
 log = logging.getLogger("windlass")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Session:
-    settings: Settings
-    inputs: Inputs
-    directory: RunDirectory
-    roles: Roles
-    rewards: RewardFunctions
-    stop: Stop = field(default_factory=Stop)
-    hooks: Hooks = field(default_factory=Hooks)
-
-    def recipe(self, total_steps: int) -> OnlineRecipe | OfflineRecipe:
-        if self.settings.algorithm.is_online:
-            return OnlineRecipe(self.settings, self._experience(), total_steps, self.hooks)
-        return OfflineRecipe(self.settings, self.inputs, self.roles, total_steps, self.hooks)
-
-    def validation(self) -> OnlineValidation | OfflineRecipe:
-        if self.settings.algorithm.is_online:
-            return OnlineValidation(self._experience())
-        return OfflineRecipe(self.settings, self.inputs, self.roles, 0, self.hooks)
-
-    def _experience(self) -> Experience:
-        return Experience(self.roles, self.inputs, self.rewards, self.settings, self.stop)
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """A session before its workers start."""
+    """All of a run that outlasts its workers, which may be lost and replaced."""
 
     settings: Settings
     inputs: Inputs
     directory: RunDirectory
     rewards: RewardFunctions
-    trains: bool
-    leaner: dict[str, MicroBatchPlan] = field(default_factory=dict)  # for roles that ran out of memory
+    stop: Stop
+    trains: bool = True
 
     @contextmanager
-    def with_workers(
-        self, stop: Stop, identity: dict[str, Any] | None = None, *, is_restart: bool = False
-    ) -> Iterator[Session]:
+    def workers(
+        self, leaner: Mapping[str, MicroBatchPlan], identity: dict[str, Any] | None = None, *, is_restart: bool = False
+    ) -> Iterator[Roles]:
+        """Start workers and build the roles on them. `leaner` has the plans of roles that ran out of memory before."""
         settings, directory = self.settings, self.directory
-        with open_site(settings.cluster, _role_names(settings, self.trains)) as site:
-            with bounded_wait():  # by cluster.start_timeout_s
-                plan = site.plan(may_shrink=is_restart)
-            log.info("Starting %s.", plan)
-            if settings.cluster.device == "auto" and not plan.device.ray_resources:
-                for why in dict.fromkeys(why for node in plan.nodes for why in node.unusable):
-                    log.warning("The run uses the CPU. %s", why)
-            pools = site.start(plan)
-            seated = [entry for pool in pools.values() for entry in pool.seated]
-            for note in dict.fromkeys(note for entry in seated for note in entry.notes):
-                log.info("%s", note)
-            for warning in dict.fromkeys(warning for entry in seated for warning in entry.warnings):
-                log.warning("%s", warning)
-            if settings.model.dtype == "bf16" and not all(all(broadcast(p, Worker.has_bf16)) for p in pools.values()):
-                log.warning(
-                    "model.dtype=bf16 is emulated on a %s device that lacks it, which can be many times slower than "
-                    "fp32. model.dtype=auto avoids that.",
-                    plan.device.name,
-                )
+        with open_site(settings.cluster, roles_of(settings, trains=self.trains)) as site:
+            with bounded_wait():  # cluster.start_timeout_s bounds the wait
+                placement = site.plan(may_shrink=is_restart)
+            pools = self._start_pools(site, placement)
             require_shared(pools.values(), directory.path)
-            directory.write_settings(settings, plan, sorted({entry.device_model for entry in seated}), identity)
-            by_role = {role: pools[shape.name] for shape in plan.pools for role in shape.roles}
-            roles = Roles(by_role, settings, self.inputs, trains=self.trains, leaner=self.leaner)
-            yield Session(settings, self.inputs, directory, roles, self.rewards, stop)
+            device_models = sorted({entry.device_model for pool in pools.values() for entry in pool.seated})
+            directory.write_settings(settings, placement, device_models, identity)
+            by_role = {role: pools[shape.name] for shape in placement.pools for role in shape.roles}
+            yield Roles(by_role, settings, self.inputs, trains=self.trains, leaner=leaner)
 
-
-def _role_names(settings: Settings, trains: bool) -> list[str]:
-    return settings.roles if trains else settings.roles_to_evaluate
+    def _start_pools(self, site: Site, placement: Placement) -> dict[str, Pool]:
+        log.info("Starting %s.", placement)
+        if self.settings.cluster.device == "auto" and not placement.device.ray_resources:
+            for why in dict.fromkeys(why for node in placement.nodes for why in node.unusable):
+                log.warning("The run uses the CPU. %s", why)
+        pools = site.start(placement)
+        seated = [entry for pool in pools.values() for entry in pool.seated]
+        for note in dict.fromkeys(note for entry in seated for note in entry.notes):
+            log.info("%s", note)
+        for warning in dict.fromkeys(warning for entry in seated for warning in entry.warnings):
+            log.warning("%s", warning)
+        if self.settings.model.dtype == "bf16" and not all(Devices(pool).have_bf16() for pool in pools.values()):
+            log.warning(
+                "model.dtype=bf16 is emulated on a %s device that lacks it, which can be many times slower than "
+                "fp32. model.dtype=auto avoids that.",
+                placement.device.name,
+            )
+        return pools
 
 
 @contextmanager
-def prepared_session(settings: Settings, *, trains: bool) -> Iterator[Prepared]:
+def open_session(settings: Settings, stop: Stop, *, trains: bool) -> Iterator[Session]:
+    """Check all of a run's inputs, start its reward functions and take its directory."""
     quiet_transformers()
     for key in sorted(settings.cluster.cache_choices.keys() - {"cluster.optimize_device_cache"}):
         log.warning("%s is deprecated. Use cluster.optimize_device_cache.", key)
-    check_request(settings, _role_names(settings, trains))
+    check_request(settings, roles_of(settings, trains=trains))
     with ExitStack() as stack:
         rewards, is_by_source = stack.enter_context(RewardFunctions(settings.reward)), settings.reward.is_by_source
         if not is_by_source:
@@ -121,4 +96,6 @@ def prepared_session(settings: Settings, *, trains: bool) -> Iterator[Prepared]:
         directory = stack.enter_context(closing(RunDirectory(settings.run.dir)))
         log.info("Run directory: %s", directory.path)
         with explaining_write_errors(directory.path):
-            yield Prepared(settings, inputs, directory, rewards, trains)
+            yield Session(
+                settings=settings, inputs=inputs, directory=directory, rewards=rewards, stop=stop, trains=trains
+            )

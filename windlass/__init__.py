@@ -18,8 +18,8 @@ def train(overrides: Sequence[str]) -> Path:
     """Run what `python -m trainer` would with these overrides. Returns the run directory."""
     # Here, so that a plug-in, which every node imports, does not wait for transformers.
     from framework.user_code import refuse_run_within_import
-    from trainer.loop import run
     from trainer.monitor.display import shown
+    from trainer.run import run
     from trainer.startup.compose import compose
     from trainer.startup.plugins import load_plugins
 

@@ -1,8 +1,10 @@
 """The inline launcher: one worker in the driver's own process."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 from engine.devices import loopback_environment
@@ -28,28 +30,34 @@ class InlinePool:
         self.seated = [host.take_device({}, None)]
         host.join()
         count_compiling_as_slow()
+        assert host.worker is not None
         self.worker = host.worker
+        self._sent: deque[Callable[[], Any]] = deque()
 
     def map(
-        self, method: Callable[..., T], arguments: Iterable[tuple[Any, ...]], timeout_s: float | None = None
+        self,
+        method: Callable[..., T],
+        arguments: Iterable[tuple[Any, ...]],
+        *,
+        role: str | None = None,
+        timeout_s: float | None = None,
     ) -> list[T]:
         with slow_work() if is_slow(method) else nullcontext():
-            return [method(self.worker, *own) for own in arguments]
+            return [method(self.worker.part(role), *own) for own in arguments]
 
-    def stream(
-        self, method: Callable[..., Iterator[T]], arguments: Sequence[tuple[Any, ...]]
-    ) -> Iterator[tuple[int, T]]:
-        return ((0, item) for item in method(self.worker, *arguments[0]))
+    def send(self, rank: int, method: Callable[..., Any], arguments: tuple[Any, ...], *, role: str) -> None:
+        """Put the call off until `receive`, since the driver and the worker have one thread between them."""
+        self._sent.append(partial(method, self.worker.part(role), *arguments))
+
+    def receive(self) -> tuple[int, Any]:
+        return 0, self._sent.popleft()()
 
     def abandon(self) -> None:
-        """It has one thread."""
+        """Do nothing, because no other thread can be waiting."""
 
-    def interrupt_sampling(self) -> None:
-        """Whatever stopped the driver has stopped its sampling too."""
-
-    def relay(self, legs: Iterable[Leg], target: Any) -> None:
+    def relay(self, legs: Iterable[Leg], target: Any, *, role: str | None = None) -> None:
         for send, receive in legs:
-            receive(target.worker, send(self.worker))
+            receive(target.worker, send(self.worker.part(role)))
 
 
 class InlineSite:

@@ -1,7 +1,7 @@
 """A pool is one worker per device, called like one object. A site is where a launcher can start pools."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -9,6 +9,8 @@ from engine.devices import Device
 from workers.nodes import Node
 from workers.placement import Placement
 from workers.process.bootstrap import Seated
+from workers.process.model_worker import ModelWorker
+from workers.process.sampler_worker import SamplerWorker
 from workers.process.worker import Worker
 
 T = TypeVar("T")
@@ -28,25 +30,28 @@ class Pool(Protocol):
     seated: list[Seated]  # by rank
 
     def map(
-        self, method: Callable[..., T], arguments: Iterable[tuple[Any, ...]], timeout_s: float | None = None
+        self,
+        method: Callable[..., T],
+        arguments: Iterable[tuple[Any, ...]],
+        *,
+        role: str | None = None,
+        timeout_s: float | None = None,
     ) -> list[T]:
-        """Run `method(worker, *own)` on all ranks at once, each with its own arguments. The first error is raised.
+        """Call a method of a role's part of the worker, or of the worker itself, on all ranks at once.
 
-        A rank's arguments are sent before the next one's are asked for.
+        Each rank has its own arguments, which are sent before the next rank's are asked for. The first error is raised.
         """
 
-    def stream(
-        self, method: Callable[..., Iterator[T]], arguments: Sequence[tuple[Any, ...]]
-    ) -> Iterator[tuple[int, T]]:
-        """Like `map` for a method that yields. Each item comes with its rank, as soon as it is there."""
+    def send(self, rank: int, method: Callable[..., Any], arguments: tuple[Any, ...], *, role: str) -> None:
+        """Start a call on one rank, without waiting for it."""
+
+    def receive(self) -> tuple[int, Any]:
+        """Wait for the first of the calls that `send` started to end, and return its rank and its result."""
 
     def abandon(self) -> None:
         """End another thread's wait for this pool, which is of no use afterwards."""
 
-    def interrupt_sampling(self) -> None:
-        """Make the workers give up sampling, now and from here on."""
-
-    def relay(self, legs: Iterable[Leg], target: Any) -> None:
+    def relay(self, legs: Iterable[Leg], target: Any, *, role: str | None = None) -> None:
         """Run each leg's `send` on all ranks, and its `receive` on all of `target` with what rank 0 returned."""
 
 
@@ -62,11 +67,14 @@ class Site(Protocol):
 
 def is_slow(method: Callable[..., Any]) -> bool:
     """Return whether a call may go for minutes without a pass, decoding round or weight, as loading and saving do."""
-    return method not in (Worker.measured, Worker.generate, Worker.load_sampler_from)
+    return method not in (ModelWorker.infer, ModelWorker.update, SamplerWorker.advance, Worker.load_sampler_from)
 
 
-def broadcast(pool: Pool, method: Callable[..., T], *arguments: Any, timeout_s: float | None = None) -> list[T]:
-    return pool.map(method, [arguments] * pool.size, timeout_s)
+def broadcast(
+    pool: Pool, method: Callable[..., T], *arguments: Any, role: str | None = None, timeout_s: float | None = None
+) -> list[T]:
+    """Call a method on all ranks with the same arguments."""
+    return pool.map(method, [arguments] * pool.size, role=role, timeout_s=timeout_s)
 
 
 @contextmanager

@@ -19,6 +19,10 @@ class Usage:
     flops: Flops = field(default_factory=Flops)
     peak_bytes: int = 0
 
+    def add(self, later: "Usage") -> None:
+        self.seconds, self.flops = self.seconds + later.seconds, self.flops.plus(later.flops)
+        self.peak_bytes = max(self.peak_bytes, later.peak_bytes)
+
 
 @contextmanager
 def metered(world: World) -> Iterator[Usage]:

@@ -1,11 +1,11 @@
 """What every sampler back end does. tests/engine/sampler/test_sampler_contract.py holds them to it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Protocol
 
 from torch import Tensor
 
-from framework.sampling import Finished, Request, SamplingParams
+from framework.sampling import Completion, Request
 
 Bucket = list[tuple[str, Tensor]]  # whole layers, under transformers' names
 
@@ -17,13 +17,16 @@ class Abandoned(Exception):
 class Sampler(Protocol):
     notes: list[str]  # on how it computes
 
-    def stream(
-        self, requests: Sequence[Request], params: SamplingParams, is_abandoned: Callable[[], bool]
-    ) -> Iterator[Finished]:
-        """Each request's completions, as soon as all of them have ended. May raise `Abandoned`."""
+    def add(self, key: int, request: Request) -> None: ...
 
-    def load_weights(self, buckets: Iterable[Bucket], is_last: bool) -> None:
-        """A transfer may take several calls. Nothing is sampled before its last."""
+    def abort(self, key: int) -> None:
+        """Drop a request. An unknown or finished key is ignored."""
+
+    def advance(self) -> list[tuple[int, Completion]]:
+        """Admit waiting requests, decode a few tokens, and return the responses that have ended."""
+
+    def load_weights(self, buckets: Iterable[Bucket], version: int, is_last: bool) -> None:
+        """Load new weights. A transfer may take several calls, and nothing is sampled before its last."""
 
     def weight_tensors(self) -> Iterable[Tensor]:
         """Those that the worker may move to the host while the sampler is idle."""

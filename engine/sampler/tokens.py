@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from framework.errors import RunError
-from framework.sampling import Completion, Finished, FinishReason, Request, SamplingParams
+from framework.sampling import Completion, Finished, FinishReason, GroupRequest, SamplingParams
 
 
 def choose(logits_BV: Tensor, seeds_B: Tensor, index_B: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
@@ -108,11 +108,11 @@ class Response:
 class Responses:
     """Those of one call's requests, until each request's have been handed over."""
 
-    def __init__(self, requests: Sequence[Request], params: SamplingParams, tokenizer: Any) -> None:
+    def __init__(self, requests: Sequence[GroupRequest], params: SamplingParams, tokenizer: Any) -> None:
         self._requests, self._params, self._tokenizer = requests, params, tokenizer
         self._groups: dict[int, list[Response]] = {index: [] for index in range(len(requests))}
 
-    def unfinished(self) -> list[tuple[Request, list[Response]]]:
+    def unfinished(self) -> list[tuple[GroupRequest, list[Response]]]:
         """The requests that are left, each with empty responses."""
         for index in self._groups:
             self._groups[index] = [Response(self._params, self._tokenizer) for _ in self._requests[index].seeds]

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,15 +21,14 @@ from engine.model.pretrained import Pretrained
 from engine.model.probe import probe
 from engine.model.rounding import rounded_without_bias
 from engine.model.shape import shape_of
+from engine.model.spec import ModelSpec
 from engine.progress import note_progress
 from engine.training.sharding import adopt, fill, shard, sharded_modules, stays_whole
 from framework.algorithms.losses import Loss
 from framework.batch import Batch, sent_to
-from framework.models.adapters import AdapterSpec
 from framework.models.buckets import layer_of
 from framework.planning.flops import Extent, Flops
 from framework.planning.memory import MicroBatchPlan
-from framework.settings.schema import TrainingSettings
 
 LossFunction = Callable[[Any, Batch], Loss]
 
@@ -51,21 +50,9 @@ class UpdateResult:
 class FsdpEngine:
     """All ranks of the world have to call each method together."""
 
-    def __init__(
-        self,
-        world: World,
-        pretrained: Pretrained,
-        make_network: Callable[[Pretrained, torch.dtype], Network],
-        dtype: torch.dtype,
-        choice: MicroBatchPlan,
-        training: TrainingSettings | None,
-        fast_path: bool,
-        adapter: AdapterSpec | None = None,
-        compiles: bool = False,
-        tuning_tokens: int = 0,
-    ) -> None:
-        self._world, self._choice, self.dtype = world, choice, dtype
-        self._make_network, self._adapter, self.trains = make_network, adapter, training is not None
+    def __init__(self, world: World, pretrained: Pretrained, spec: ModelSpec) -> None:
+        dtype, training = world.compute_dtype(spec.dtype), spec.training
+        self._world, self._spec, self.dtype, self.trains = world, spec, dtype, training is not None
         self._max_grad_norm = training.max_grad_norm if training else None
         is_stored_in_bf16 = all(parameter.dtype == torch.bfloat16 for parameter in pretrained.stored.parameters())
         self._frozen_dtype, self._hollow = torch.bfloat16 if is_stored_in_bf16 else dtype, pretrained.hollow(dtype)
@@ -73,9 +60,8 @@ class FsdpEngine:
         fill(self.network, self.network.initial_weights(pretrained.stored), world)
         # In the midst of a pass the network's own names lead to gathered copies.
         self._tensors: dict[str, Tensor] = dict(self.network.named_parameters(remove_duplicate=False))
-        self.notes = probe(
-            self, pretrained.source, world, fast_path, compiles, min(tuning_tokens, choice.budget_tokens)
-        )
+        tuning_tokens = min(spec.tuning_tokens, spec.micro_batch.budget_tokens)
+        self.notes = probe(self, pretrained.source, world, spec.fast_path, spec.compiles, tuning_tokens)
         self._starting_adapter = [shard.clone() for shard in self._adapter_shards()]
         if training is not None:
             self.optimizer = torch.optim.AdamW(
@@ -86,20 +72,21 @@ class FsdpEngine:
             )
 
     def _skeleton(self) -> Network:
-        network = self._make_network(self._hollow, self.dtype)
-        if self._adapter is not None:
-            network.adapt(self._adapter)
-        dtypes, checkpointing = (self.dtype, self._frozen_dtype), self._choice.checkpointing
-        shard(network, self._world, *dtypes, trainable=self.trains, checkpointing=checkpointing)
+        network = self._spec.network(self._hollow, self.dtype, chunk_logits=self._world.device.head_chunk_logits)
+        if self._spec.adapter is not None:
+            network.adapt(self._spec.adapter)
+        checkpointing = self._spec.micro_batch.checkpointing
+        shard(network, self._world, self.dtype, self._frozen_dtype, trainable=self.trains, checkpointing=checkpointing)
         self._shape = shape_of(network.model)
         return network
 
-    def renew(self, choice: MicroBatchPlan | None = None) -> None:
+    def renew(self, micro_batch: MicroBatchPlan | None = None) -> None:
         """Put the same weights into new modules, since FSDP2 does not recover from a pass that raised.
 
         The gradients so far go with the old modules.
         """
-        self._choice, path = choice or self._choice, self.network.path
+        self._spec = replace(self._spec, micro_batch=micro_batch or self._spec.micro_batch)
+        path = self.network.path
         buffers = dict(self.network.named_buffers(remove_duplicate=False))
         del self.network
         with torch.enable_grad():  # autograd keeps the rest of a failed backward pass until it runs another
@@ -173,10 +160,16 @@ class FsdpEngine:
                 terms[name] += term.detach()
             for name, values_T in loss.per_token.items():
                 token_sums[name] += (values_T.detach() * micro_batch.trained_T).sum()
-        sums = _floats(terms), _floats(token_sums), int(batch.trained_T.sum())
+        terms, token_sums = _floats(terms), _floats(token_sums)
         with stepping or nullcontext():
             grad_norm = self._step(lr)
-        return UpdateResult(grad_norm, *sums, peak_bytes(self._world.torch_device))
+        return UpdateResult(
+            grad_norm=grad_norm,
+            terms=terms,
+            token_sums=token_sums,
+            tokens=int(batch.trained_T.sum()),
+            peak_bytes=peak_bytes(self._world.torch_device),
+        )
 
     def _step(self, lr: float) -> float:
         parameters = list(self.network.parameters())
@@ -232,7 +225,7 @@ class FsdpEngine:
 
     def _passes(self, batch: Batch) -> list[list[int]]:
         """This rank's micro-batches, then empty ones up to the most that any rank has, and at least one."""
-        micro_batches = self.network.micro_batches(batch, self._choice.budget_tokens)
+        micro_batches = self.network.micro_batches(batch, self._spec.micro_batch.budget_tokens)
         count = max(1, *self._world.gather(len(micro_batches)))
         return micro_batches + [[]] * (count - len(micro_batches))
 
@@ -258,7 +251,9 @@ class FsdpEngine:
             extent = extent._replace(pairs=pairs, redone_pairs=kernel.block_pairs / layers)
         flops = Flops(self._shape.forward(extent))
         if torch.is_grad_enabled():
-            flops = self._shape.training(extent, redoes_layers=self._choice.checkpointing, redoes_head=has_chunked_head)
+            flops = self._shape.training(
+                extent, redoes_layers=self._spec.micro_batch.checkpointing, redoes_head=has_chunked_head
+            )
         self._world.flops = self._world.flops.plus(flops)
 
 

@@ -29,7 +29,7 @@ def rloo(batch: Batch, rewards_T: Tensor, settings: AlgorithmSettings) -> Result
 
 def reinforce_pp(batch: Batch, rewards_T: Tensor, settings: AlgorithmSettings) -> Result:
     """The discounted reward still to come, whitened over the step (REINFORCE++, Hu 2025)."""
-    returns_T = _to_come(batch, rewards_T, settings.gamma)
+    returns_T = discounted_returns(batch, rewards_T, settings.gamma)
     return _whitened(batch, returns_T), returns_T.float()
 
 
@@ -41,7 +41,7 @@ def reinforce_pp_baseline(batch: Batch, rewards_T: Tensor, settings: AlgorithmSe
 
 def remax(batch: Batch, rewards_T: Tensor, settings: AlgorithmSettings) -> Result:
     """The reward still to come, less the score of the prompt's greedy response (Li et al. 2024)."""
-    returns_T = _to_come(batch, rewards_T, 1.0)
+    returns_T = discounted_returns(batch, rewards_T, 1.0)
     return (returns_T - given(batch.greedy_scores_T) * batch.trained_T).float(), returns_T.float()
 
 
@@ -52,7 +52,7 @@ def gae(batch: Batch, rewards_T: Tensor, settings: AlgorithmSettings) -> Result:
     lengths = batch.totals(trained)
     next_values[(lengths.cumsum(0) - 1)[lengths > 0]] = 0
     deltas_T = rewards_T + settings.gamma * torch.zeros_like(values_T).masked_scatter(trained, next_values) - values_T
-    advantages_T = _to_come(batch, deltas_T, settings.gamma * settings.lam)
+    advantages_T = discounted_returns(batch, deltas_T, settings.gamma * settings.lam)
     return _whitened(batch, advantages_T), (advantages_T + values_T).float()
 
 
@@ -67,7 +67,7 @@ def _within_groups(batch: Batch, rewards_T: Tensor, compare: Callable[[Tensor], 
     return advantages_T, advantages_T
 
 
-def _to_come(batch: Batch, values_T: Tensor, discount: float) -> Tensor:
+def discounted_returns(batch: Batch, values_T: Tensor, discount: float) -> Tensor:
     """For each trained token, the discounted sum from there to its response's end. Others are stepped over."""
     sums, lengths = values_T[batch.trained_T].double(), batch.totals(batch.trained_T)
     firsts = starts(lengths)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from framework.batch import Batch, given
 from framework.settings.schema import AlgorithmSettings
 
 
@@ -33,3 +34,25 @@ def next_kl_coef(coef: float, observed_kl: float, sequences: int, settings: Algo
     error = min(max(observed_kl / settings.kl_target - 1, -0.2), 0.2)
     # A step longer than the horizon counts as one horizon, or the coefficient could turn negative.
     return coef * (1 + error * min(sequences / settings.kl_horizon_sequences, 1.0))
+
+
+class KlPenalty:
+    """The KL term in the reward. With `algorithm.kl_target`, its coefficient adapts from step to step."""
+
+    def __init__(self, settings: AlgorithmSettings) -> None:
+        self._settings, self.coef = settings, settings.kl_reward_coef
+
+    def apply(self, batch: Batch, rewards_T: Tensor, metrics: dict[str, float]) -> Tensor:
+        """Return the rewards less the penalty at the present coefficient, and adapt that for the next step."""
+        settings, coef = self._settings, self.coef
+        if not settings.kl_reward_coef:
+            return rewards_T
+        kl_T = kl_estimate(given(batch.old_log_probs_T), given(batch.ref_log_probs_T), settings.kl_reward_estimator)
+        kl_T = kl_T * batch.trained_T
+        tokens_S = batch.totals(batch.trained_T)
+        if tokens_S.any():
+            observed = (batch.totals(kl_T) / tokens_S)[tokens_S > 0].mean().item()
+            metrics["actor/reward_kl_penalty"] = observed
+            self.coef = next_kl_coef(coef, observed, len(batch), settings)
+        metrics["actor/reward_kl_penalty_coeff"] = coef
+        return rewards_T - coef * kl_T

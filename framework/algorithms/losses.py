@@ -32,7 +32,8 @@ class Loss(NamedTuple):
 
 
 def loss_weights(batch: Batch, aggregation: Aggregation, scale_tokens: int = 1) -> Tensor:
-    """Each token's weight in an update that consists of `batch`."""
+    """Return each token's weight in an update that consists of `batch`. An episode counts as one sequence."""
+    batch = batch.by_episode()
     tokens_S = batch.totals(batch.trained_T)
     divisors: dict[Aggregation, Tensor | int] = {
         "token-sum": 1,

@@ -22,6 +22,7 @@ from framework.planning.memory import (
     SamplerMemory,
     Work,
 )
+from framework.roles import ROLES
 from framework.sampling import Backend, CacheSize
 from framework.settings.schema import Settings
 
@@ -157,16 +158,12 @@ class Fit:
         lines = []
         for role, choice in self.choices.items():
             if role != "reference":
-                lines.append(f"{budget_key(role)}={choice.budget_tokens}")
+                lines.append(f"{ROLES[role].budget_key}={choice.budget_tokens}")
             if self.models[role].trains:
                 lines.append(f"{role}.activation_checkpointing={str(choice.checkpointing).lower()}")
         if self.sampler:
             lines.append(f"rollout.cache_gib={math.ceil(1000 * self.cache_bytes / GIB) / 1000:g}")
         return [*lines, f"cluster.offload={str(self.offload).lower()}"]
-
-
-def budget_key(role: str) -> str:
-    return {"reward": "reward.model", "reference": "actor"}.get(role, role) + ".tokens_per_micro_batch"
 
 
 def work_of(role: str, settings: Settings, ranks: int, *, is_update: bool) -> Work:
@@ -193,7 +190,7 @@ def fit_pool(
     """For the roles that have these footprints. If nothing fits, the plan that needs least."""
     models, sampler = {}, None
     for role, footprint in footprints.items():
-        is_trained = trains and role in ("actor", "critic")
+        is_trained = trains and ROLES[role].is_trained
         sharers = hardware.ranks // (backend.tensor_parallel_size if role == "rollout" else 1)
         work = work_of(role, settings, sharers, is_update=is_trained)
         if role == "rollout":

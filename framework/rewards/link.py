@@ -19,7 +19,7 @@ from framework.guardian import Guardian
 _LONGEST_WAIT_S = 10**6
 
 
-class Failure(NamedTuple):
+class CallFailure(NamedTuple):
     kind: Literal["raised", "unusable", "timeout", "died"]
     text: str = ""
     returned: str = ""  # the whole repr of an unusable result
@@ -48,7 +48,7 @@ class RewardProcess:
         self._watcher.start()
 
     def ask(self, lane: int, request: Any, wait_s: float) -> Any:
-        """Return the reply to this request, or a Failure. The time limit covers sending too."""
+        """Return the reply to this request, or a CallFailure. The time limit covers sending too."""
         number, connection, wait_s = next(self._request_numbers), self._lanes[lane], min(wait_s, _LONGEST_WAIT_S)
         message, deadline = pickle.dumps((number, request)), time.monotonic() + wait_s
         try:
@@ -59,13 +59,13 @@ class RewardProcess:
                 answered, reply = pickle.load(stream)
         except TimeoutError:
             self.end()
-            return Failure("timeout")
+            return CallFailure("timeout")
         except (EOFError, ConnectionError, pickle.UnpicklingError):
             self.end()
-            return Failure("died", f"its process died, with status {self._popen.returncode}.")
+            return CallFailure("died", f"its process died, with status {self._popen.returncode}.")
         if answered != number:
             self.end()
-            return Failure("unusable", "its process answered another request, and was ended.")
+            return CallFailure("unusable", "its process answered another request, and was ended.")
         return reply
 
     @property

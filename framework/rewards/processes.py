@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from framework.errors import InputError, RunError, suggest
+from framework.errors import Failure, InputError, RunError, suggest
 from framework.guardian import Guardian
 from framework.masking import scrubbed
 from framework.rewards import builtin
-from framework.rewards.link import Failure, RewardProcess
+from framework.rewards.link import CallFailure, RewardProcess
 from framework.settings.schema import RewardSettings, RewardTerm
 from framework.user_code import IMPORTING, locate
 
@@ -53,7 +53,7 @@ class RewardCall(NamedTuple):
 class Outcome(NamedTuple):
     score: float | None  # None without a failure: the function does not apply
     fields: dict[str, float | str]
-    failure: str | None
+    failure: Failure | None
 
 
 def _target(key: str, function: str) -> tuple[Path | str, str, list[str], list[str]]:
@@ -151,7 +151,7 @@ class RewardFunction:
             info |= {"prompt_end": call.prompt_end, "prefill": call.prefill}
         return sample | {"data_source": call.data_source, "ground_truth": call.ground_truth, "extra_info": info}
 
-    def _attempt(self, samples: list[dict[str, Any]]) -> list[tuple[float | None, dict[str, Any], Failure | None]]:
+    def _attempt(self, samples: list[dict[str, Any]]) -> list[tuple[float | None, dict[str, Any], CallFailure | None]]:
         timeout_s = self._settings.timeout_s * len(samples)
         lane, number = self._idle.get()
         try:
@@ -159,10 +159,10 @@ class RewardFunction:
             reply = process.ask(lane, (samples, timeout_s), timeout_s + _GRACE_S * self._is_async)
         finally:
             self._idle.put((lane, number))
-        if isinstance(reply, Failure):
+        if isinstance(reply, CallFailure):
             return [(None, {}, reply)] * len(samples)
         self._note_duration(time.monotonic() - began)
-        return [(score, fields, Failure(*failure) if failure else None) for score, fields, failure in reply]
+        return [(score, fields, CallFailure(*failure) if failure else None) for score, fields, failure in reply]
 
     def _note_duration(self, seconds: float) -> None:
         settings = self._settings
@@ -183,7 +183,7 @@ class RewardFunction:
                 self._warnings.add(kind)
                 log.warning("%s", message)
 
-    def _failed(self, failure: Failure, call: RewardCall, attempts: int) -> Outcome:
+    def _failed(self, failure: CallFailure, call: RewardCall, attempts: int) -> Outcome:
         cause = scrubbed(failure.text)
         if failure.returned:  # a secret that was cut first would no longer be recognised
             cause = f"it returned {scrubbed(failure.returned)[:200]}, {cause}"
@@ -205,7 +205,7 @@ class RewardFunction:
     def _load(self, process: RewardProcess) -> tuple[str, bool, list[str]]:
         timeout_s = max(self._settings.timeout_s, _MIN_IMPORT_TIMEOUT_S)
         reply = process.ask(0, (self._target, self._kwargs, {IMPORTING: self._key}), timeout_s)
-        if isinstance(reply, Failure):
+        if isinstance(reply, CallFailure):
             reply = f"importing it took over {timeout_s:g} s." if reply.kind == "timeout" else reply.text
         if isinstance(reply, str):
             raise InputError(f"{self._key} cannot be loaded: {reply}")
@@ -219,4 +219,4 @@ def failed(failure: str, call: RewardCall, settings: RewardSettings) -> Outcome:
             "To leave such samples out instead, set reward.on_error=skip. "
             "To call a function again when it raises, set reward.retries."
         )
-    return Outcome(None, {}, failure)
+    return Outcome(None, {}, Failure(failure))

@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from framework.algorithms.needs import ADVANTAGE_NEEDS, Need, needs_of, unneeded_settings, users_functions
 from framework.errors import InputError, suggest
+from framework.roles import ROLES
 from framework.settings.schema import (
-    ADVANTAGE_NAMES,
-    GROUP_ADVANTAGES,
     LOSSES,
     RESERVED_REWARD_NAMES,
     ClusterSettings,
@@ -142,18 +142,16 @@ def _input_conflicts(settings: Settings, command: str | None) -> Iterator[str]:
 
 def _algorithm_conflicts(settings: Settings, command: str | None) -> Iterator[str]:
     algorithm = settings.algorithm
-    if algorithm.advantage not in ADVANTAGE_NAMES and ":" not in algorithm.advantage:
-        choices = f"{', '.join(ADVANTAGE_NAMES)} or {_OWN}.{suggest(algorithm.advantage, ADVANTAGE_NAMES)}"
+    if algorithm.advantage not in ADVANTAGE_NEEDS and ":" not in algorithm.advantage:
+        choices = f"{', '.join(ADVANTAGE_NEEDS)} or {_OWN}.{suggest(algorithm.advantage, ADVANTAGE_NEEDS)}"
         yield f"algorithm.advantage={algorithm.advantage!r}: it takes {choices}"
     if algorithm.loss not in LOSSES[algorithm.objective] and not (algorithm.is_online and ":" in algorithm.loss):
         choices = " or ".join([*LOSSES[algorithm.objective], *[_OWN] * algorithm.is_online])
         yield f"algorithm.loss={algorithm.loss!r}: this recipe takes {choices}."
     if algorithm.label_smoothing and algorithm.loss not in ("sigmoid", "bradley_terry"):
         yield f"algorithm.label_smoothing does not apply to algorithm.loss={algorithm.loss}."
-    if settings.critic.model.path is not None and not algorithm.needs_critic:
-        yield "critic.model.path is set, but this recipe has no critic. Use recipe=ppo."
-    if settings.reference.model.path is not None and not algorithm.needs_reference:
-        yield "reference.model.path is set, but nothing needs a reference: that takes recipe=dpo or a KL coefficient."
+    if not users_functions(algorithm):  # otherwise `find_algorithm` checks this, once it has loaded them
+        yield from unneeded_settings(settings, needs_of(algorithm))
     if not algorithm.is_online:
         online_only = {
             "reward.function": settings.reward.function,
@@ -170,16 +168,15 @@ def _algorithm_conflicts(settings: Settings, command: str | None) -> Iterator[st
             yield f"{key} is for the online recipes. A step of {algorithm.objective} is one update on its rows."
     elif command not in ("inspect", "eval"):
         yield from _online_conflicts(settings)
-    if algorithm.critic_only_steps and not algorithm.needs_critic:
-        yield "algorithm.critic_only_steps is set, but this recipe has no critic. Use recipe=ppo."
     if algorithm.kl_target is not None and algorithm.kl_reward_coef == 0:
         yield "algorithm.kl_target adapts algorithm.kl_reward_coef, which is 0. Raise it, or set the target to null."
 
 
 def _online_conflicts(settings: Settings) -> Iterator[str]:
     algorithm, reward, rollout = settings.algorithm, settings.reward, settings.rollout
-    if rollout.samples_per_prompt == 1 and (algorithm.advantage in GROUP_ADVANTAGES or algorithm.refill_rounds):
-        what = algorithm.advantage if algorithm.advantage in GROUP_ADVANTAGES else "algorithm.refill_rounds"
+    compares = "group" in ADVANTAGE_NEEDS.get(algorithm.advantage, ())
+    if rollout.samples_per_prompt == 1 and (compares or algorithm.refill_rounds):
+        what = algorithm.advantage if compares else "algorithm.refill_rounds"
         yield f"rollout.samples_per_prompt=1: {what} compares the samples of a prompt, so it needs at least 2."
     if algorithm.loss == "gspo" and algorithm.loss_aggregation != "seq-mean-token-mean":
         yield "algorithm.loss=gspo is defined with algorithm.loss_aggregation=seq-mean-token-mean. See recipe=gspo."
@@ -195,7 +192,14 @@ def _rollout_conflicts(settings: Settings) -> Iterator[str]:
     rollout = settings.rollout
     if rollout.backend == "native" and rollout.needing_vllm:
         yield f"{rollout.needing_vllm} is for vLLM, and rollout.backend is native."
-    pools = [set(pool.roles) & set(settings.roles) for pool in settings.cluster.pools.values()]
+    # Checking settings never runs a user's code, so a user's algorithm is taken to need every model.
+    needs = (
+        frozenset[Need]({"reference", "values"})
+        if users_functions(settings.algorithm)
+        else needs_of(settings.algorithm)
+    )
+    roles = {name for name, role in ROLES.items() if role.trains_with(settings, needs)}
+    pools = [set(pool.roles) & roles for pool in settings.cluster.pools.values()]
     if rollout.max_staleness and {"rollout"} not in pools:
         yield (
             "rollout.max_staleness=1 samples while the actor trains, so it needs an online recipe and a pool for the "

@@ -26,8 +26,6 @@ from framework.settings.types import (
 KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k2+", "k3+", "abs+"]
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 
-GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline")
-ADVANTAGE_NAMES = (*GROUP_ADVANTAGES, "reinforce_pp", "remax", "gae")
 # For each objective, the losses that it can have.
 LOSSES = {
     "rl": ("ppo", "gspo", "cispo"),
@@ -182,6 +180,7 @@ class RewardSettings(_Group):
     functions: Annotated[dict[str, RewardTerm], BeforeValidator(_named_terms)]
     timeout_s: Seconds
     on_error: Literal["stop", "skip"]
+    max_failed_steps: Count | None = None
     retries: Annotated[int, Field(strict=True, ge=0, le=20)] = 0
     retry_pause_s: Seconds = 1.0
     keep_special_tokens: bool = False
@@ -238,14 +237,6 @@ class AlgorithmSettings(_Group):
     @property
     def is_online(self) -> bool:
         return self.objective == "rl"
-
-    @property
-    def needs_critic(self) -> bool:
-        return self.is_online and self.advantage == "gae"
-
-    @property
-    def needs_reference(self) -> bool:
-        return self.objective == "dpo" or self.kl_loss_coef > 0 or self.kl_reward_coef > 0
 
 
 class TrainingSettings(_Group):
@@ -357,29 +348,6 @@ class Settings(_Group):
     reference: ReferenceSettings
     cluster: ClusterSettings
     run: RunSettings
-
-    @property
-    def roles(self) -> list[str]:
-        """Those that a run has to build. With LoRA, the actor can be its own reference."""
-        has_own_reference = self.reference.model.path is not None or not self.model.lora.is_on
-        needed = {
-            "actor": True,
-            "critic": self.algorithm.needs_critic,
-            "reference": self.algorithm.needs_reference and has_own_reference,
-            "reward": self.reward.model.path is not None,
-            "rollout": self.algorithm.is_online,
-        }
-        return [role for role, is_needed in needed.items() if is_needed]
-
-    @property
-    def roles_to_evaluate(self) -> list[str]:
-        needed = {
-            "actor": not self.algorithm.is_online or self.model.lora.path is not None,  # it merges for the sampler
-            "reference": self.algorithm.objective == "dpo",
-            "reward": self.reward.model.path is not None,
-            "rollout": self.algorithm.is_online,
-        }
-        return [role for role, is_needed in needed.items() if is_needed]
 
 
 def setting_keys(group: type[BaseModel] = Settings, prefix: str = "") -> Iterator[str]:

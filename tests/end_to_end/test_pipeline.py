@@ -101,7 +101,7 @@ def test_a_reward_model_scores_in_ppo_as_it_did_in_training(device, model, train
     overrides += ["reward.model.output=standardised", *["model.chat_template=none"] * (template == "none")]
     pool = request.getfixturevalue("pool")
     with recipe_on(pool, tiny_run(model(family), tmp_path / "reward_model.jsonl", *overrides)) as (ppo, roles, _):
-        inputs = ppo._experience.inputs
+        inputs = ppo._scorer.inputs
         prompts = [prompt for prompt in inputs.train for _ in range(2)]
         texts, _ = inputs.reward_model.encode(prompts, [text for _, *both in offline_rows.PAIRS for text in both])
         expected = (scores - scores.mean()) / scores.std(correction=0)

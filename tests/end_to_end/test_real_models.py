@@ -6,7 +6,7 @@ import plain
 import pytest
 import tiny
 import transformers
-from harness import assert_near, paths_of, recipe_on, sampler_is_batched
+from harness import assert_near, ids_in, log_probs_in, paths_of, recipe_on, sampler_is_batched
 
 from framework.errors import InputError
 from framework.models.sources import find_model
@@ -24,7 +24,7 @@ def test_grpo_on_a_real_file_takes_the_fast_path(pool, public_data, tmp_path, fi
     overrides = [f"model.path={SMOL}", f"data.train_files={public_data / file}", f"reward.function={reward}"]
     overrides += ["rollout.samples_per_prompt=3", "rollout.max_new_tokens=12", "algorithm.kl_loss_coef=0.001"]
     with recipe_on(pool, overrides) as (recipe, _, _):
-        samples, metrics = recipe.step(1, [0, 1])
+        samples, metrics, _ = recipe.step(1, [0, 1])
     assert paths_of(pool, "actor") == paths_of(pool, "reference") == (True, True)
     assert sampler_is_batched(pool)
     assert samples[0].prompt.text.endswith("<|im_end|>\n<|im_start|>assistant\n")
@@ -33,15 +33,15 @@ def test_grpo_on_a_real_file_takes_the_fast_path(pool, public_data, tmp_path, fi
 
 def test_the_quickstarts_log_probs_are_transformers_own(pool):
     with recipe_on(pool, ["recipe=quickstart", "model.dtype=fp32"]) as (recipe, _, _):
-        samples, metrics = recipe.step(1, [0])
-    expected = plain.log_probs(tiny.eager(SMOL), [(sample.prompt.ids, sample.completion.ids) for sample in samples])
-    assert_near([log_prob for sample in samples for log_prob in sample.completion.log_probs], expected, 1e-3)
+        samples, metrics, _ = recipe.step(1, [0])
+    expected = plain.log_probs(tiny.eager(SMOL), [(sample.prompt.ids, ids_in(sample)) for sample in samples])
+    assert_near([log_prob for sample in samples for log_prob in log_probs_in(sample)], expected, 1e-3)
     assert metrics["training/rollout_log_probs_diff_mean"] < 1e-4
 
 
 def test_the_sentiment_preset_scores_the_probability_of_positive(pool):
     with recipe_on(pool, ["recipe=sentiment", "model.dtype=fp32"]) as (recipe, roles, settings):
-        samples, metrics = recipe.step(1, [0, 1, 2, 3])
+        samples, metrics, _ = recipe.step(1, [0, 1, 2, 3])
     assert all([roles.actor, roles.critic, roles.reference, roles.reward])
     judge = transformers.pipeline("text-classification", settings.reward.model.path, top_k=None, device="cpu")
     verdicts = judge([sample.prompt.text + sample.text for sample in samples])

@@ -17,19 +17,18 @@ import tiny
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from harness import SUPPORT, offline_run, role_on, sampler_on, settings_of, tiny_run, weights_of
+from harness import SUPPORT, offline_run, role_on, settings_of, tiny_run, weights_of
 
 import windlass
 from engine.devices.world import World
 from engine.training.shards import saved_weights
 from framework.errors import InputError, OutOfTime, RunError
 from framework.models.sources import find_model
-from framework.sampling import Request, SamplingParams
 from trainer.recipes.learner import Learner
 from trainer.store.checkpoints import checkpoint_paths
 from trainer.store.export import export_checkpoint
 from trainer.store.rundir import RunDirectory
-from workers.process.worker import Worker
+from workers.process.model_worker import ModelWorker
 
 PPO = ["recipe=ppo", "algorithm.kl_reward_coef=0.1", "algorithm.kl_target=0.01", "algorithm.kl_horizon_sequences=20"]
 PPO += ["critic.lr=1e-2", "rollout.max_new_tokens=5", "rollout.samples_per_prompt=2"]
@@ -135,15 +134,6 @@ def test_a_signal_or_a_bug_in_the_reward_saves_the_step_before(command, tmp_path
     assert "Changed since the last start: actor.lr, from 0.01 to 0.5" in capsys.readouterr().out
 
 
-def test_an_interrupted_worker_gives_up_sampling(pool, model, monkeypatch):
-    monkeypatch.setattr("workers.process.worker._SECONDS_BETWEEN_LOOKS", 0)
-    sampler_on(pool, model())
-    call = (Worker.generate, [([Request([3], [0])], SamplingParams(9), True)])
-    assert len(list(pool.stream(*call))) == 2  # the group, and what it cost
-    monkeypatch.setattr(pool.worker, "_is_interrupted", lambda: True)
-    assert list(pool.stream(*call)) == []
-
-
 def test_the_time_limit_saves_before_a_step_that_would_overrun_it(command, tmp_path):
     for step in (1, 2):
         with pytest.raises(OutOfTime):
@@ -207,7 +197,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(command, capsy
 @pytest.mark.parametrize("host_bytes", [2**40, 0], ids=["in the background", "without room for a copy"])
 def test_a_full_disk_leaves_the_earlier_checkpoint(command, tmp_path, monkeypatch, capsys, host_bytes):
     monkeypatch.setattr(World, "free_host_bytes", lambda world: host_bytes)
-    begin = Worker.begin_save
+    begin = ModelWorker.begin_save
 
     def begin_save(worker, role, folder):
         if not folder.parent.name.startswith("step_1."):
@@ -215,7 +205,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(command, tmp_path, monkeypatc
             (folder / "__0_0.distcp").symlink_to("/dev/full")
         begin(worker, role, folder)
 
-    monkeypatch.setattr(Worker, "begin_save", begin_save)
+    monkeypatch.setattr(ModelWorker, "begin_save", begin_save)
     run = windlass.train(command("sft", "run.save_every=1", "run.keep_checkpoints=1", "run.steps=3"))
     assert "Step 2 is not saved" in (shown := capsys.readouterr().out) and "No space left" in shown
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_1"]

@@ -20,8 +20,7 @@ from engine.devices import CPU, CUDA, XPU
 from engine.devices import world as world_module
 from engine.devices.world import Seat, World, describe_hardware
 from engine.model.footprint import measure
-from engine.model.networks import Policy, Value
-from engine.model.pretrained import Pretrained
+from engine.model.spec import ModelSpec
 from engine.sampler.native import batched
 from engine.sampler.tokens import Responses
 from engine.training import fsdp
@@ -31,7 +30,7 @@ from framework.algorithms.policy_losses import POLICY_LOSSES
 from framework.batch import Batch
 from framework.models.sources import find_model
 from framework.planning.memory import GIB, MicroBatchPlan, ModelMemory, Work
-from framework.sampling import Request, SamplingParams
+from framework.sampling import GroupRequest, SamplingParams
 
 RECORDS = {"cuda": CUDA, "xpu": XPU, "xpu without flash": XPU}
 WINDOW = {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 0}
@@ -46,10 +45,12 @@ def engine_of(kind, monkeypatch):
     use_sdpa_of(kind, monkeypatch)
     record = RECORDS[kind]
 
-    def build(network=None, choice=None, **changes):
-        policy = partial(Policy, temperature=0.7, chunk_logits=record.head_chunk_logits)
-        parts = (Unloaded(2, **changes), network or policy, choice or MicroBatchPlan(record.micro_batch_tokens))
-        return engine_on_meta(record, *parts, settings_of().actor, monkeypatch)
+    def build(head="policy", micro_batch=None, **changes):
+        plan = micro_batch or MicroBatchPlan(record.micro_batch_tokens)
+        spec = ModelSpec(
+            source=None, head=head, dtype="bf16", micro_batch=plan, training=settings_of().actor, temperature=0.7
+        )
+        return engine_on_meta(record, Unloaded(2, **changes), spec, monkeypatch)
 
     return build
 
@@ -83,7 +84,7 @@ def test_an_update_has_no_host_tensor_no_wait_and_no_fp64(engine_of, role):
     batch = experience(3, 4, 1024, 4096)
     batch = replace(batch, trained_T=torch.arange(len(batch.trained_T)) % 50 > 0, whole_groups=True)
     is_actor = role == "actor"
-    engine = engine_of() if is_actor else engine_of(Value, MicroBatchPlan(16384, checkpointing=True), **WINDOW)
+    engine = engine_of() if is_actor else engine_of("value", MicroBatchPlan(16384, checkpointing=True), **WINDOW)
     with watched():
         engine.update(batch, all_losses if is_actor else partial(critic_loss, settings_of().algorithm), 1e-6)
     assert len(engine._passes(batch)) > 1
@@ -92,7 +93,7 @@ def test_an_update_has_no_host_tensor_no_wait_and_no_fp64(engine_of, role):
 
 @both
 def test_a_forward_call_waits_only_after_its_last_pass(engine_of):
-    engine, waits = engine_of(choice=MicroBatchPlan(4096)), []
+    engine, waits = engine_of(micro_batch=MicroBatchPlan(4096)), []
     with watched() as watch:
         watch.may_wait = True
         engine.network.register_forward_hook(lambda *_: waits.append(watch.waits))
@@ -136,7 +137,7 @@ def test_decoding_waits_only_to_read_its_tokens(kind, monkeypatch):
     monkeypatch.setattr(batched, "_step", without_waits)
     record = replace(RECORDS[kind], capture=RECORDS[kind].capture and (lambda call: call))
     params = SamplingParams(2 * record.tokens_between_syncs, 0.7, top_p=0.9, top_k=50)
-    requests = [Request([0] * 32 + [row + 1] * (300 * row + 1), list(range(8))) for row in range(4)]
+    requests = [GroupRequest([0] * 32 + [row + 1] * (300 * row + 1), list(range(8))) for row in range(4)]
     responses = Responses(requests, params, None)
     with watched() as watch, torch.no_grad():
         watch.may_wait = True
@@ -194,10 +195,8 @@ def collectives_of_an_update(folder, monkeypatch, *, hybrid, passes):
     monkeypatch.setattr(fsdp, "probe", lambda *_: [])  # that group moves no data
     world = World(Seat(replace(CPU, process_group="fake"), 9, 2, 8, 8, hybrid), torch.device("cpu"), FakeStore())
     try:
-        network, pretrained = partial(Policy, temperature=1.0, chunk_logits=2**20), Pretrained(spec_of(folder).source)
-        engine = fsdp.FsdpEngine(
-            world, pretrained, network, torch.float32, MicroBatchPlan(1), settings_of().actor, False
-        )
+        spec = spec_of(folder, budget_tokens=1, training=settings_of().actor, fast_path=False)
+        engine = fsdp.FsdpEngine(world, spec.pretrained(), spec)
         with Collectives() as seen:
             batch = random_batch(0, prompts=passes, samples=1)
             engine.update(batch, lambda output, _: Loss(output[0].sum(), {}, {}), 1e-6)

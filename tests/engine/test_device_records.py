@@ -103,7 +103,7 @@ def test_the_allocator_is_set_up_for_the_device(monkeypatch, record, backend, us
     record = replace(record, free_bytes=lambda workers: 20 * GIB)
     own = SimpleNamespace(device=record, torch_device=torch.device(record.name), seat=Seat(record))
     own.compute_dtype = lambda setting: torch.bfloat16
-    worker.Worker(own, False, bool).hardware(settings_of(), backend)
+    worker.Worker(own, frees_cache=False).hardware(settings_of(), backend)
     assert (caps[-1], applied) == (cap, options)
 
 
@@ -120,12 +120,13 @@ def test_a_lost_device_is_a_lost_worker_and_no_verdict_of_the_probe(message):
         raise RuntimeError(message)
 
     host = WorkerProcess(Seat(CPU), settings_of().cluster)
-    for call in (lambda: host.run(fail), lambda: list(host.stream(fail)), lambda: host.run(probe.objection, fail)):
+    host.worker = SimpleNamespace(part=lambda role: None)
+    for call in (lambda: host.run(None, fail), lambda: host.run(None, probe.objection, fail)):
         with pytest.raises(WorkerLost, match="lost its device"):
             call()
     with pytest.raises(RuntimeError, match="illegal"):
         message = "CUDA error: an illegal memory access was encountered"
-        host.run(fail)
+        host.run(None, fail)
 
 
 def test_level_zeros_lack_of_resources_is_a_lack_of_memory():

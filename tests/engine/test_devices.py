@@ -25,7 +25,6 @@ from framework.errors import InputError
 from workers.inline import InlinePool
 from workers.pool import broadcast
 from workers.process import claims
-from workers.process.worker import Worker
 
 
 def test_each_device_has_a_process_group_that_torch_reads_for_it_and_for_the_host_and_an_engine():
@@ -88,20 +87,17 @@ class DeviceLimits(TorchFunctionMode):
 
 
 def fp64_in_a_step(pool, folder, tmp_path, monkeypatch):
-    """The driver may use fp64, so only the workers' calls are watched. A stream works while its next item is taken."""
-    limits, call, stream = DeviceLimits(), pool.map, pool.stream
+    """The driver may use fp64, so only the workers' calls are watched."""
+    limits, call, receive = DeviceLimits(), pool.map, pool.receive
 
     def watched(function, *arguments, **options):
         with limits:
             return function(*arguments, **options)
 
-    def watched_stream(*arguments):
-        return iter(partial(watched, next, watched(stream, *arguments), None), None)
-
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a"}, {"prompt": "a longer one"}])
     with recipe_on(pool, tiny_run(folder, rows, "recipe=ppo", "algorithm.kl_loss_coef=0.1")) as (recipe, _, _):
         monkeypatch.setattr(pool, "map", partial(watched, call))
-        monkeypatch.setattr(pool, "stream", watched_stream)
+        monkeypatch.setattr(pool, "receive", partial(watched, receive))
         recipe.step(1, [0, 1])
     return limits.faults
 
@@ -214,19 +210,20 @@ def test_the_doctor_finds_attention_that_ignores_the_prompt(pool, monkeypatch):
 @pytest.mark.slow
 def test_the_cache_is_freed_after_each_phase(model, tmp_path, monkeypatch, capsys, device, key):
     record, events = windlass.find_device(device), []
-    phases = ["generate", "infer", "update", "load_sampler_from"]
+    phases = ["advance", "infer", "update", "load_sampler_from"]
 
     def noting(call):
-        def noted(pool, method, arguments, *others, **options):
-            arguments = list(arguments)
-            events.extend({(arguments[0][0] if method is Worker.measured else method).__name__} & set(phases))
-            return call(pool, method, arguments, *others, **options)
+        def noted(pool, *arguments, **options):
+            method = next(argument for argument in arguments if callable(argument))
+            if method.__name__ in phases and not (method.__name__ == "advance" and not arguments[2][0]):
+                events.append(method.__name__)  # sampling is one phase, however many calls it takes
+            return call(pool, *arguments, **options)
 
         return noted
 
     freeing = replace(record, empty_cache=lambda: events.append("freed") or record.empty_cache())
     monkeypatch.setitem(registry._DEVICES, device, freeing)
-    for name in ("map", "stream"):
+    for name in ("map", "send"):
         monkeypatch.setattr(InlinePool, name, noting(getattr(InlinePool, name)))
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a"}])
     overrides = [

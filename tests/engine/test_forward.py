@@ -54,7 +54,7 @@ def test_an_opening_is_free_only_where_attention_keeps_one_copy_of_it(pool, mode
     pool.worker.world.device = replace(pool.device, attention="tiles")
     role_on(pool, model(family))
     batch = Batch.of([[*range(3, 33), last] for last in range(4)], [[[5, 6]]] * 4)
-    assert len(pool.worker.engines["actor"].network.micro_batches(batch, 50)) == passes
+    assert len(pool.worker.models["actor"].engine.network.micro_batches(batch, 50)) == passes
 
 
 def test_a_prompt_is_computed_once_and_nothing_is_padded():
@@ -130,7 +130,7 @@ def test_an_unknown_attention_argument_declines_the_model(pool, model, monkeypat
     forward = layer.forward
     monkeypatch.setattr(layer, "forward", lambda self, *args, **kwargs: forward(self, *args, novelty=3, **kwargs))
     role, batch = role_on(pool, model()), random_batch(0)
-    assert pool.worker.engines["actor"].notes == ["plain attention, because its attention takes novelty"]
+    assert pool.worker.models["actor"].engine.notes == ["plain attention, because its attention takes novelty"]
     assert_near(role.infer(batch), plain.log_probs(tiny.eager(model()), pairs_of(batch)))
 
 

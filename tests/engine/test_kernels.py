@@ -181,7 +181,7 @@ def trained_on(pool, folder, **changes):
     role = role_on(pool, folder, training=settings_of().actor, **changes)
     norm = role.update(random_batch(0), lambda output, _: Loss(output[0].sum(), {}, {}), 0.0).grad_norm
     assert_near(role.infer(random_batch(1)), plain.log_probs(tiny.eager(folder), pairs_of(random_batch(1))))
-    engine = pool.worker.engines["actor"]
+    engine = pool.worker.models["actor"].engine
     return engine.network.path, engine.notes, norm
 
 
@@ -209,7 +209,7 @@ def test_the_probe_really_calls_a_one_call_kernel(pool, model, monkeypatch, kern
     for factor, chosen in ((1, kernel), (-3, "segments")):
         monkeypatch.setattr(owner, name, wraps(right)(lambda *a, factor=factor, **k: factor * right(*a, **k)))
         role_on(pool, model(), dtype="bf16", training=settings_of().actor)
-        assert pool.worker.engines["actor"].network.path.kernel == chosen
+        assert pool.worker.models["actor"].engine.network.path.kernel == chosen
 
 
 def test_one_call_kernels_count_only_the_pairs_that_are_seen():
@@ -222,7 +222,7 @@ def test_a_kernel_that_the_device_lacks_is_left_out(pool, model):
         pytest.skip("this device has it")
     with_record(pool, attention="varlen")
     role_on(pool, model(), dtype="bf16", training=settings_of().actor)
-    engine = pool.worker.engines["actor"]
+    engine = pool.worker.models["actor"].engine
     assert engine.network.path.packed and "per sequence, because it raised" in engine.notes[0]
 
 
@@ -255,9 +255,9 @@ def compiling_with(monkeypatch, backend):
 def test_compiled_blocks_give_the_same_gradient_and_are_not_compiled_again(pool, model, monkeypatch, backend):
     tokens, expected = compiling_with(monkeypatch, backend), trained_on(pool, model())[2]
     choice = MicroBatchPlan(128, checkpointing=True)
-    role = role_on(pool, model(), training=settings_of().actor, compiles=True, choice=choice, tuning_tokens=128)
+    role = role_on(pool, model(), training=settings_of().actor, compiles=True, micro_batch=choice, tuning_tokens=128)
     assert tokens and min(tokens) >= 126  # the probe's own batch has 39
-    assert pool.worker.engines["actor"].network.path.compiled
+    assert pool.worker.models["actor"].engine.network.path.compiled
     with torch.compiler.set_stance("fail_on_recompile"):
         norm = role.update(random_batch(0), lambda output, _: Loss(output[0].sum(), {}, {}), 0.0).grad_norm
     assert norm == pytest.approx(expected, rel=1e-4)

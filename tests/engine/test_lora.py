@@ -12,7 +12,9 @@ import transformers
 from harness import (
     assert_near,
     gradient_error,
+    ids_in,
     load,
+    log_probs_in,
     offline_run,
     paths_of,
     recipe_on,
@@ -30,6 +32,7 @@ from engine.model.pretrained import Pretrained
 from framework.errors import InputError
 from framework.models.adapters import find_adapter
 from framework.models.sources import find_model
+from framework.roles import roles_of
 from trainer.startup.compose import compose
 from workers.pool import broadcast
 
@@ -75,7 +78,7 @@ def test_gradients_are_pefts_and_the_reference_is_the_start(ranks, model, tmp_pa
     with recipe_on(ranks, offline_run(recipe, base, file, *overrides)) as (offline, _, settings):
         before, first = weights_of(ranks, "actor"), offline.step(1, rows)[1]
         recorded, second = record_updates(ranks, "actor"), offline.step(2, rows)[1]
-    assert settings.roles == ["actor"] and paths_of(ranks, "actor")[0]
+    assert roles_of(settings) == ["actor"] and paths_of(ranks, "actor")[0]
     ((weights, gradients),) = recorded()
     assert all(torch.equal(weights[name], before[name]) for name in weights.keys() - gradients.keys())
 
@@ -99,12 +102,12 @@ def test_ppo_samples_from_the_adapted_model_and_keeps_its_reference(ranks, model
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "one"}])
     overrides = ["recipe=ppo", f"model.lora.path={start}", "algorithm.kl_loss_coef=0.1", "actor.lr=1e-2"]
     with recipe_on(ranks, tiny_run(model(), rows, *overrides)) as (online, _, settings):
-        (samples, first), recorded = online.step(1, [0]), record_updates(ranks, "critic")
+        (samples, first, _), recorded = online.step(1, [0]), record_updates(ranks, "critic")
         second = online.step(2, [0])[1]
-    pairs = [(sample.prompt.ids, sample.completion.ids) for sample in samples]
-    sampled = [log_prob for sample in samples for log_prob in sample.completion.log_probs]
+    pairs = [(sample.prompt.ids, ids_in(sample)) for sample in samples]
+    sampled = [log_prob for sample in samples for log_prob in log_probs_in(sample)]
     assert_near(sampled, plain.log_probs(with_adapter(model(), start), pairs))
-    assert "reference" not in settings.roles
+    assert "reference" not in roles_of(settings)
     assert first["actor/kl_loss"] < 1e-9 and second["actor/kl_loss"] > 1e-3
     assert second["training/rollout_log_probs_diff_mean"] < 1e-4
     assert {"lora" in name or name for name in recorded()[0][1]} == {True, "head.weight", "head.bias"}
@@ -118,7 +121,9 @@ def test_frozen_weights_are_kept_in_bf16(ranks, model, tmp_path, stored, compute
     assert loss == pytest.approx(
         offline_rows.loss("sft", tiny.eager(folder)).item(), rel=0.02 if computed == "bf16" else 1e-5
     )
-    kinds = broadcast(ranks, lambda w: {(p.requires_grad, p.dtype) for p in w.engines["actor"].network.parameters()})
+    kinds = broadcast(
+        ranks, lambda w: {(p.requires_grad, p.dtype) for p in w.models["actor"].engine.network.parameters()}
+    )
     assert kinds[0] == {(True, torch.float32), (False, torch.bfloat16)}
 
 

@@ -36,9 +36,9 @@ def notes_on(pool, folder, kind, monkeypatch, **changes):
     notes = []
     for head in ("policy", "value"):
         role_on(pool, folder, head, dtype="bf16", training=settings_of().actor, **changes)
-        notes += pool.worker.engines["actor"].notes
+        notes += pool.worker.models["actor"].engine.notes
     sampler_on(pool, folder, dtype="bf16")
-    return notes + pool.worker.sampler.notes
+    return notes + pool.worker.rollout.sampler.notes
 
 
 @pytest.mark.parametrize("kind", ["cpu", "cuda", "xpu"])
@@ -122,13 +122,13 @@ def test_four_roles_compile_nothing_after_their_start(pool, model, monkeypatch):
     compiling_with(monkeypatch, "aot_eager")
     common, training = {"compiles": True, "tuning_tokens": 256}, settings_of().actor
     specs = {
-        "actor": spec_of(model(), training=training, choice=MicroBatchPlan(256, checkpointing=True), **common),
+        "actor": spec_of(model(), training=training, micro_batch=MicroBatchPlan(256, checkpointing=True), **common),
         "critic": spec_of(model(), "value", training=training, **common),
         "reference": spec_of(model(), **common),
         "reward": spec_of(model(classifier=True, num_labels=1), "classifier", **common),
     }
     roles = [ModelRole(name, pool, spec) for name, spec in specs.items()]
-    assert all(engine.network.path.compiled for engine in pool.worker.engines.values())
+    assert all(model.engine.network.path.compiled for model in pool.worker.models.values())
     with torch.compiler.set_stance("fail_on_recompile"):
         for seed in range(3):
             for role in roles[:3]:

@@ -9,7 +9,18 @@ import safetensors.torch
 import tiny
 import torch
 import transformers
-from harness import assert_near, offline_run, pairs_of, paths_of, random_batch, role_on, sampler_on, settings_of
+from harness import (
+    Group,
+    assert_near,
+    generate,
+    offline_run,
+    pairs_of,
+    paths_of,
+    random_batch,
+    role_on,
+    sampler_on,
+    settings_of,
+)
 
 import windlass
 from engine.model.export import Destination
@@ -20,7 +31,7 @@ from framework.errors import InputError
 from framework.models.adapters import find_adapter
 from framework.models.sources import find_model, find_policy
 from framework.planning.memory import MicroBatchPlan
-from framework.sampling import Request, SamplingParams
+from framework.sampling import SamplingParams
 from trainer.store.export import export_checkpoint
 
 WRAPPER = transformers.AutoModelForImageTextToText
@@ -105,7 +116,7 @@ def test_an_export_has_the_sources_class_tensors_and_side_files(pool, tmp_path, 
 
     sampler = sampler_on(pool, source)
     sampler.load_weights(actor)
-    ((sample,),) = sampler.generate([Request([0, 5, 6], [0])], SamplingParams(12))
+    ((sample,),) = generate(sampler, [Group([0, 5, 6], [0])], SamplingParams(12))
     assert_near(sample.log_probs, actor.infer(type(batch).of([[0, 5, 6]], [[sample.ids]])), 1e-3)
 
     actor.export(Destination(merged, alone))
@@ -155,7 +166,7 @@ def test_the_size_of_an_export_counts_the_towers_once(tmp_path, family):
 
 def test_gemma_4s_gradient_is_the_plain_one_on_the_fast_path(pool, tmp_path):
     source, batch = save_wrapper(tmp_path, "gemma4"), random_batch(1)
-    actor = role_on(pool, source, training=settings_of().actor, choice=MicroBatchPlan(2048, checkpointing=True))
+    actor = role_on(pool, source, training=settings_of().actor, micro_batch=MicroBatchPlan(2048, checkpointing=True))
     model = tiny.eager(source, WRAPPER)
     (-log_probs(model, batch).sum()).backward()
     expected = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])

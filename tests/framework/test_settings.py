@@ -7,6 +7,7 @@ from harness import ROOT, settings_of
 
 import windlass
 from framework.errors import InputError
+from framework.roles import ROLES, roles_of
 from framework.settings.schema import setting_keys
 from trainer.monitor.display import Display
 from trainer.startup.compose import compose
@@ -72,7 +73,7 @@ def test_files_are_one_path_or_a_list():
 def test_the_presets_need_no_further_settings():
     assert compose(["recipe=quickstart"]).algorithm.advantage == "grpo"
     sentiment = compose(["recipe=sentiment"])
-    assert sentiment.algorithm.needs_critic and sentiment.algorithm.needs_reference and sentiment.reward.model.path
+    assert roles_of(sentiment) == list(ROLES)
 
 
 def test_the_public_names_are_those_that_the_manual_lists():

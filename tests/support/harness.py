@@ -6,23 +6,27 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
+from engine.model.spec import ModelSpec
 from framework.batch import Batch
 from framework.models.sources import find_model
 from framework.planning.memory import MicroBatchPlan
 from framework.rewards.scoring import RewardFunctions
-from framework.sampling import Backend, CacheSize
+from framework.roles import roles_of
+from framework.sampling import Backend, CacheSize, Request
+from trainer.callbacks import Hooks
+from trainer.recipes.choose import recipe_for
 from trainer.session import Session
 from trainer.startup.compose import compose
 from trainer.startup.inputs import read_inputs
 from trainer.startup.roles import Roles
+from trainer.stopping import Stop
 from workers.launch import open_site
 from workers.pool import broadcast
-from workers.process.worker import ModelSpec
 from workers.roles.model import ModelRole
 from workers.roles.rollout import RolloutRole
 
@@ -62,14 +66,15 @@ def offline_run(recipe, folder, file, *overrides):
 
 
 @contextmanager
-def recipe_on(pool, overrides, total_steps=10):
+def recipe_on(pool, overrides, total_steps=10, **changed_inputs):
     """The real step on real workers, without the loop around it. Yields the recipe, its roles and its settings."""
     settings = compose(overrides)
     with RewardFunctions(settings.reward) as rewards:
         rewards.start(settings.reward.terms if settings.algorithm.is_online else {})
-        inputs = read_inputs(settings)
-        roles = Roles(dict.fromkeys(settings.roles, pool), settings, inputs)
-        yield Session(settings, inputs, None, roles, rewards).recipe(total_steps), roles, settings
+        inputs = replace(read_inputs(settings), **changed_inputs)
+        roles = Roles(dict.fromkeys(roles_of(settings), pool), settings, inputs)
+        session = Session(settings=settings, inputs=inputs, directory=None, rewards=rewards, stop=Stop())
+        yield recipe_for(session, roles, Hooks(), total_steps), roles, settings
 
 
 def with_record(pool, **changes):
@@ -77,8 +82,8 @@ def with_record(pool, **changes):
 
 
 def spec_of(folder, head="policy", budget_tokens=2048, **changes):
-    fields = {"dtype": "fp32", "fast_path": True, "choice": MicroBatchPlan(budget_tokens)} | changes
-    return ModelSpec(find_model("model.path", str(folder)), head, **fields)
+    fields = {"dtype": "fp32", "fast_path": True, "micro_batch": MicroBatchPlan(budget_tokens)} | changes
+    return ModelSpec(source=find_model("model.path", str(folder)), head=head, **fields)
 
 
 def role_on(pool, folder, head="policy", **changes):
@@ -92,24 +97,49 @@ def sampler_on(pool, folder, cache_bytes=2**26, backend="native", tensor_paralle
     return RolloutRole(pool, spec_of(folder, **changes), cache, chosen, actor)
 
 
+@dataclass(frozen=True)
+class Group:
+    """A prompt, and a seed for each response that is wanted."""
+
+    prompt_ids: list
+    seeds: list
+
+
+def generate(sampler, groups, params):
+    """Return each group's completions."""
+    requests = [Request(group.prompt_ids, seed, params) for group in groups for seed in group.seeds]
+    completions = iter(sampler.generate(requests))
+    return [[next(completions) for _ in group.seeds] for group in groups]
+
+
+def ids_in(episode):
+    (sequence,) = episode.sequences
+    return sequence.ids_T.tolist()
+
+
+def log_probs_in(episode):
+    (sequence,) = episode.sequences
+    return sequence.log_probs_T.tolist()
+
+
 # What runs in a worker is a lambda or a nested function, which Ray sends whole: workers can't import this module.
 
 
 def paths_of(pool, role):
     """(packed attention, chunked head), on which all ranks have to agree."""
-    (path,) = set(broadcast(pool, lambda worker: worker.engines[role].network.path))
+    (path,) = set(broadcast(pool, lambda worker: worker.models[role].engine.network.path))
     return path.packed, path.chunked_head
 
 
 def sampler_is_batched(pool):
-    (batched,) = set(broadcast(pool, lambda worker: worker.sampler.batched))
+    (batched,) = set(broadcast(pool, lambda worker: worker.rollout.sampler.batched))
     return batched
 
 
 def weights_of(pool, role):
     def gather(worker):
-        parameters = worker.engines[role].network.named_parameters()
-        with worker._holding(role):
+        parameters = worker.models[role].engine.network.named_parameters()
+        with worker.residency.holding(role):
             return {name: parameter.detach().full_tensor().cpu().clone() for name, parameter in parameters}
 
     return broadcast(pool, gather)[0]
@@ -119,7 +149,7 @@ def record_updates(pool, role):
     """Returns a function that gives, for each optimizer step since, the whole weights and gradients before it."""
 
     def install(worker):
-        engine = worker.engines[role]
+        engine = worker.models[role].engine
         engine.recorded = []
 
         def record(*_):
@@ -132,14 +162,14 @@ def record_updates(pool, role):
         engine.optimizer.register_step_pre_hook(record)
 
     broadcast(pool, install)
-    return lambda: broadcast(pool, lambda worker: worker.engines[role].recorded)[0]
+    return lambda: broadcast(pool, lambda worker: worker.models[role].engine.recorded)[0]
 
 
 def running_out(role, where, is_too_much, ranks=(0,)):
     """For a worker: fail between two layers in each pass of which `is_too_much(number, tokens, engine)` holds."""
 
     def install(worker):
-        engine, passes = worker.engines[role], []
+        engine, passes = worker.models[role].engine, []
         forward = engine._forward
 
         def fail(*_):

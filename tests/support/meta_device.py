@@ -141,7 +141,7 @@ class Unloaded:
         return self
 
 
-def engine_on_meta(record, pretrained, make_network, choice, training, monkeypatch):
+def engine_on_meta(record, pretrained, spec, monkeypatch):
     """Return the real engine, on the record's fastest path. FSDP2 refuses meta tensors, so it is left out."""
 
     def unsharded(network, *_, checkpointing, **__):
@@ -160,7 +160,8 @@ def engine_on_meta(record, pretrained, make_network, choice, training, monkeypat
     monkeypatch.setattr(fsdp.FsdpEngine, "_step", lambda engine, lr: 0.0)
     record = replace(record, fused_optimizer=False)
     world = SimpleNamespace(device=record, torch_device=META, size=16, flops=Flops(), gather=lambda value: [value])
-    return fsdp.FsdpEngine(world, pretrained, make_network, torch.bfloat16, choice, training, True)
+    world.compute_dtype = lambda setting: torch.bfloat16
+    return fsdp.FsdpEngine(world, pretrained, spec)
 
 
 def saved_bytes(engine, batch):

@@ -6,7 +6,7 @@ import plain
 import pytest
 import tiny
 import torch
-from harness import gradient_error, load, paths_of, recipe_on, record_updates, sampler_is_batched, tiny_run
+from harness import gradient_error, ids_in, load, paths_of, recipe_on, record_updates, sampler_is_batched, tiny_run
 
 FAMILIES = ["llama", "qwen3", "gemma2", "gpt2"]
 # One micro-batch; groups cut in pieces that repeat their prompt; a sequence at a time.
@@ -49,13 +49,13 @@ def second_step(pool, folder, rows, recipe, *overrides):
     with recipe_on(pool, tiny_run(folder, rows, *COMMON, *RECIPES[recipe], *overrides)) as (online, roles, settings):
         online.step(1, [0, 1, 2])
         recorders = {role.name: record_updates(pool, role.name) for role in (roles.actor, roles.critic) if role}
-        samples, metrics = online.step(2, [0, 1, 2])
+        samples, metrics, _ = online.step(2, [0, 1, 2])
     return samples, metrics, {role: recorded() for role, recorded in recorders.items()}, settings
 
 
 def compare(folder, samples, metrics, updates, settings, tolerance=2e-4):
     algorithm = settings.algorithm
-    pairs = [(sample.prompt.ids, sample.completion.ids) for sample in samples]
+    pairs = [(sample.prompt.ids, ids_in(sample)) for sample in samples]
     lengths = [len(response) for _, response in pairs]
     assert len(set(lengths)) > 3
     actor = tiny.eager(folder)

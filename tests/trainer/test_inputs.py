@@ -148,7 +148,7 @@ def test_a_continuation_keeps_its_leading_space():
     tokenizer = tiny.tokenizer(alphabet="ab▁")
     tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Metaspace()
     a, b, space = tokenizer.convert_tokens_to_ids(list("ab▁"))
-    assert response_text(tokenizer, Request([a], [], True), Completion([space, b], [], "length")) == " b"
+    assert response_text(tokenizer, Request([a], 0, None, True), Completion([space, b], [], "length")) == " b"
 
 
 def test_a_node_with_another_model_at_the_same_path_is_found_out(inputs, tmp_path):

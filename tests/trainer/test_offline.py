@@ -86,7 +86,7 @@ def test_a_pairs_prompt_is_computed_once(pool, model, tmp_path, recipe):
     overrides = offline_run(recipe, model(), offline_rows.write(tmp_path, recipe), "actor.tokens_per_micro_batch=1")
     with recipe_on(pool, overrides) as (offline, _, _):
         inputs = []
-        embeddings = pool.worker.engines["actor"].network.model.get_input_embeddings()
+        embeddings = pool.worker.models["actor"].engine.network.model.get_input_embeddings()
         embeddings.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].numel()))
         offline.step(1, [1])
     (prompt, chosen), (_, rejected) = offline_rows.side(1)[1], offline_rows.side(2)[1]

@@ -12,7 +12,7 @@ import plain
 import pytest
 import tiny
 import torch
-from harness import assert_near, load, random_batch, recipe_on, settings_of, tiny_run, weights_of
+from harness import assert_near, ids_in, load, log_probs_in, random_batch, recipe_on, settings_of, tiny_run, weights_of
 
 import trainer.startup.roles
 from engine.devices import CPU, CUDA, XPU
@@ -65,14 +65,14 @@ def test_a_vllm_that_cannot_be_had_is_refused(override, version, complaint):
     ("version", "warns"), [("0.37.0", True), ("0.1.dev9+g1a2b", True), ("dev", True), ("0.36.1", False)]
 )
 def test_a_newer_or_unknown_vllm_that_is_asked_for_is_only_warned_of(version, warns, caplog):
-    pool = SimpleNamespace(device=CUDA, size=1, devices_per_node=1, map=lambda *_: [version])
+    pool = SimpleNamespace(device=CUDA, size=1, devices_per_node=1, map=lambda *_, **__: [version])
     assert trainer.startup.roles._backend({"rollout": pool}, settings_of("rollout.backend=vllm"))[0].name == "vllm"
     assert (f"not checked against vLLM {version}" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(("kind", "is_alone", "warns"), [(XPU, False, True), (XPU, True, False), (CUDA, False, False)])
 def test_a_sleeping_vllm_on_several_xpus_is_warned_of(kind, is_alone, warns, caplog):
-    pool = SimpleNamespace(device=kind, size=2, devices_per_node=2, map=lambda *_: ["0.32.0"] * 2)
+    pool = SimpleNamespace(device=kind, size=2, devices_per_node=2, map=lambda *_, **__: ["0.32.0"] * 2)
     trainer.startup.roles._backend({"rollout": pool, "actor": None if is_alone else pool}, settings_of())
     assert ("can leak memory" in caplog.text) == warns
 
@@ -118,11 +118,11 @@ def test_each_step_trains_on_its_own_rows_as_the_weights_before_the_last_step_wr
         history = []
         for step in (1, 2, 3, 4):
             history.append(weights_of(pool, "actor"))
-            samples, metrics = recipe.step(step, [step], [step + 1] if step < 4 else None)
+            samples, metrics, _ = recipe.step(step, [step], [step + 1] if step < 4 else None)
             assert {sample.prompt.row.prompt for sample in samples} == {f"row {step}"}
             writer = load(tiny.eager(model()), history[max(step - 2, 0)], "model.")
-            expected = plain.log_probs(writer, [(sample.prompt.ids, sample.completion.ids) for sample in samples], 1.0)
-            assert_near([value for sample in samples for value in sample.completion.log_probs], expected)
+            expected = plain.log_probs(writer, [(sample.prompt.ids, ids_in(sample)) for sample in samples], 1.0)
+            assert_near([value for sample in samples for value in log_probs_in(sample)], expected)
             assert metrics["training/staleness"] == (step > 1)
             assert (abs(metrics["rollout_corr/rollout_is_mean"] - 1) > 1e-4) == (step > 1)
 
@@ -130,7 +130,7 @@ def test_each_step_trains_on_its_own_rows_as_the_weights_before_the_last_step_wr
 def test_the_next_step_is_sampled_and_scored_while_this_one_trains(pool, overrides):
     with recipe_on(pool, [*overrides, *AHEAD]) as (recipe, roles, _), closing(recipe):
         function, update, scored = (
-            recipe._experience.rewards.running["function"],
+            recipe._scorer.functions.running["function"],
             roles.actor.update,
             threading.Semaphore(0),
         )
@@ -151,10 +151,10 @@ def test_the_next_step_is_sampled_and_scored_while_this_one_trains(pool, overrid
 
 def test_a_group_is_scored_while_others_are_still_sampled(pool, overrides):
     with recipe_on(pool, [*overrides, "rollout.stop=[a,b,c,d,e,f]", "rollout.max_new_tokens=60"]) as (recipe, _, _):
-        function, events = recipe._experience.rewards.running["function"], []
+        function, events = recipe._scorer.functions.running["function"], []
         submit, pool.worker.world.device = function.submit, replace(pool.device, tokens_between_syncs=1)
         function.submit = lambda call: events.append("reward") or submit(call)
-        pool.worker.sampler.model.register_forward_hook(lambda *_: events.append("token"))
+        pool.worker.rollout.sampler.model.register_forward_hook(lambda *_: events.append("token"))
         recipe.step(1, list(range(8)))
     assert "token" in events[events.index("reward") :]
 
@@ -177,12 +177,12 @@ def test_a_difference_that_staleness_explains_is_a_warning(pool, overrides, capl
 def test_a_signal_during_the_update_does_not_abandon_the_step(pool, overrides):
     """Or the loop would save the new weights under the number of the step before."""
     with recipe_on(pool, [*overrides, *AHEAD]) as (recipe, roles, _), closing(recipe):
-        stop, update, supply = recipe._experience.stop, roles.actor.update, recipe._supply
-        recipe._agreement.is_doubtful = lambda difference: True
+        stop, update, source = recipe._scorer.stop, roles.actor.update, recipe._source
+        recipe._check.is_doubtful = lambda difference: True
 
         def update_and_signal(*arguments):
-            supply._ahead.result()
-            supply._ahead, stop.signal = Future(), signal.SIGTERM  # as if the next step were still being sampled
+            source._ahead.result()
+            source._ahead, stop.signal = Future(), signal.SIGTERM  # as if the next step were still being sampled
             return update(*arguments)
 
         roles.actor.update = update_and_signal
@@ -190,7 +190,7 @@ def test_a_signal_during_the_update_does_not_abandon_the_step(pool, overrides):
             metrics = recipe.step(1, [0], [1])[1]
         except KeyboardInterrupt:
             pytest.fail("The step was abandoned after its update.")
-        supply._ahead = None
+        source._ahead = None
     assert "actor/grad_norm" in metrics and not stop.is_abandonable
 
 

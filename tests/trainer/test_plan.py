@@ -55,7 +55,7 @@ def test_the_shape_has_llamas_published_size(llama):
 def test_a_footprint_agrees_with_the_running_model(pool, model, family):
     footprint, tokens = footprint_of(model(family)), 32
     role_on(pool, model(family), training=settings_of().actor)
-    network, kept = pool.worker.engines["actor"].network, []
+    network, kept = pool.worker.models["actor"].engine.network, []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         network(network.layout(Batch.of([[3]], [[[4] * tokens]]), pool.worker.world.torch_device))
     weights = {

@@ -5,10 +5,10 @@ from statistics import fmean
 
 import pytest
 import tiny
-from harness import REWARDS, ROOT, assert_near, recipe_on, settings_of, tiny_run
+from harness import REWARDS, ROOT, assert_near, ids_in, log_probs_in, recipe_on, settings_of, tiny_run
 
 import windlass
-from framework.algorithms.custom import find_algorithm
+from framework.algorithms.algorithm import find_algorithm
 from framework.errors import InputError
 
 pytestmark = pytest.mark.slow
@@ -57,7 +57,7 @@ def test_remax_compares_with_the_greedy_response(pool, toy):
         pool, ["recipe=remax", *toy, f"reward.function={REWARDS}:varied", "data.val_files=${data.train_files}"]
     ) as (recipe, _, _):
         greedy = [sample.score for sample in recipe.validate()[0]]
-        samples, metrics = recipe.step(1, [2, 5])
+        samples, metrics, _ = recipe.step(1, [2, 5])
     advantages = [sample.score - greedy[[2, 5][sample.group]] for sample in samples]
     assert_near([metrics[f"critic/advantages/{end}"] for end in ("min", "max")], [min(advantages), max(advantages)])
 
@@ -74,13 +74,13 @@ def test_dapo_refills_groups_without_a_difference_up_to_its_limit(
     with recipe_on(pool, ["recipe=dapo", *toy, *more]) as (recipe, roles, _):
         seen, update = [], roles.actor.update
         roles.actor.update = lambda batch, *rest: seen.append(batch) or update(batch, *rest)
-        samples, metrics = recipe.step(1, [0, 1, 2])
+        samples, metrics, _ = recipe.step(1, [0, 1, 2])
     assert metrics["training/filter_groups/rounds"] == rounds
     assert [len(batch) for batch in seen] == [8 * trained] * bool(trained)
     assert len({sample.prompt.row.place for sample in samples}) == len(samples) / 8
     assert (f"trains on {trained} of 3 groups" in caplog.text) == (trained < 3)
     for sample in samples[:16]:
-        assert_near(sample.score, -(len(sample.completion.ids) - 1) / 5)
+        assert_near(sample.score, -(len(ids_in(sample)) - 1) / 5)
 
 
 def test_the_page_on_extending_runs_as_it_is_written(toy, tmp_path, monkeypatch):
@@ -108,12 +108,12 @@ def test_the_page_on_extending_runs_as_it_is_written(toy, tmp_path, monkeypatch)
 def test_a_users_function_is_tried_at_the_start(tmp_path, key, code, complaint):
     (tmp_path / "mine.py").write_text(code)
     with pytest.raises(InputError, match=complaint):
-        find_algorithm(settings_of(f"algorithm.{key}={tmp_path}/mine.py:f").algorithm)
+        find_algorithm(settings_of(f"algorithm.{key}={tmp_path}/mine.py:f"))
 
 
 def test_a_users_loss_reaches_workers_that_lack_its_file(ranks, toy, tmp_path):
     (tmp_path / "mine.py").write_text("def f(log_probs): return -log_probs")
     with recipe_on(ranks, [*toy, f"algorithm.loss={tmp_path}/mine.py:f"]) as (recipe, _, _):
         (tmp_path / "mine.py").unlink()
-        samples, metrics = recipe.step(1, [0, 1])
-    assert_near(metrics["actor/pg_loss"], -fmean(value for sample in samples for value in sample.completion.log_probs))
+        samples, metrics, _ = recipe.step(1, [0, 1])
+    assert_near(metrics["actor/pg_loss"], -fmean(value for sample in samples for value in log_probs_in(sample)))

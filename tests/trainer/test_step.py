@@ -9,16 +9,17 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from harness import REWARDS, pairs_of, recipe_on, record_updates, settings_of, tiny_run, weights_of
+from harness import REWARDS, ids_in, pairs_of, recipe_on, record_updates, settings_of, tiny_run, weights_of
 
 from framework.algorithms.advantages import reinforce_pp
 from framework.algorithms.losses import Loss
 from framework.batch import Batch
 from framework.data.prompts import Prompt
+from framework.episodes import Episode, TokenSequence, to_batch, token_rewards
 from framework.errors import RunError
 from framework.rewards.totals import Score
 from framework.sampling import Completion
-from trainer.recipes.experience import Sample, to_batch, token_rewards
+from trainer.store.records import Records
 from workers.pool import broadcast
 from workers.process.weights import HostWeight
 
@@ -47,7 +48,7 @@ def largest_change(before, after):
 def test_roles_and_passes_that_are_not_needed_are_left_out(started):
     with started() as (recipe, roles, _):
         batches = spy_on_updates(roles.actor)
-        _, metrics = recipe.step(1, [0, 1, 2])
+        _, metrics, _ = recipe.step(1, [0, 1, 2])
     assert (roles.critic, roles.reference, roles.reward) == (None, None, None)
     assert "timing_s/old_log_prob" not in metrics
     assert [len(batch) for batch in batches] == [8]  # the third row's rewards are all equal
@@ -62,9 +63,9 @@ def test_the_sampled_ids_are_trained_with_their_end_token(started, tmp_path, pad
     folder = tiny.save_model(tmp_path / "model", tokens=tokens, pad_token_id=pad_token and tiny.EOS)
     with started("rollout.samples_per_prompt=16", folder=folder) as (recipe, roles, _):
         batches = spy_on_updates(roles.actor)
-        samples, _ = recipe.step(1, [0, 1])
-    assert any(tokens.encode(s.text, add_special_tokens=False) != s.completion.ids for s in samples if s.is_truncated)
-    assert pairs_of(batches[0]) == [(sample.prompt.ids, sample.completion.ids) for sample in samples]
+        samples, _, _ = recipe.step(1, [0, 1])
+    assert any(tokens.encode(s.text, add_special_tokens=False) != ids_in(s) for s in samples if s.is_truncated)
+    assert pairs_of(batches[0]) == [(sample.prompt.ids, ids_in(sample)) for sample in samples]
     ends = batches[0].response_ids_T == tiny.EOS
     assert ends.any()
     assert (batches[0].loss_weights_T * batches[0].advantages_T)[ends].all()
@@ -74,7 +75,7 @@ def test_the_sampled_ids_are_trained_with_their_end_token(started, tmp_path, pad
 def test_dropout_is_off_and_all_log_probs_use_the_temperature(started, model, family):
     overrides = ["algorithm.kl_reward_coef=0.1", "algorithm.kl_loss_coef=0.1", "rollout.temperature=0.5"]
     with started(*overrides, folder=model(family)) as (recipe, _, _):
-        _, metrics = recipe.step(1, [0, 1])
+        _, metrics, _ = recipe.step(1, [0, 1])
     for name in ("actor/ppo_kl", "actor/reward_kl_penalty", "actor/kl_loss", "training/rollout_log_probs_diff_mean"):
         assert abs(metrics[name]) < 1e-5, name
 
@@ -91,7 +92,7 @@ def test_the_sampler_follows_the_actor_and_the_reference_does_not(started, ranks
 def test_with_every_group_skipped_the_optimizer_steps_on_zero_gradients(started, ranks):
     with started(ranks=ranks) as (recipe, _, _):
         recorded = record_updates(ranks, "actor")
-        _, metrics = recipe.step(1, [2])
+        _, metrics, _ = recipe.step(1, [2])
     ((_, gradients),) = recorded()
     assert not any(gradient.any() for gradient in gradients.values())
     assert metrics["actor/grad_norm"] == 0
@@ -119,11 +120,9 @@ def test_updates_and_epochs_cover_every_row(started):
         _,
     ):
         batches = spy_on_updates(roles.actor)
-        samples, metrics = recipe.step(1, [0, 1, 2])
+        samples, metrics, _ = recipe.step(1, [0, 1, 2])
     assert [len(batch) for batch in batches] == [8, 4, 8, 4]
-    assert [pair for batch in batches for pair in pairs_of(batch)] == [
-        (s.prompt.ids, s.completion.ids) for s in samples
-    ] * 2
+    assert [pair for batch in batches for pair in pairs_of(batch)] == [(s.prompt.ids, ids_in(s)) for s in samples] * 2
     assert [batch.loss_weights_T.sum().item() for batch in batches] == pytest.approx([1] * 4)
     assert "timing_s/old_log_prob" in metrics
 
@@ -131,7 +130,7 @@ def test_updates_and_epochs_cover_every_row(started):
 def test_gradients_are_clipped_by_their_norm_over_all_ranks(started, ranks):
     with started("actor.max_grad_norm=0.01", ranks=ranks) as (recipe, _, _):
         recorded = record_updates(ranks, "actor")
-        _, metrics = recipe.step(1, [0, 1])
+        _, metrics, _ = recipe.step(1, [0, 1])
     assert metrics["actor/grad_norm"] > 0.1
     assert torch.cat([gradient.flatten() for gradient in recorded()[0][1].values()]).norm() == pytest.approx(
         0.01, rel=1e-4
@@ -150,14 +149,14 @@ def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(started, ra
         return Loss(output.log_probs_T.sum() * (math.nan if torch.distributed.get_rank() == 0 else 1), {}, {})
 
     with started(ranks=ranks) as (recipe, _, _):
-        before, sound = weights_of(ranks, "actor"), recipe._actor.loss
-        recipe._actor.loss = poisoned
+        before, sound = weights_of(ranks, "actor"), recipe._learners["actor"].loss
+        recipe._learners["actor"].loss = poisoned
         assert [recipe.step(step, [0, 1])[1]["actor/skipped_updates"] for step in (1, 2)] == [1, 1]
         assert largest_change(before, weights_of(ranks, "actor")) == 0
-        assert set(broadcast(ranks, lambda worker: len(worker.engines["actor"].optimizer.state))) == {0}
-        recipe._actor.loss = sound
+        assert set(broadcast(ranks, lambda worker: len(worker.models["actor"].engine.optimizer.state))) == {0}
+        recipe._learners["actor"].loss = sound
         assert recipe.step(3, [0, 1])[1]["actor/skipped_updates"] == 0
-        recipe._actor.loss = poisoned
+        recipe._learners["actor"].loss = poisoned
         recipe.step(4, [0, 1])
         recipe.step(5, [0, 1])
         with pytest.raises(RunError, match="not finite in 3 updates in a row, up to step 6"):
@@ -168,8 +167,8 @@ def test_skipped_samples_are_counted_and_left_out_of_their_group(started):
     overrides = [f"reward.function={REWARDS}:fails_on_odd", "reward.on_error=skip", "rollout.samples_per_prompt=12"]
     with started(*overrides) as (recipe, roles, _):
         batches = spy_on_updates(roles.actor)
-        samples, metrics = recipe.step(1, [2, 0])
-        _, all_skipped = recipe.step(2, [2])
+        samples, metrics, _ = recipe.step(1, [2, 0])
+        _, all_skipped, _ = recipe.step(2, [2])
         recipe.step(3, [2])
         with pytest.raises(RunError, match="every sample of 3 steps in a row"):
             recipe.step(4, [2])
@@ -178,7 +177,7 @@ def test_skipped_samples_are_counted_and_left_out_of_their_group(started):
     assert metrics["reward/skipped_samples"] == 24 - len(kept)
     assert metrics["critic/score/mean"] == pytest.approx(sum(sample.score for sample in kept) / len(kept))
     (batch,) = batches
-    assert pairs_of(batch) == [(sample.prompt.ids, sample.completion.ids) for sample in kept]
+    assert pairs_of(batch) == [(sample.prompt.ids, ids_in(sample)) for sample in kept]
     assert (batch.totals(batch.advantages_T) / batch.response_lengths_S).sum() == pytest.approx(0, abs=1e-4)
     assert all_skipped["reward/skipped_samples"] == 12
     assert "critic/score/mean" not in all_skipped
@@ -193,9 +192,12 @@ def test_skipped_samples_are_counted_and_left_out_of_their_group(started):
     ],
 )
 def test_truncated_responses(choice, rewards, trained):
-    ended = Sample(0, 0, Prompt(None, None, "", [5]), Completion([6, 1], [0.0, 0.0], "eos"), "", Score(3.0, 3.0))
-    cut = replace(ended, completion=Completion([6, 7], [0.0, 0.0], "length"))
-    batch, rewards_T = to_batch([ended, cut], settings_of(f"algorithm.truncated={choice}").algorithm)
+    def episode(ids, finish_reason):
+        sequence = TokenSequence.sampled([5], Completion(ids, [0.0, 0.0], finish_reason))
+        return Episode(Prompt(None, None, "", [5]), (sequence,), "", "", finish_reason, scored=Score(3.0, 3.0))
+
+    group = [episode([6, 1], "eos"), episode([6, 7], "length")]
+    batch, rewards_T = to_batch([group], settings_of(f"algorithm.truncated={choice}").algorithm)
     assert (rewards_T.tolist(), batch.trained_T.tolist()) == (rewards, trained)
 
 
@@ -213,7 +215,7 @@ def test_a_score_is_on_the_last_trained_token_and_so_in_the_returns():
 def test_masking_most_or_all_responses_gives_finite_metrics(started, recipe_name, new_tokens):
     overrides = ["algorithm.truncated=mask", f"rollout.max_new_tokens={new_tokens}", "algorithm.kl_reward_coef=0.1"]
     with started(f"recipe={recipe_name}", *overrides) as (recipe, _, _):
-        _, metrics = recipe.step(1, [0, 1])
+        _, metrics, _ = recipe.step(1, [0, 1])
     assert metrics["response_length/clip_ratio"] >= 0.5
     assert all(map(math.isfinite, metrics.values()))
 
@@ -229,11 +231,11 @@ def test_validation_has_the_prompts_and_stop_strings_of_training(started, tmp_pa
     overrides = [f"data.val_files={tmp_path}/rows.jsonl", "data.system_prompt=be brief", "rollout.stop=[a,b,c,d,e,f]"]
     with started(*overrides, "val.temperature=1.0", "val.samples_per_prompt=4") as (recipe, _, _):
         checked, metrics = recipe.validate()
-        assert recipe.validate()[0] == checked
-        trained, _ = recipe.step(1, [0, 1, 2])
+        assert list(Records(recipe.validate().results)) == list(Records(checked))
+        trained, _, _ = recipe.step(1, [0, 1, 2])
     assert [sample.prompt.ids for sample in checked] == [sample.prompt.ids for sample in trained]
     assert checked[0].prompt.text == "<s>[system]be brief</s>[user]one</s>[assistant]"
-    assert all(any(sample.completion.finish_reason == "stop" for sample in samples) for samples in (checked, trained))
+    assert all(any(sample.finish_reason == "stop" for sample in samples) for samples in (checked, trained))
     assert metrics["val/score"] == pytest.approx(sum(sample.score for sample in checked) / 12)
 
 
@@ -251,9 +253,11 @@ def test_weights_reach_another_pool_whole_in_several_buckets(started, pool, monk
     monkeypatch.setattr("framework.models.buckets.BUCKET_BYTES", 10_000)
     with started("actor.lr=1e-2") as (recipe, roles, _):
         roles.rollout.pool, buckets, relay = copy.copy(pool), [], pool.relay
-        pool.relay = lambda legs, to: relay([buckets.append(leg.send.keywords["names"]) or leg for leg in legs], to)
+        pool.relay = lambda legs, to, role: relay(
+            [buckets.append(leg.send.keywords["names"]) or leg for leg in legs], to, role=role
+        )
         recipe.step(1, [0, 1])
         roles.rollout.follow(roles.actor)
-    sampler = {f"model.{name}": weight.cpu() for name, weight in pool.worker.sampler.model.named_parameters()}
+    sampler = {f"model.{name}": weight.cpu() for name, weight in pool.worker.rollout.sampler.model.named_parameters()}
     assert largest_change(weights_of(pool, "actor"), sampler) == 0
     assert len(buckets) > 3 and sum(map(len, buckets)) == len(sampler)

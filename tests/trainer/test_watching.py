@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -18,7 +17,8 @@ from framework.planning.flops import Flops
 from trainer.callbacks import Event
 from trainer.monitor.advice import Advice
 from trainer.monitor.throughput import Throughput
-from workers.roles.model import Cost
+from trainer.recipes.interface import Meter
+from workers.roles.cost import Cost
 
 RECORDER = """
 class Recorder(windlass.Callback):
@@ -116,20 +116,18 @@ def test_operations_are_within_5_percent_of_torchs_count(pool, model, rows, fami
     )
     if pool.device.attention != "tiles":  # torch counts what flash kernels skip
         pool.worker.world.device = windlass.Device(**vars(pool.device) | {"attention": "segments"})
-    with recipe_on(pool, tiny_run(model(family), rows, *more)) as (recipe, roles, _):
-        roles.costs.clear()
-        take, counter = recipe._supply.take, FlopCounterMode(display=False)
-        drawn = take(1, [0, 1, 2], None, metrics := {})
-        recipe._supply.take = lambda *arguments: arguments[-1].update(metrics) or drawn
+    with recipe_on(pool, tiny_run(model(family), rows, *more)) as (recipe, _, _):
+        rollouts, counter = recipe._source.take(1, [0, 1, 2], Meter()), FlopCounterMode(display=False)
+        recipe._source.take = lambda *_: rollouts
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), counter:
-            recipe.step(1, [0, 1, 2])
-    ours = sum(sum(usage.flops) for cost in roles.costs if cost.phase != "gen" for usage in cost.usages)
+            costs = recipe.step(1, [0, 1, 2]).costs
+    ours = sum(sum(usage.flops) for own in costs.values() for cost in own for usage in cost.usages)
     assert ours == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 
 def test_so_are_those_of_sampling(pool, model, rows):
     """With plain weights, since torch does not count products with packed ones."""
-    with recipe_on(pool, tiny_run(model(hidden_size=128), rows)) as (recipe, roles, _):
+    with recipe_on(pool, tiny_run(model(hidden_size=128), rows)) as (recipe, _, _):
         pool.worker.world.device = windlass.Device(
             **vars(pool.device) | {"tokens_between_syncs": 1, "pack_linear": None}
         )
@@ -137,8 +135,8 @@ def test_so_are_those_of_sampling(pool, model, rows):
             torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
             FlopCounterMode(display=False) as counter,
         ):
-            recipe._supply.take(1, [0, 1, 2], None, {})
-    assert roles.costs[-1].usages[0].flops.useful == pytest.approx(counter.get_total_flops(), rel=0.05)
+            played = recipe._source.take(1, [0, 1, 2], Meter()).sampled
+    assert played.cost.usages[0].flops.useful == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -163,15 +161,13 @@ def test_a_warning_comes_once_per_spell(name, sound, wasteful, words, caplog):
 def test_a_peak_that_was_measured_under_load_is_measured_again(later_peak, share, caplog):
     peaks = [later_peak, 1.0]
     pool = Mock(size=1, map=lambda *_, **__: [peaks.pop()])
-    roles = SimpleNamespace(costs=[], actor=SimpleNamespace(pool=pool))
-    throughput = Throughput(roles, None, "fp32")
-    roles.costs.append(Cost("update_actor", pool, [Usage(seconds=1.0, flops=Flops(1.5e12, 0))]))
-    for step in (1, 2):
-        event = Event(step, 2, Path(), {}, {"timing_s/update_actor": 1, "perf/samples": 1, "perf/total_num_tokens": 1})
-        throughput.on_step_end(event)
-        assert event.metrics.get("perf/learning/share_of_peak") == share
+    throughput = Throughput(pool, None, "fp32")
+    costs = {"update_actor": [Cost(pool, [Usage(seconds=1.0, flops=Flops(1.5e12, 0))])]}
+    for _ in range(2):
+        found = throughput.measure({"timing_s/update_actor": 1, "perf/samples": 1, "perf/total_num_tokens": 1}, costs)
+        assert found.get("perf/learning/share_of_peak") == share
     with caplog.at_level("INFO", "windlass"):
-        throughput.on_run_end(event)
+        throughput.on_run_end(Event(2, 2, Path(), {}))
     assert re.findall(r"\d+% of its peak", caplog.text) == (["38% of its peak"] if share else [])
 
 

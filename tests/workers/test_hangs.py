@@ -15,14 +15,13 @@ import psutil
 import pytest
 import tiny
 import torch
-from harness import ROOT, offline_run, pool_of, sampler_on, tiny_run, wait_for
+from harness import ROOT, offline_run, pool_of, tiny_run, wait_for
 from test_ray import HANGS, alive, training
 
 import windlass
 from engine import progress
 from engine.progress import Progress, StallClock
 from framework.errors import OutOfTime, RunError, WorkerLost
-from framework.sampling import Request, SamplingParams
 from trainer.recipes.learner import Learner
 from trainer.stopping import Stop
 from trainer.store.checkpoints import checkpoint_paths, newest_whole
@@ -30,7 +29,7 @@ from trainer.store.saver import Saver
 from trainer.store.unfinished import UnfinishedSave
 from trainer.watchdog import watching_the_driver
 from workers.pool import Leg, broadcast
-from workers.process.worker import Worker
+from workers.process.model_worker import ModelWorker
 
 CALLBACK = """
 import threading, windlass
@@ -132,10 +131,10 @@ def test_a_second_signal_ends_the_run_unless_it_came_with_the_first(sft, tmp_pat
         time.sleep(apart_s)
         signal.raise_signal(signal.SIGTERM)
         time.sleep(60 if apart_s else 1)
-        return measured(*arguments)
+        return update(*arguments)
 
-    measured = Worker.measured
-    monkeypatch.setattr(Worker, "measured", signalled)
+    update = ModelWorker.update
+    monkeypatch.setattr(ModelWorker, "update", signalled)
     with pytest.raises(SystemExit, match="143"):
         windlass.train(sft)
     assert names(tmp_path) == kept
@@ -147,7 +146,7 @@ def test_a_slow_reward_or_save_is_no_stuck_driver(model, tmp_path, monkeypatch):
     (tmp_path / "reward is slow").touch()
     save = torch.distributed.checkpoint.save
     monkeypatch.setattr("torch.distributed.checkpoint.save", lambda *a, **k: (time.sleep(5), save(*a, **k)))
-    monkeypatch.setattr("trainer.loop.Reporter", windlass.Callback)  # on a busy machine, it may take as long
+    monkeypatch.setattr("trainer.run.Reporter", windlass.Callback)  # on a busy machine, it may take as long
     overrides = [f"reward.function={HANGS}:slow_reward", "cluster.stall_timeout_s=3", "cluster.launcher=inline"]
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "one"}])
     windlass.train(tiny_run(model(), rows, *overrides, "cluster.device=cpu", f"run.dir={tmp_path}/run"))
@@ -277,30 +276,13 @@ def test_with_the_inline_launcher_the_log_says_where_and_a_signal_ends_it(model,
 
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_an_interrupt_reaches_ranks_that_are_sampling(model, caplog, monkeypatch):
-    """Then, on the same workers: waiting for a rank that progresses is no stall, and stuck slow work is one."""
-
-    def endless(worker):
-        def stream(requests, params, is_abandoned):
-            while True:
-                for _ in real(requests, params, is_abandoned):
-                    yield from ()
-
-        real, worker.sampler.stream = worker.sampler.stream, stream
-
+def test_waiting_for_a_rank_that_progresses_is_no_stall_and_stuck_slow_work_is_one(caplog, monkeypatch):
     def send(worker):
         for _ in range(12):
             time.sleep(0.5)
             progress.note_progress()
 
     with pool_of("cluster.device=cpu", "cluster.stall_timeout_s=4") as pool:
-        sampler_on(pool, model())
-        call = (Worker.generate, [([Request([3], [0])], SamplingParams(40), True)])
-        assert len(list(pool.stream(*call))) == 2  # the group, and what it cost
-        broadcast(pool, endless)
-        threading.Timer(6, pool.interrupt_sampling).start()
-        assert list(pool.stream(*call)) == []
-
         pool.relay([Leg(send, lambda worker, sent: None)], pool)
         monkeypatch.setattr("engine.progress._MIN_SLOW_LIMIT_S", 0)
         with pytest.raises(WorkerLost, match="no progress for 8 s, the limit for slow work"):

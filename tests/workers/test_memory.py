@@ -6,14 +6,25 @@ from functools import partial
 import offline_rows
 import pytest
 import torch
-from harness import assert_near, offline_run, random_batch, recipe_on, running_out, sampler_on, tiny_run, weights_of
+from harness import (
+    Group,
+    assert_near,
+    generate,
+    offline_run,
+    random_batch,
+    recipe_on,
+    running_out,
+    sampler_on,
+    tiny_run,
+    weights_of,
+)
 from meta_device import watched
 
 from engine.devices import offload
 from engine.sampler.native import batched
 from framework.errors import RunError
 from framework.packing import halved_budget, pack
-from framework.sampling import Request, SamplingParams
+from framework.sampling import SamplingParams
 from workers.pool import broadcast
 
 PPO = ["recipe=ppo", "algorithm.kl_reward_coef=0.1", "actor.lr=1e-3", "critic.lr=1e-3", "data.rows_per_step=3"]
@@ -56,7 +67,7 @@ def test_an_update_is_redone_and_no_gradient_counts_twice(pool, model, rows, rol
         return len(struck) == 2
 
     found, redone, roles = two_steps(pool, overrides, running_out(role, where, second_pass))
-    assert getattr(roles, role).spec.choice.budget_tokens < 100
+    assert getattr(roles, role).spec.micro_batch.budget_tokens < 100
     for name in ("actor/grad_norm", "critic/grad_norm", "actor/pg_loss", "critic/vf_loss", "actor/reward_kl_penalty"):
         assert found[name] == pytest.approx(expected[name], rel=1e-4, abs=1e-6)
     assert_near(redone, weights)
@@ -65,9 +76,11 @@ def test_an_update_is_redone_and_no_gradient_counts_twice(pool, model, rows, rol
 @pytest.mark.slow
 def test_checkpointing_is_the_last_resort(pool, model, rows):
     overrides = offline_run("sft", model(), rows)
-    trouble = running_out("actor", "backward", lambda number, tokens, engine: not engine._choice.checkpointing)
+    trouble = running_out(
+        "actor", "backward", lambda number, tokens, engine: not engine._spec.micro_batch.checkpointing
+    )
     found, _, roles = two_steps(pool, overrides, trouble)
-    assert roles.actor.spec.choice.checkpointing
+    assert roles.actor.spec.micro_batch.checkpointing
     assert found["actor/grad_norm"] == pytest.approx(two_steps(pool, overrides)[0]["actor/grad_norm"], rel=1e-4)
     with pytest.raises(RunError, match=r"smaller pieces.*`plan`.*in a test"):
         two_steps(pool, [*overrides, "actor.activation_checkpointing=false"], trouble)
@@ -78,7 +91,7 @@ def test_an_optimizer_step_that_runs_out_is_not_repeated(pool, model, rows):
         def fail(*_):
             raise RuntimeError("UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY")
 
-        worker.engines["actor"].optimizer.register_step_post_hook(fail)
+        worker.models["actor"].engine.optimizer.register_step_post_hook(fail)
 
     with pytest.raises(RunError, match="actor's optimizer does not fit"):
         two_steps(pool, offline_run("sft", model(), rows), trouble)
@@ -97,8 +110,8 @@ def test_halving_ends_with_micro_batches_that_cannot_be_divided():
 
 def test_sampling_is_redone_with_fewer_sequences_at_a_time(pool, model, monkeypatch):
     sampler, step, sizes = sampler_on(pool, model()), batched._step, []
-    arguments = [Request([3, 4, 5], list(range(8)))], SamplingParams(6)
-    expected = sampler.generate(*arguments)[0]
+    arguments = [Group([3, 4, 5], list(range(8)))], SamplingParams(6)
+    expected = generate(sampler, *arguments)[0]
 
     def limited(network, cache, tokens, *others):
         sizes.append(len(tokens))
@@ -108,7 +121,7 @@ def test_sampling_is_redone_with_fewer_sequences_at_a_time(pool, model, monkeypa
 
     monkeypatch.setattr(batched, "_step", limited)
     for _ in range(2):
-        assert [found.ids for found in sampler.generate(*arguments)[0]] == [found.ids for found in expected]
+        assert [found.ids for found in generate(sampler, *arguments)[0]] == [found.ids for found in expected]
     assert [size for size in sizes if size > 2] == [8, 4]
 
 
@@ -146,16 +159,19 @@ def test_offload_pins_its_copies_of_an_accelerators_tensors(monkeypatch):
 
 def test_offload_leaves_only_the_busy_role_on_the_device(ranks, model, rows):
     def watch(worker):
-        engines, worker.seen = worker.engines, []
+        engines, worker.seen = {name: model.engine for name, model in worker.models.items()}, []
 
         def note(*_):
             held = {name: engines[name].weight_tensors() for name in ("actor", "critic", "reference")}
             held |= {f"{name} optimizer": engines[name].optimizer_tensors() for name in ("actor", "critic")}
-            held["rollout"] = list(worker.sampler.model.parameters())
+            held["rollout"] = list(worker.rollout.sampler.model.parameters())
             sizes = {n: [getattr(t, "_local_tensor", t).untyped_storage().nbytes() for t in held[n]] for n in held}
             worker.seen.append(tuple(name for name in sizes if any(sizes[name])))
 
-        for module in (*(engines[name].network for name in ("actor", "critic", "reference")), worker.sampler.model):
+        for module in (
+            *(engines[name].network for name in ("actor", "critic", "reference")),
+            worker.rollout.sampler.model,
+        ):
             module.register_forward_hook(note)
         engines["critic"].optimizer.register_step_pre_hook(note)
 

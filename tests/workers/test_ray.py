@@ -274,7 +274,7 @@ def test_one_of_two_ranks_runs_out_in_backward(model, tmp_path, monkeypatch, cap
     build = Roles.__init__
 
     def is_too_much(number, tokens, engine):
-        return bool(engine.optimizer.state) and engine._choice.budget_tokens == 60
+        return bool(engine.optimizer.state) and engine._spec.micro_batch.budget_tokens == 60
 
     def built_with_a_fault(roles, pools, *arguments, **options):
         build(roles, pools, *arguments, **options)

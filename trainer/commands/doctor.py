@@ -13,6 +13,7 @@ import torch
 from engine import selftest
 from engine.devices.meter import matmul_tflops
 from framework.errors import InputError, RunError, brief
+from framework.roles import roles_of
 from framework.settings.schema import Settings
 from framework.versions import versions
 from trainer.monitor.display import Display
@@ -61,7 +62,9 @@ def run_checks(settings: Settings) -> Iterator[Check]:
     ours = versions()
     yield Check("driver", True, _listed(ours), data={"versions": ours})
     # Every pool that the settings describe is tried, whether or not their algorithm needs it.
-    roles = list(dict.fromkeys([*settings.roles, *(r for pool in settings.cluster.pools.values() for r in pool.roles)]))
+    roles = list(
+        dict.fromkeys([*roles_of(settings), *(r for pool in settings.cluster.pools.values() for r in pool.roles)])
+    )
     with ExitStack() as stack:
         stage = "cluster"
         try:

@@ -18,6 +18,7 @@ from framework.models.buckets import BUCKET_BYTES, BUCKETS_IN_FLIGHT
 from framework.models.sources import find_model
 from framework.planning.fitting import Fit, fit_pool, work_of
 from framework.planning.memory import WORKER_BYTES, Footprint, driver_bytes
+from framework.roles import ROLES, roles_of
 from framework.sampling import Backend
 from framework.settings.schema import PoolSettings, Settings
 from trainer.startup.roles import spec_of
@@ -65,11 +66,13 @@ class Forecaster:
         if is_here and cluster_address(cluster) is not None:
             raise InputError("`plan` does not ask a cluster. Give its cluster.device and cluster.device_memory_gib.")
         policy = find_base(settings.model, weights=False)
-        self.sources = dict.fromkeys(settings.roles, policy)
-        for role in ("critic", "reference", "reward"):
-            if role in settings.roles and (own := getattr(settings, role).model).path:
+        self.sources = dict.fromkeys(roles_of(settings), policy)
+        for role in self.sources:
+            if path := ROLES[role].own_path(settings):
+                key = ROLES[role].model_key
+                revision = value_of(settings, f"{key}.revision")
                 self.sources[role] = find_model(
-                    f"{role}.model.path", own.path, policy.trust_remote_code, revision=own.revision, weights=False
+                    f"{key}.path", path, policy.trust_remote_code, revision=revision, weights=False
                 )
         self._adapter = find_adapter(settings.model.lora, 0)
 
@@ -80,7 +83,7 @@ class Forecaster:
         is_bf16 = has_bf16 if settings.model.dtype == "auto" else settings.model.dtype == "bf16"
         dtype = torch.bfloat16 if is_bf16 else torch.float32
         all_of_a_node = device.count() if is_here and cluster.launcher == "ray" else 1
-        shapes, pools = pool_shapes(cluster, settings.roles, device, all_of_a_node), []
+        shapes, pools = pool_shapes(cluster, roles_of(settings), device, all_of_a_node), []
         for shape in shapes:
             on_one_node = all(other.nodes == 1 for other in shapes)
             neighbours = sum(other.size for other in shapes) if on_one_node else shape.devices_per_node
@@ -93,14 +96,14 @@ class Forecaster:
 
     def _footprint(self, role: str, settings: Settings, dtype: torch.dtype) -> Footprint:
         adapter = self._adapter or find_adapter(settings.model.lora, 0)  # a remedy may add one
-        spec = spec_of(role, settings, self.sources[role], adapter, True)
+        spec = spec_of(role, settings, self.sources[role], adapter, trains=True)
         return measure(spec.source, spec.head, dtype, spec.adapter, spec.fast_path)
 
     def remedies(self) -> list[list[str]]:
         """Sets of overrides, each of which fits. Settings that `auto` could choose go back to it where they have to."""
         settings, found = self._settings, []
         automatic = {key: "auto" for key in _AUTOMATIC if value_of(settings, key) != "auto"}
-        automatic = {key: "auto" for key in automatic if "critic" in settings.roles or not key.startswith("critic")}
+        automatic = {key: "auto" for key in automatic if "critic" in roles_of(settings) or not key.startswith("critic")}
         is_enough = self._fits(automatic)
         for trials in [[automatic], *_trials(settings, self.forecast(settings))]:
             trials = trials if is_enough else [automatic | changes for changes in trials]

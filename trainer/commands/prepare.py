@@ -2,6 +2,7 @@
 
 from framework.models.sources import quiet_transformers
 from framework.rewards.scoring import RewardFunctions
+from framework.roles import roles_of
 from framework.settings.schema import Settings
 from trainer.monitor.display import Display
 from trainer.startup.inputs import read_inputs
@@ -13,7 +14,7 @@ def prepare(settings: Settings) -> None:
     with Display().open() as display:
         pinned, data_commits = as_begun(settings)
         inputs = read_inputs(pinned, data_commits=data_commits)
-        for source in dict.fromkeys(map(inputs.source_of, settings.roles)):
+        for source in dict.fromkeys(map(inputs.source_of, roles_of(settings))):
             display.line(f"{source} is in {source.folder}")
         with RewardFunctions(settings.reward) as rewards:  # last, since they may need what only the compute nodes have
             rewards.start({} if settings.reward.is_by_source else settings.reward.terms)

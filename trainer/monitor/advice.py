@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from statistics import mean
 
+from framework.algorithms.needs import ADVANTAGE_NEEDS
 from framework.errors import InputError
 from trainer.callbacks import Callback, Event
 from trainer.store.history import History
@@ -42,7 +43,8 @@ class Advice(Callback):
         self._given = set(found)
 
     def _findings(self, means: dict[str, float], advantage: str) -> Iterator[tuple[str, str]]:
-        if (share := means.get("reward/alike_groups", 0)) >= 0.9 and advantage not in ("gae", "reinforce_pp"):
+        compares = {"group", "greedy"}.intersection(ADVANTAGE_NEEDS.get(advantage, ["group"]))
+        if (share := means.get("reward/alike_groups", 0)) >= 0.9 and compares:
             yield (
                 "alike",
                 (

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from framework.episodes import Episode
 from trainer.monitor.display import Display, excerpt
-from trainer.recipes.experience import Sample
 from trainer.store.history import json_lines
 from trainer.store.rundir import FIRST_VALIDATION_FILE, write_atomically
 
@@ -15,17 +15,17 @@ _EXAMPLES = 4
 _FIELDS: dict[str, Any] = {"step": int, "prompt": str, "score": int | float | None, "response": str}
 
 
-def keep_if_first(directory: Path, step: int, samples: Sequence[Sample]) -> None:
+def keep_if_first(directory: Path, step: int, episodes: Sequence[Episode]) -> None:
     """Store what the summary needs of a validation, unless that of an earlier step is stored."""
-    if not (first := _first(directory)) or first[0]["step"] >= step:
-        lines = (json.dumps({"step": step} | _record(sample)) + "\n" for sample in samples if sample.index == 0)
+    if episodes and (not (first := _first(directory)) or first[0]["step"] >= step):
+        lines = (json.dumps({"step": step} | _record(episode)) + "\n" for episode in episodes if episode.index == 0)
         write_atomically(directory / FIRST_VALIDATION_FILE, "".join(lines))
 
 
-def show_before_and_after(display: Display, directory: Path, step: int, samples: Sequence[Sample]) -> None:
+def show_before_and_after(display: Display, directory: Path, step: int, episodes: Sequence[Episode]) -> None:
     """Show examples, mostly of improvement, after the counts that say how typical they are."""
     before = {record["prompt"]: record for record in _first(directory) if record["step"] < step}
-    pairs = [(before[key], new) for new in samples if new.index == 0 and (key := _key(new)) in before]
+    pairs = [(before[key], new) for new in episodes if new.index == 0 and (key := _key(new)) in before]
     if not pairs:
         return
     gains = [0 if old["score"] is None or new.score is None else new.score - old["score"] for old, new in pairs]
@@ -44,13 +44,13 @@ def show_before_and_after(display: Display, directory: Path, step: int, samples:
             display.line(f"  {name} ({score}): {record['response']}")
 
 
-def _key(sample: Sample) -> str:
+def _key(episode: Episode) -> str:
     """A prompt is known by its place and its text, since a resume may have changed which rows are validated."""
-    return f"{sample.group}-{zlib.crc32(ascii(sample.prompt.text).encode()):08x}"
+    return f"{episode.group}-{zlib.crc32(ascii(episode.prompt.text).encode()):08x}"
 
 
-def _record(sample: Sample) -> dict[str, Any]:
-    return {"prompt": _key(sample), "score": sample.score, "response": excerpt(sample.text)}
+def _record(episode: Episode) -> dict[str, Any]:
+    return {"prompt": _key(episode), "score": episode.score, "response": excerpt(episode.shown_text)}
 
 
 def _first(directory: Path) -> list[dict[str, Any]]:

@@ -2,15 +2,15 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Mapping
 from statistics import fmean
 
 from framework.metrics import Metrics
 from framework.planning.memory import GIB
 from trainer.callbacks import Callback, Event
-from trainer.startup.roles import Roles
-from workers.pool import broadcast
-from workers.process.worker import Worker
-from workers.roles.model import Cost
+from workers.pool import Pool
+from workers.roles.cost import Cost
+from workers.roles.devices import Devices
 
 log = logging.getLogger("windlass")
 
@@ -28,32 +28,32 @@ _DOUBTFUL_SHARE = 0.5  # of a peak that was measured, perhaps while something el
 
 
 class Throughput(Callback):
-    def __init__(self, roles: Roles, peak_tflops: float | None, dtype_setting: str) -> None:
-        """Throughput is compared with `peak_tflops`, or, if that is None, with the peak of the actor's device."""
-        self._costs, self._is_given = roles.costs, bool(peak_tflops)
-        self._ask_device = lambda: broadcast(roles.actor.pool, Worker.peak_tflops, dtype_setting)[0] or 0.0
+    def __init__(self, pool: Pool, peak_tflops: float | None, dtype_setting: str) -> None:
+        """Throughput is compared with `peak_tflops`, or, if that is None, with the peak of this pool's device."""
+        self._is_given = bool(peak_tflops)
+        self._ask_device = lambda: Devices(pool).peak_tflops(dtype_setting) or 0.0
         self._peak_tflops = peak_tflops or self._ask_device()
         self._checked_tflops = 0.0  # the last rate for which it was asked again
         self._sums: dict[str, float] = defaultdict(float)  # each rate times its seconds, and those
         self._steps = 0
 
-    def on_step_start(self, event: Event) -> None:
-        self._costs.clear()
-
-    def on_step_end(self, event: Event) -> None:
-        metrics, self._steps = event.metrics, self._steps + 1
-        for cost in self._costs:
-            name = f"perf/peak_gib/{cost.phase}"
-            metrics[name] = max(metrics.get(name, 0), *(usage.peak_bytes / GIB for usage in cost.usages))
-        metrics["perf/device_s"] = sum(max((usage.seconds for usage in cost.usages), default=0) for cost in self._costs)
+    def measure(self, metrics: Metrics, costs: Mapping[str, list[Cost]]) -> Metrics:
+        """Return a step's rates and peaks of memory, given its timings and the workers' costs by phase."""
+        found, self._steps = Metrics(), self._steps + 1
+        for phase, own in costs.items():
+            found[f"perf/peak_gib/{phase}"] = max(usage.peak_bytes for cost in own for usage in cost.usages) / GIB
+        found["perf/device_s"] = sum(
+            max(usage.seconds for usage in cost.usages) for own in costs.values() for cost in own
+        )
         times = metrics | {"timing_s/gen": metrics.get("perf/sampling_s", 0)}  # which a step may not have waited for
         for part, phases in _PHASES.items():
-            if costs := [cost for cost in self._costs if cost.phase in phases]:
+            if own := [cost for phase in phases for cost in costs.get(phase, ())]:
                 seconds = sum(times.get(f"timing_s/{phase}", 0) for phase in phases)
-                rates = self._rates(costs, seconds, metrics)
-                metrics |= {f"perf/{part}/{name}": value for name, value in rates.items()}
+                rates = self._rates(own, seconds, metrics)
+                found |= {f"perf/{part}/{name}": value for name, value in rates.items()}
                 for name, value in (rates | {"seconds": 1}).items() if self._steps > 1 else ():
                     self._sums[f"{part}/{name}"] += value * seconds
+        return found
 
     def _rates(self, costs: list[Cost], seconds: float, metrics: Metrics) -> Metrics:
         devices = sum(pool.size for pool in {cost.pool for cost in costs})

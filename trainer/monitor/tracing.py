@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from trainer.callbacks import Callback, Event
 from trainer.store.write_errors import explaining_write_errors
-from workers.pool import Pool, broadcast
-from workers.process.worker import Worker
+from workers.pool import Pool
+from workers.roles.devices import Devices
 
 log = logging.getLogger("windlass")
 
@@ -22,12 +22,12 @@ class Tracing(Callback):
 
     def on_step_start(self, event: Event) -> None:
         for pool in self._pools if event.step in event.settings["run"]["profile_steps"] else ():
-            broadcast(pool, Worker.begin_trace)
+            Devices(pool).begin_trace()
 
     def on_step_end(self, event: Event) -> None:
         if event.step in event.settings["run"]["profile_steps"]:
             with explaining_write_errors(event.directory):
                 (folder := event.directory / "traces").mkdir(exist_ok=True)
             for pool, role in self._pools.items():
-                broadcast(pool, Worker.end_trace, folder, f"step_{event.step}_{role}")
+                Devices(pool).end_trace(folder, f"step_{event.step}_{role}")
             log.info("The traces of step %d are in %s", event.step, folder)

@@ -16,10 +16,10 @@ from framework.batch import Batch
 from framework.data.examples import Dataset, Example, batch_of
 from framework.metrics import Metrics, timed
 from framework.rewards.classifier import ScoreScale
-from framework.settings.schema import Settings
 from trainer.callbacks import Hooks
+from trainer.recipes.interface import Meter, StepResult, Validation
 from trainer.recipes.learner import Learner
-from trainer.startup.inputs import Inputs
+from trainer.session import Session
 from trainer.startup.roles import Roles
 
 _VALIDATION_ROWS_AT_A_TIME = 1024
@@ -31,43 +31,42 @@ Result = dict[str, Any]  # of one example in validation
 class OfflineRecipe:
     """Pre-training, SFT, the reward model and DPO, which differ only in their examples and their loss."""
 
-    def __init__(self, settings: Settings, inputs: Inputs, roles: Roles, total_steps: int, hooks: Hooks) -> None:
-        self._hooks = hooks
-        self._algorithm, self._inputs, self._roles = settings.algorithm, inputs, roles
+    def __init__(self, session: Session, roles: Roles, hooks: Hooks, total_steps: int) -> None:
+        settings = session.settings
+        self._algorithm, self._inputs, self._roles, self._hooks = settings.algorithm, session.inputs, roles, hooks
         self._has_pairs = settings.algorithm.loss in PAIR_LOSSES
-        self._val_reference: dict[int, Tensor] = {}  # it never changes
+        self._val_reference: dict[int, Tensor] = {}  # the reference's log-probs never change
         self._results: list[Result] = []  # of the present weights
         self._actor = Learner(
-            roles.actor,
-            settings.actor,
-            partial(pair_loss, settings.algorithm) if self._has_pairs else cross_entropy_loss,
-            lambda batch: torch.ones(len(batch), dtype=torch.bool),
-            "seq-mean-token-mean" if self._has_pairs else settings.algorithm.loss_aggregation,
-            total_steps,
-            settings.run.max_skipped_updates,
-            settings.algorithm.loss_scale_tokens or settings.data.max_tokens,
+            role=roles.actor,
+            settings=settings.actor,
+            loss=partial(pair_loss, settings.algorithm) if self._has_pairs else cross_entropy_loss,
+            has_gradient=lambda batch: torch.ones(len(batch), dtype=torch.bool),
+            aggregation="seq-mean-token-mean" if self._has_pairs else settings.algorithm.loss_aggregation,
+            total_steps=total_steps,
+            max_skipped_updates=settings.run.max_skipped_updates,
+            scale_tokens=settings.algorithm.loss_scale_tokens or settings.data.max_tokens,
         )
 
+    def step(self, step: int, rows: list[int], next_rows: list[int] | None = None) -> StepResult:
+        meter, self._results = Meter(), []
+        with self._hooks.around("experience", step, meter.metrics):
+            batch = batch_of(_examples(self._inputs.train, rows))
+            meter.metrics |= {"train/tokens": int(batch.trained_T.sum()), "perf/samples": len(batch)}
+            meter.metrics["perf/total_num_tokens"] = len(batch.prompt_ids) + len(batch.response_ids_T)
+            if self._roles.reference is not None:
+                batch = replace(batch, ref_log_probs_T=meter.infer("ref", self._roles.reference, batch))
+        with self._hooks.around("learning", step, meter.metrics):
+            self._actor.learn(batch, step, meter)
+        return StepResult([], meter.metrics, meter.costs)
+
     def begin(self) -> None:
-        """It has nothing to check."""
+        """Do nothing, because there is no sampler to check."""
 
     def close(self) -> None:
-        """It leaves nothing running."""
+        """Do nothing, because nothing runs in the background."""
 
-    def step(self, step: int, rows: list[int], next_rows: list[int] | None = None) -> tuple[list[Result], Metrics]:
-        metrics, self._results = Metrics(), []
-        with self._hooks.around("experience", step, metrics):
-            batch = batch_of(_examples(self._inputs.train, rows))
-            metrics |= {"train/tokens": int(batch.trained_T.sum()), "perf/samples": len(batch)}
-            metrics["perf/total_num_tokens"] = len(batch.prompt_ids) + len(batch.response_ids_T)
-            if self._roles.reference is not None:
-                with timed(metrics, "ref"):
-                    batch = replace(batch, ref_log_probs_T=self._roles.reference.infer(batch))
-        with self._hooks.around("learning", step, metrics), timed(metrics, "update_actor"):
-            metrics |= self._actor.learn(batch, step)
-        return [], metrics
-
-    def validate(self) -> tuple[list[Result], Metrics]:
+    def validate(self, step: int = 0) -> Validation:
         metrics: Metrics = {}
         with timed(metrics, "testing"):
             self._results = results = list(self._judge(self._inputs.val, range(len(self._inputs.val))))
@@ -77,21 +76,26 @@ class OfflineRecipe:
         else:
             loss = fmean([result["loss"] for result in results], [result["tokens"] for result in results])
             metrics |= {"val/loss": loss, "val/perplexity": math.exp(min(loss, 700))}
-        return results, metrics
+        return Validation(results, metrics)
 
     def state(self) -> dict[str, Any]:
-        has_scale = self._results and self._algorithm.objective == "reward_model"
-        scale = {"score_scale": list(self.score_scale())} if has_scale else {}
-        return {"skipped_in_a_row": {"actor": self._actor.skipped_in_a_row}} | scale
+        scale = self.score_scale() if self._results else None
+        return {"skipped_in_a_row": {"actor": self._actor.skipped_in_a_row}} | (
+            {"score_scale": list(scale)} if scale else {}
+        )
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._actor.skipped_in_a_row = state["skipped_in_a_row"]["actor"]
 
-    def score_scale(self) -> ScoreScale:
-        """Of a reward model's scores in validation, or without that on some training rows."""
+    def score_scale(self) -> ScoreScale | None:
+        """Measure a reward model's scores on the validation rows, or without those on some training rows."""
+        if self._algorithm.objective != "reward_model":
+            return None
         train = self._inputs.train
         rows = np.unique(np.linspace(0, len(train) - 1, _ROWS_FOR_A_SCALE).astype(int)).tolist()
-        results = (self._results or self.validate()[0]) if self._inputs.val else list(self._judge(train, rows))
+        if self._inputs.val and not self._results:
+            self.validate()
+        results = self._results if self._inputs.val else list(self._judge(train, rows))
         scores = [result[side] for result in results for side in ("chosen", "rejected")]
         return ScoreScale(fmean(scores), pstdev(scores) if all(map(math.isfinite, scores)) else math.nan)
 

@@ -14,11 +14,11 @@ from trainer.startup.roles import Roles
 
 log = logging.getLogger("windlass")
 
-PROMPTS, _SAMPLES, _TOKENS = 8, 2, 32
+_PROMPTS, _SAMPLES, _TOKENS = 8, 2, 32
 
 
-class Agreement:
-    """A step's own difference may be chance, or staleness. It only sets off a trial with equal weights."""
+class SamplerCheck:
+    """Chance or staleness may explain a large difference in a step, so it only leads to a trial with equal weights."""
 
     def __init__(self, roles: Roles, params: SamplingParams, limit: float | None) -> None:
         self._roles, self._limit, self._explained = roles, limit, 0.0
@@ -39,19 +39,16 @@ class Agreement:
         )
 
     def require(self, prompts: Sequence[Prompt], when: str) -> float:
-        """The sampler has to be idle. Returns the mean difference in log-prob."""
+        """Compare the idle sampler with the actor on a few prompts, and return their mean difference in log-prob."""
         if self._limit is None:
             return 0.0
         self._roles.rollout.follow(self._roles.actor)
-        requests = [
-            Request(prompt.ids, [sample_seed(0, 0, row, index) for index in range(_SAMPLES)])
-            for row, prompt in enumerate(prompts[:PROMPTS])
-        ]
-        groups = self._roles.rollout.generate(requests, self._params)
-        batch = Batch.of([request.prompt_ids for request in requests], [[c.ids for c in group] for group in groups])
-        sampled_T = torch.tensor([value for group in groups for completion in group for value in completion.log_probs])
+        ids = [prompts[row].ids for row in range(min(len(prompts), _PROMPTS))]
+        seeds = [(row, sample_seed(0, 0, row, index)) for row in range(len(ids)) for index in range(_SAMPLES)]
+        completions = self._roles.rollout.generate([Request(ids[row], seed, self._params) for row, seed in seeds])
+        batch = Batch.of([ids[row] for row, _ in seeds], [[completion.tokens] for completion in completions])
+        sampled_T = torch.tensor([value for completion in completions for value in completion.log_probs])
         difference = (self._roles.actor.infer(batch) - sampled_T).abs().mean().item()
-        self._roles.costs.pop()  # it belongs to no phase
         if not difference <= self._limit:
             raise RunError(
                 f"{when}, the sampler's log-probs differ from the actor's by {difference:.2f} per token, which is over "

@@ -2,41 +2,45 @@
 
 import logging
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import fmean
 
-from framework.metrics import Metrics, timed
+from framework.episodes import scored_groups
 from framework.rewards.totals import validation_metrics
-from trainer.recipes.experience import Experience, Sample, grouped
+from trainer.recipes.collect import Collector
+from trainer.recipes.interface import Meter, Validation
+from trainer.recipes.source import sampling_params
+from trainer.session import Session
 
 log = logging.getLogger("windlass")
 
 
-@dataclass(frozen=True)
 class OnlineValidation:
-    experience: Experience
+    def __init__(self, session: Session, collector: Collector) -> None:
+        self._settings, self._prompts, self._stop = session.settings.val, session.inputs.val, session.stop
+        self._collector = collector
+        own = self._settings.model_dump(exclude={"samples_per_prompt"}, exclude_none=True)
+        self._params = replace(sampling_params(session.settings.rollout, session.inputs.end_ids), **own)
 
-    def validate(self, step: int = 0) -> tuple[list[Sample], Metrics]:
-        """Sample and score the validation prompts with the model as it is after this step."""
-        val, metrics = self.experience.settings.val, Metrics()
-        own = val.model_dump(exclude={"samples_per_prompt"}, exclude_none=True)
-        params, prompts = replace(self.experience.sampling_params(), **own), dict(enumerate(self.experience.inputs.val))
-        if val.samples_per_prompt > 1 and (params.temperature == 0 or params.top_k == 1):
+    def validate(self, step: int = 0) -> Validation:
+        """Play and score the validation rows with the model as it is after this step."""
+        count, params, meter = self._settings.samples_per_prompt, self._params, Meter()
+        if count > 1 and (params.temperature == 0 or params.top_k == 1):
             log.warning(
                 "val.samples_per_prompt=%d draws identical samples, since validation is greedy. For best@N, maj@N and "
                 "pass@k to mean anything, set val.temperature above 0%s.",
-                val.samples_per_prompt,
+                count,
                 " and val.top_k to other than 1" * (params.top_k == 1),
             )
-        with timed(metrics, "testing"):
-            with self.experience.stop.abandonable():
-                draw = self.experience.draw(prompts, val.samples_per_prompt, params, step, validates=True)
-            samples, counts = self.experience.score(draw)
-        if scores := [sample.score for sample in samples if sample.score is not None]:
+        with meter.timed("testing"):
+            with self._stop.abandonable():
+                played = self._collector.collect(dict(enumerate(self._prompts)), count, params, step, validates=True)
+            episodes = self._collector.scorer.score(played, meter)
+        metrics = {name.replace("reward/", "val/"): value for name, value in meter.metrics.items()}
+        if scores := [episode.score for episode in episodes if episode.score is not None]:
             metrics["val/score"] = fmean(scores)
-        metrics["val/response_length"] = fmean(len(sample.completion.tokens) for sample in samples)
+        metrics["val/response_length"] = fmean(episode.response_tokens for episode in episodes)
         by_source = defaultdict(list)
-        for group in grouped(samples):
-            by_source[group[0].prompt.row.data_source].append([sample.scored for sample in group if sample.scored])
-        metrics |= validation_metrics(by_source, val.samples_per_prompt)
-        return samples, metrics | {name.replace("reward/", "val/"): value for name, value in counts.items()}
+        for group in scored_groups(episodes):
+            by_source[group[0].prompt.row.data_source].append([one.scored for one in group if one.scored])
+        return Validation(episodes, metrics | validation_metrics(by_source, count))

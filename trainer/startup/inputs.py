@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from framework.algorithms.advantages import Advantage
-from framework.algorithms.custom import find_algorithm
-from framework.algorithms.policy_losses import PolicyLoss
+from framework.algorithms.algorithm import Algorithm, find_algorithm
 from framework.data.cache.stored_rows import digest_of
 from framework.data.chat.render import Chat, set_chat_template
 from framework.data.mixing import Joined
+from framework.episodes import Play, single_turn
 from framework.errors import InputError
 from framework.models.adapters import AdapterSpec, adapters_template, find_adapter, find_base
 from framework.models.sources import ModelSource, find_model
@@ -18,7 +17,7 @@ from framework.settings.schema import Settings
 from trainer.startup.splits import DataReader, Readers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Inputs:
     policy: ModelSource
     adapter: AdapterSpec | None
@@ -30,7 +29,8 @@ class Inputs:
     train: Joined  # Prompts, or lists of Examples
     val: Sequence[Any]
     data_digests: list[str]
-    algorithm: tuple[Advantage, PolicyLoss] | None  # of an online recipe that trains
+    algorithm: Algorithm | None  # of an online recipe that trains
+    play: Play = single_turn  # how an online recipe plays a row
     former_data_digests: Callable[[], list[str]] = list  # as release 0.1.0 made them, which loads a Hub data set
     data_commits: dict[str, str] = field(default_factory=dict)  # of the Hub data sets
     columns: frozenset[str] = frozenset()  # that any row has in its file
@@ -43,12 +43,12 @@ class Inputs:
 def read_inputs(settings: Settings, *, trains: bool = True, data_commits: dict[str, str] | None = None) -> Inputs:
     """`data_commits` are those of an earlier start of the same run."""
     is_rl = trains and settings.algorithm.is_online
-    algorithm = find_algorithm(settings.algorithm) if is_rl else None
+    algorithm = find_algorithm(settings) if is_rl else None
     data = DataReader(settings, trains=trains, scores=is_rl, commits=data_commits)
     policy, chat, end_ids = read_policy(settings)
     adapter = find_adapter(settings.model.lora, settings.run.seed)
     _require_fitting_head(settings, policy, adapter, trains)
-    critic = _beside(policy, chat, "critic", settings) if settings.algorithm.needs_critic and trains else None
+    critic = _beside(policy, chat, "critic", settings) if algorithm and "values" in algorithm.needs else None
     reference = _beside(policy, chat, "reference", settings)
     reward_model = None
     if settings.reward.model.path is not None:
@@ -56,15 +56,19 @@ def read_inputs(settings: Settings, *, trains: bool = True, data_commits: dict[s
         source = find_model("reward.model.path", str(own.path), settings.model.trust_remote_code, revision=own.revision)
         reward_model = ClassifierCodec(source, own, settings.data.special_tokens_as_text)
     train, val = data.encode(Readers(chat, end_ids, policy, [critic or policy, reference]))
-    files, models = list(data.files.values()), (policy, adapter, critic, reference, reward_model)
+    files = list(data.files.values())
     return Inputs(
-        *models,
-        chat.tokenizer,
-        end_ids,
-        train,
-        val,
-        list(map(digest_of, files)),
-        algorithm,
+        policy=policy,
+        adapter=adapter,
+        critic=critic,
+        reference=reference,
+        reward_model=reward_model,
+        tokenizer=chat.tokenizer,
+        end_ids=end_ids,
+        train=train,
+        val=val,
+        data_digests=list(map(digest_of, files)),
+        algorithm=algorithm,
         former_data_digests=lambda: [one.former_digest for one in files],
         data_commits=data.commits,
         columns=frozenset(data.columns),

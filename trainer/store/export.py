@@ -24,31 +24,30 @@ from framework.rewards.classifier import ScoreScale, describe_reward_model, temp
 from framework.settings.checks import refuse_url
 from framework.settings.schema import Settings
 from trainer.monitor.display import Display
-from trainer.recipes.offline import OfflineRecipe
-from trainer.recipes.online import OnlineRecipe
+from trainer.recipes.interface import Recipe
 from trainer.session import Session
 from trainer.startup.compose import restored
 from trainer.startup.revisions import revision_hint, with_stored_models
 from trainer.store.checkpoints import Checkpoint, find_checkpoint
+from workers.roles.model import ModelRole
 
 log = logging.getLogger("windlass")
 
 _TRUST = "model.trust_remote_code=true"
 
 
-def export_run(session: Session, recipe: OnlineRecipe | OfflineRecipe, step: int) -> None:
+def export_run(session: Session, actor: ModelRole, recipe: Recipe, step: int) -> None:
     session.directory.make_room_for_export(step)
-    write_export(session, recipe, session.directory.path)
+    write_export(session, actor, recipe, session.directory.path)
     _announce(session.directory.path, session.settings)
 
 
-def write_export(session: Session, recipe: OnlineRecipe | OfflineRecipe, parent: Path) -> None:
+def write_export(session: Session, actor: ModelRole, recipe: Recipe, parent: Path) -> None:
     """Write `model`, and with LoRA `adapter`, into this folder. Training can go on afterwards."""
     settings, inputs = session.settings, session.inputs
-    is_reward_model = settings.algorithm.objective == "reward_model"
-    scale = recipe.score_scale() if is_reward_model and isinstance(recipe, OfflineRecipe) else None
+    scale = recipe.score_scale()
     with _destination(parent, settings) as destination:
-        session.roles.actor.export(destination)
+        actor.export(destination)
         _describe(destination, settings, inputs.policy, inputs.tokenizer, inputs.end_ids, scale)
 
 

@@ -5,17 +5,17 @@ import shutil
 from pathlib import Path
 
 from engine.progress import slow_work
-from trainer.recipes.offline import OfflineRecipe
-from trainer.recipes.online import OnlineRecipe
+from trainer.recipes.interface import Recipe
 from trainer.session import Session
 from trainer.store.export import write_export
+from workers.roles.model import ModelRole
 
 log = logging.getLogger("windlass")
 
 _FOLDER, _REDONE_FOLDER = "exports", "exports_redone"
 
 
-def export_if_due(session: Session, recipe: OnlineRecipe | OfflineRecipe, step: int) -> None:
+def export_if_due(session: Session, actor: ModelRole, recipe: Recipe, step: int) -> None:
     every, run = session.settings.run.export_every, session.directory.path
     folder, partial = run / _FOLDER / f"step_{step}", run / _FOLDER / f".step_{step}.partial"
     if not (every and step and step % every == 0) or folder.exists():
@@ -23,7 +23,7 @@ def export_if_due(session: Session, recipe: OnlineRecipe | OfflineRecipe, step: 
     for path in (folder.parent, partial):  # one at a time, or a run directory that was moved would be made anew
         path.mkdir(exist_ok=True)
     try:
-        write_export(session, recipe, partial)
+        write_export(session, actor, recipe, partial)
         partial.rename(folder)
     finally:
         _remove(partial)

@@ -15,14 +15,15 @@ from typing import Any
 import psutil
 import yaml
 
+from framework.episodes import Episode
 from framework.errors import InputError, RunError, brief
 from framework.locks import Held, Lock
 from framework.masking import masked
 from framework.settings.schema import Settings
 from framework.versions import versions
-from trainer.recipes.experience import Sample
 from trainer.startup.revisions import IDENTITY_FILE
 from trainer.store.history import json_lines
+from trainer.store.records import Records, finite
 from workers.placement import Placement
 
 _RESULTS = ("metrics.jsonl", "model", "adapter", "rollouts", "validation", "checkpoints", "exports")
@@ -105,7 +106,7 @@ class RunDirectory:
             file.write(_as_lines([_metric_line(step, metrics)]))
 
     def replace_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Those of the last step."""
+        """Overwrite the last step's line of metrics."""
         earlier = (line for line in self._metric_lines() if _step_of(line) < step)
         write_atomically(self._metrics, _as_lines([*earlier, _metric_line(step, metrics)]))
 
@@ -117,6 +118,9 @@ class RunDirectory:
         found = next((line for line in self._metric_lines() if _step_of(line) == step), {})
         numbers = {name: value for name, value in found.items() if isinstance(value, int | float | None)}
         return {name: math.nan if value is None else value for name, value in numbers.items() if name != "step"}
+
+    def has_validation(self, step: int) -> bool:
+        return any(name.startswith("val/") for name in self.metrics_of(step))
 
     def drop_steps_after(self, step: int) -> None:
         """Their metrics are kept apart: they may show what went wrong."""
@@ -136,7 +140,7 @@ class RunDirectory:
     def _metric_lines(self) -> Iterator[dict[str, Any]]:
         return json_lines(self._metrics) if self._metrics.exists() else iter(())
 
-    def dump(self, folder: str, step: int, results: Sequence[Sample | Mapping[str, Any]]) -> Path:
+    def dump(self, folder: str, step: int, results: Sequence[Episode | Mapping[str, Any]]) -> Path:
         (self.path / folder).mkdir(exist_ok=True)
         path = self.path / folder / f"step_{step}.jsonl"
         with path.open("w", encoding="utf-8") as file:
@@ -185,40 +189,3 @@ def write_atomically(file: Path, text: str) -> None:
         stream.flush()
         os.fsync(stream.fileno())
     partial.replace(file)
-
-
-def finite(record: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity, so such a value becomes null."""
-    return {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()
-    }
-
-
-class Records(Sequence[dict[str, Any]]):
-    """Results as their file has them. Each is made when it is read, since a large step's would take gigabytes."""
-
-    def __init__(self, results: Sequence[Sample | Mapping[str, Any]]) -> None:
-        self._results = results
-
-    def __len__(self) -> int:
-        return len(self._results)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return list(Records(self._results[index]))
-        result = self._results[index]
-        return finite(_record(result) if isinstance(result, Sample) else result)
-
-
-def _record(sample: Sample) -> dict[str, Any]:
-    return {
-        "group": sample.group,
-        "row": sample.prompt.row.place,
-        "prompt": sample.prompt.text,
-        "response": sample.text,
-        "prompt_ids": sample.prompt.ids,
-        "response_ids": sample.completion.ids,
-        "score": sample.score,
-        "reward": finite(sample.scored.fields | sample.scored.parts) if sample.scored else {},
-        "finish_reason": sample.completion.finish_reason,
-    }

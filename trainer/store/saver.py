@@ -12,7 +12,7 @@ from pathlib import Path
 
 from engine.progress import slow_work
 from framework.checksums import Checksum
-from framework.errors import InputError, RunError, brief
+from framework.errors import Failure, InputError, RunError, brief
 from framework.settings.schema import RunSettings
 from trainer.callbacks import Hooks
 from trainer.stopping import Stop
@@ -145,10 +145,10 @@ class Saver:
                 remove_checkpoint(path)
 
 
-def _files_of(outcomes: dict[str, dict[str, Checksum] | str]) -> dict[str, Checksum]:
+def _files_of(outcomes: dict[str, dict[str, Checksum] | Failure]) -> dict[str, Checksum]:
     files: dict[str, Checksum] = {}
     for role, outcome in outcomes.items():
-        if isinstance(outcome, str):
-            raise RunError(outcome)
+        if isinstance(outcome, Failure):
+            raise RunError(outcome.message)
         files |= {f"{role}/{name}": checksum for name, checksum in outcome.items()}
     return files

@@ -2,8 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -82,24 +81,13 @@ class WorkerProcess:
 
     def join(self) -> None:
         world = World(self._seat, self._torch_device, self._store or dist.HashStore(), self._cluster.stall_timeout_s)
-        self.worker = Worker(world, any(self._cluster.cache_choices.values()), self.is_interrupted)
+        self.worker = Worker(world, frees_cache=any(self._cluster.cache_choices.values()))
 
-    def is_interrupted(self) -> bool:
-        """Return whether the driver wants sampling given up. In the driver's own process, a signal does that."""
-        return False
-
-    def run(self, method: Callable[..., T], *arguments: Any) -> T:
-        with self._reporting_loss():
-            return method(self.worker, *arguments)
-
-    def stream(self, method: Callable[..., Iterator[T]], *arguments: Any) -> Iterator[T]:
-        with self._reporting_loss():
-            yield from method(self.worker, *arguments)
-
-    @contextmanager
-    def _reporting_loss(self) -> Iterator[None]:
+    def run(self, role: str | None, method: Callable[..., T], *arguments: Any) -> T:
+        """Call a method of a role's part of the worker, or of the worker itself."""
+        assert self.worker is not None
         try:
-            yield
+            return method(self.worker.part(role), *arguments)
         except RuntimeError as error:
             if not is_device_lost(error):
                 raise

@@ -37,7 +37,7 @@ class Caller:
     def arrivals(
         self, calls: Mapping[Any, Target], watch: Watch | None, timeout_s: float | None = None
     ) -> Iterator[tuple[int, Any]]:
-        """Each result with its call's place. A call of a method that yields has several."""
+        """Yield each result with its call's place, in the order in which they arrive."""
         try:
             yield from self._arrivals(calls, watch, timeout_s)
         except (WorkerLost, OutOfMemory) as error:
@@ -60,12 +60,8 @@ class Caller:
                 ready, pending = ray.wait(pending, timeout=_SECONDS_BETWEEN_LOOKS)
             if ready and watch is not None:
                 watch.note_answer()
-            if ready and not isinstance(call := ready[0], ray.ObjectRefGenerator):
-                yield places[call], _result(call, calls[call], calls, pending)
-            elif ready:
-                if (item := next(call, None)) is not None:
-                    yield places[call], _result(item, calls[call], calls, [])
-                    pending.append(call)
+            if ready:
+                yield places[ready[0]], _result(ready[0], calls[ready[0]], calls, pending)
             elif timeout_s is not None and time.monotonic() - began > timeout_s:
                 late = "; ".join(calls[call].name for call in pending[:8]) + (" ..." if len(pending) > 8 else "")
                 answered = len(calls) - len(pending)

@@ -58,15 +58,6 @@ def start_heartbeat(cluster: ClusterSettings) -> None:
     threading.Thread(target=beat, daemon=True).start()
 
 
-def interrupt(target: Target) -> None:
-    """Ask a worker to give up sampling. The request goes through Ray's head, since a busy worker takes no call."""
-    ray_head.put(f"{target.key}/interrupted", "1")
-
-
-def is_interrupted() -> bool:
-    return bool(ray_head.get([f"{ray.get_runtime_context().get_actor_id()}/interrupted"]))
-
-
 class Watch:
     """Follows the workers that take part in one call."""
 

@@ -1,7 +1,7 @@
 """A pool as Ray actors in a placement group, one per device."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from workers.placement import Placement
 from workers.pool import Leg, is_slow
 from workers.process.bootstrap import Seated, WorkerProcess
 from workers.ray.calls import Caller, Late
-from workers.ray.heartbeat import Target, Watch, interrupt, is_interrupted, start_heartbeat
+from workers.ray.heartbeat import Target, Watch, start_heartbeat
 from workers.variables import drivers_interfaces, process_environment
 
 T = TypeVar("T")
@@ -37,9 +37,6 @@ class _RayWorkerProcess(WorkerProcess):
         super().join()
         count_compiling_as_slow()
 
-    def is_interrupted(self) -> bool:
-        return is_interrupted()
-
 
 class RayPool:
     def __init__(self, plan: Placement, group: Any, seats: Sequence[Seat], cluster: ClusterSettings) -> None:
@@ -47,6 +44,7 @@ class RayPool:
         self.devices_per_node = seats[0].ranks_per_node
         self.seated: list[Seated] = []
         self._caller, self._cluster = Caller(), cluster
+        self._sent: dict[Any, int] = {}  # the rank of each call that `receive` has yet to return
         node_ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
         nodes = {entry["NodeID"]: entry for entry in ray.nodes()}
         self.nodes = [nodes[node_ids[seat.rank // seat.ranks_per_node]] for seat in seats]
@@ -68,36 +66,38 @@ class RayPool:
         ]
 
     def map(
-        self, method: Callable[..., T], arguments: Iterable[tuple[Any, ...]], timeout_s: float | None = None
+        self,
+        method: Callable[..., T],
+        arguments: Iterable[tuple[Any, ...]],
+        *,
+        role: str | None = None,
+        timeout_s: float | None = None,
     ) -> list[T]:
-        calls = [host.run.remote(method, *own) for host, own in zip(self.hosts, arguments, strict=True)]
-        return self._caller.results(
-            self.named(calls), Watch(self._targets, self._cluster, is_slow=is_slow(method)), timeout_s
-        )
+        calls = [host.run.remote(role, method, *own) for host, own in zip(self.hosts, arguments, strict=True)]
+        watch = Watch(self._targets, self._cluster, is_slow=is_slow(method))
+        return self._caller.results(self.named(calls), watch, timeout_s)
 
-    def stream(
-        self, method: Callable[..., Iterator[T]], arguments: Sequence[tuple[Any, ...]]
-    ) -> Iterator[tuple[int, T]]:
-        calls = [host.stream.remote(method, *own) for host, own in zip(self.hosts, arguments, strict=True)]
-        return self._caller.arrivals(self.named(calls), Watch(self._targets, self._cluster, is_slow=is_slow(method)))
+    def send(self, rank: int, method: Callable[..., Any], arguments: tuple[Any, ...], *, role: str) -> None:
+        self._sent[self.hosts[rank].run.remote(role, method, *arguments)] = rank
+
+    def receive(self) -> tuple[int, Any]:
+        calls = {call: self._targets[rank] for call, rank in self._sent.items()}
+        place, result = next(self._caller.arrivals(calls, Watch(calls.values(), self._cluster, is_slow=False)))
+        return self._sent.pop(list(calls)[place]), result
 
     def abandon(self) -> None:
         self._caller.give_up("The run is ending.")
 
-    def interrupt_sampling(self) -> None:
-        for target in self._targets:
-            interrupt(target)
-
-    def relay(self, legs: Iterable[Leg], target: "RayPool") -> None:
+    def relay(self, legs: Iterable[Leg], target: "RayPool", *, role: str | None = None) -> None:
         """The results go through Ray's object store, not the driver. The next is made while one travels."""
         travelling: deque[dict[Any, Target]] = deque()
         receivers = [Target(host, f"the sampler's {name}") for host, name in target._targets]
         watch = Watch([*self._targets, *receivers], self._cluster, is_slow=False)  # either pool may wait for the other
         for send, receive in legs:
-            sent = [host.run.remote(send) for host in self.hosts]
+            sent = [host.run.remote(role, send) for host in self.hosts]
             others = self.named(sent)
             del others[sent[0]]  # if rank 0 fails, so do the calls that wait for its result
-            travelling.append(others | {one.host.run.remote(receive, sent[0]): one for one in receivers})
+            travelling.append(others | {one.host.run.remote(None, receive, sent[0]): one for one in receivers})
             if len(travelling) == BUCKETS_IN_FLIGHT:
                 self._caller.results(travelling.popleft(), watch)
         for calls in travelling:

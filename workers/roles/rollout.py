@@ -1,16 +1,45 @@
-"""The driver's handle on the sampler's replicas."""
+"""The driver's handle on the sampler's replicas. Requests can be added, advanced and aborted at any time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field
+from itertools import count, groupby
+from typing import NamedTuple
 
 from engine.devices.meter import Usage
-from framework.models.buckets import bucketed
-from framework.packing import balance
-from framework.sampling import Backend, CacheSize, Completion, Finished, Request, SamplingParams
-from workers.pool import Leg, Pool, broadcast
-from workers.process.worker import ModelSpec, Worker
+from engine.model.spec import ModelSpec
+from framework.sampling import Backend, CacheSize, Completion, Request
+from workers.pool import Pool, broadcast
+from workers.process.sampler_worker import SamplerWorker
+from workers.process.worker import Worker
+from workers.roles.cost import Cost
 from workers.roles.model import ModelRole
+from workers.roles.transfer import send_weights
+
+
+class Finished(NamedTuple):
+    key: int
+    completion: Completion
+    replica: int  # whose cache has the sequence
+
+
+@dataclass
+class _Replica:
+    ranks: range
+    unfinished: dict[int, int] = field(default_factory=dict)  # the most tokens that each request can reach, by key
+    tokens: int = 0  # their sum
+    added: dict[int, Request] = field(default_factory=dict)  # for the next call
+    aborted: list[int] = field(default_factory=list)  # likewise
+    awaited: int = 0  # the ranks that have not answered the present call
+
+    def take(self, key: int, request: Request) -> None:
+        self.added[key], self.unfinished[key] = request, _most_tokens(request)
+        self.tokens += self.unfinished[key]
+
+    def drop(self, key: int) -> bool:
+        """Forget a request, and return whether it was unfinished here."""
+        tokens = self.unfinished.pop(key, None)
+        self.tokens -= tokens or 0
+        return tokens is not None
 
 
 class RolloutRole:
@@ -21,62 +50,99 @@ class RolloutRole:
     ) -> None:
         """The actor is needed only by a sampler that drops its weights."""
         self.pool, self.backend, self._actor = pool, backend, actor
-        self._updates = 0  # of the actor whose weights it has
+        self.version = 0  # of the actor's weights that the replicas have
+        size = backend.tensor_parallel_size
+        self._replicas = [_Replica(range(first, first + size)) for first in range(0, pool.size, size)]
+        self._undealt: dict[int, Request] = {}
+        self._keys = count()
         self.summary = broadcast(pool, Worker.build_sampler, spec, cache, backend)[0]
 
-    def stream(
-        self, requests: Sequence[Request], params: SamplingParams, usages: list[Usage] | None = None
-    ) -> Iterator[Finished]:
-        """Each request's completions as they come, while the others are still being sampled. Fills `usages`."""
-        if self._actor is not None and self._is_empty():
-            self.load_weights(self._actor)
-        ranks = self.backend.tensor_parallel_size
-        replicas = self.pool.size // ranks
-        # The native sampler divides a prompt's samples where ranks would otherwise sit idle.
-        cuts = -(-replicas // len(requests)) if self.backend.name == "native" else 1
-        pieces, places = [], []
-        for index, request in enumerate(requests):
-            size = -(-len(request.seeds) // cuts)
-            for first in range(0, len(request.seeds), size):
-                pieces.append(replace(request, seeds=request.seeds[first : first + size]))
-                places.append((index, first))
-        shares = balance([float(len(p.prompt_ids) + len(p.seeds) * params.max_new_tokens) for p in pieces], replicas)
-        arguments = [
-            ([pieces[piece] for piece in shares[rank // ranks]], params, rank % ranks == 0)
-            for rank in range(self.pool.size)
-        ]
-        parts: list[dict[int, list[Completion]]] = [{} for _ in requests]
-        for rank, answer in self.pool.stream(Worker.generate, arguments):
-            if isinstance(answer, Usage):
-                if usages is not None:
-                    usages.append(answer)
-                continue
-            item, completions = answer
-            index, first = places[shares[rank // ranks][item]]
-            parts[index][first] = completions
-            if sum(map(len, parts[index].values())) == len(requests[index].seeds):
-                yield Finished(index, [completion for _, part in sorted(parts[index].items()) for completion in part])
+    def add(self, request: Request, *, replica: int | None = None) -> int:
+        """Queue a request for the next `advance`, and return its key. A later turn names its earlier one's replica."""
+        key = next(self._keys)
+        if replica is None:
+            self._undealt[key] = request
+        else:
+            self._replicas[replica].take(key, request)
+        return key
 
-    def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
-        """The completions of each request."""
-        groups = dict(self.stream(requests, params))
-        return [groups[index] for index in range(len(requests))]
+    def abort(self, key: int) -> None:
+        self._undealt.pop(key, None)
+        for replica in self._replicas:
+            if replica.drop(key) and replica.added.pop(key, None) is None:
+                replica.aborted.append(key)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._undealt) or any(one.unfinished or one.aborted or one.awaited for one in self._replicas)
+
+    def new_cost(self) -> Cost:
+        """Return a cost of nothing, for `advance` to add to."""
+        return Cost(self.pool, [Usage() for _ in range(self.pool.size)])
+
+    def advance(self, cost: Cost | None = None) -> list[Finished]:
+        """Keep all replicas decoding, wait for the first that reports, and return the responses that it ended."""
+        if not self.is_busy:
+            return []
+        if self._actor is not None and not any(replica.awaited for replica in self._replicas) and self._is_empty():
+            self.load_weights(self._actor)
+        self._deal()
+        for replica in self._replicas:
+            self._call(replica)
+        rank, (ended, usage) = self.pool.receive()
+        if cost is not None:
+            cost.usages[rank].add(usage)
+        number = rank // self.backend.tensor_parallel_size
+        replica = self._replicas[number]
+        finished = [Finished(key, completion, number) for key, completion in ended.items() if replica.drop(key)]
+        replica.awaited -= 1
+        self._call(replica)  # at once, so that it decodes while the driver deals with the responses
+        return finished
+
+    def generate(self, requests: Sequence[Request], cost: Cost | None = None) -> list[Completion]:
+        """Sample these requests to their ends. No others may be unfinished."""
+        keys, completions = [self.add(request) for request in requests], dict[int, Completion]()
+        while self.is_busy:
+            completions |= {one.key: one.completion for one in self.advance(cost)}
+        return [completions[key] for key in keys]
+
+    def _call(self, replica: _Replica) -> None:
+        if not replica.awaited and (replica.unfinished or replica.aborted):
+            for rank in replica.ranks:
+                self.pool.send(rank, SamplerWorker.advance, (replica.added, replica.aborted), role="rollout")
+            replica.added, replica.aborted, replica.awaited = {}, [], len(replica.ranks)
+
+    def _deal(self) -> None:
+        """Give the new requests to the replicas that have the least to do, the dearest first."""
+        requests, self._undealt = self._undealt, {}
+        runs = sorted(self._runs(requests), key=lambda run: -sum(_most_tokens(requests[key]) for key in run))
+        for run in runs:
+            replica = min(self._replicas, key=lambda replica: replica.tokens)
+            for key in run:
+                replica.take(key, requests[key])
+        for replica in self._replicas if runs else ():
+            replica.added = dict(sorted(replica.added.items()))
+
+    def _runs(self, requests: dict[int, Request]) -> Iterator[list[int]]:
+        """Yield the keys of requests that share a prompt, divided only where replicas would otherwise sit idle."""
+        runs = [list(run) for _, run in groupby(requests, key=lambda key: requests[key].prompt_ids)]
+        for run in runs:
+            cuts = -(-len(self._replicas) // len(runs))
+            size = -(-len(run) // cuts)
+            yield from (run[first : first + size] for first in range(0, len(run), size))
 
     def follow(self, actor: ModelRole) -> None:
-        """Take the actor's weights, unless they are the ones that it has."""
-        if self._updates != actor.updates or self._is_empty():
+        """Take the actor's weights, unless the replicas have them already."""
+        if self.version != actor.version or self._is_empty():
             self.load_weights(actor)
 
-    def _is_empty(self) -> bool:
-        return self.backend.drops_weights and any(broadcast(self.pool, Worker.sampler_is_empty))
-
     def load_weights(self, actor: ModelRole) -> None:
-        sizes = broadcast(actor.pool, Worker.weight_bytes, actor.name, self.backend.name == "vllm")[0]
-        buckets = bucketed(sizes)
-        if actor.pool is self.pool:
-            broadcast(self.pool, Worker.load_sampler_from, actor.name, buckets)
-        else:
-            senders = [partial(Worker.host_weights, role=actor.name, names=names) for names in buckets]
-            receivers = [partial(Worker.load_sampler, is_last=names is buckets[-1]) for names in buckets]
-            actor.pool.relay(map(Leg, senders, receivers), self.pool)
-        self._updates = actor.updates
+        send_weights(actor, self.pool, self.backend)
+        self.version = actor.version
+
+    def _is_empty(self) -> bool:
+        return self.backend.drops_weights and any(broadcast(self.pool, SamplerWorker.is_empty, role="rollout"))
+
+
+def _most_tokens(request: Request) -> int:
+    return len(request.prompt_ids) + request.params.max_new_tokens

@@ -18,7 +18,7 @@ from engine.sampler.tokens import Response, choose
 from framework.batch import sent_to
 from framework.errors import InputError
 from framework.packing import opening_tokens
-from framework.sampling import LOGIT_COPIES, PREFILL_TOKENS, Request, SamplingParams
+from framework.sampling import LOGIT_COPIES, PREFILL_TOKENS, GroupRequest, SamplingParams
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class BatchedDecoding:
     def __init__(
         self,
         model: Any,
-        groups: Sequence[tuple[Request, list[Response]]],
+        groups: Sequence[tuple[GroupRequest, list[Response]]],
         params: SamplingParams,
         budget_bytes: int,
         device: Device,

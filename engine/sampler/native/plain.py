@@ -7,10 +7,10 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from engine.sampler.tokens import Response, choose
-from framework.sampling import Request, SamplingParams
+from framework.sampling import GroupRequest, SamplingParams
 
 
-def decode_plainly(model: Any, request: Request, responses: list[Response], params: SamplingParams) -> None:
+def decode_plainly(model: Any, request: GroupRequest, responses: list[Response], params: SamplingParams) -> None:
     """One prompt's samples together, so nothing is padded. Tokens are chosen just as on the fast path."""
     seeds = torch.tensor(request.seeds, device=model.device)
     prompts = torch.tensor([request.prompt_ids] * len(seeds), device=model.device)

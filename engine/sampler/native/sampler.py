@@ -23,7 +23,7 @@ from engine.sampler.native.plain import decode_plainly
 from engine.sampler.tokens import Response, Responses
 from framework.errors import InputError
 from framework.packing import SHORTEST_OPENING
-from framework.sampling import Finished, Request, SamplingParams
+from framework.sampling import Finished, GroupRequest, SamplingParams
 
 log = logging.getLogger("windlass")
 
@@ -105,7 +105,7 @@ class NativeSampler:
 
     @torch.inference_mode()
     def stream(
-        self, requests: Sequence[Request], params: SamplingParams, is_abandoned: Callable[[], bool]
+        self, requests: Sequence[GroupRequest], params: SamplingParams, is_abandoned: Callable[[], bool]
     ) -> Iterator[Finished]:
         def look(*_: object) -> None:
             note_progress()
@@ -122,7 +122,7 @@ class NativeSampler:
 
     def _decode(
         self,
-        groups: list[tuple[Request, list[Response]]],
+        groups: list[tuple[GroupRequest, list[Response]]],
         params: SamplingParams,
         device: Device,
         look: Callable[..., None],
@@ -150,7 +150,7 @@ class NativeSampler:
         """Decode on the fast path, and compare the log-probs with the plain forward pass of each sequence alone."""
         opening, *rests = probe_tokens(self.model.config, [SHORTEST_OPENING, 3, 12, 11])  # every kernel takes these
         prompts = [opening + rest for rest in rests]
-        requests = [Request(prompt, [seed]) for seed, prompt in enumerate(prompts)]
+        requests = [GroupRequest(prompt, [seed]) for seed, prompt in enumerate(prompts)]
         self.model.set_attn_implementation(self._plain_attention)
         if self._world.device.pack_linear and "pack_linear" not in self._given_up:
             ids = torch.tensor(prompts[:1], device=self.model.device)

@@ -20,7 +20,7 @@ from engine.sampler.interface import Abandoned, Bucket
 from engine.sampler.tokens import Responses
 from engine.sampler.vllm.weights import WeightLoader
 from framework.errors import InputError, RunError, brief
-from framework.sampling import PREFILL_TOKENS, Backend, CacheSize, Finished, Request, SamplingParams
+from framework.sampling import PREFILL_TOKENS, Backend, CacheSize, Finished, GroupRequest, SamplingParams
 
 _DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -51,7 +51,7 @@ class VllmSampler:
             self._llm.apply_model(self._hook_head)
             self._weights = WeightLoader(self._llm, pretrained, dtype)
             self.load_weights(self._weights.buckets_of(pretrained), is_last=True)
-            list(self.stream([Request([0], [0])], SamplingParams(1, 0.5), lambda: False))  # kernels refuse late
+            list(self.stream([GroupRequest([0], [0])], SamplingParams(1, 0.5), lambda: False))  # kernels refuse late
         except Exception as error:  # vLLM has no one kind of error for a model that it does not support
             raise InputError(
                 f"vLLM cannot run {pretrained.source}. {brief(error)} rollout.backend=native samples without it, and "
@@ -75,7 +75,7 @@ class VllmSampler:
                 module.register_forward_hook(temper)
 
     def stream(
-        self, requests: Sequence[Request], params: SamplingParams, is_abandoned: Callable[[], bool]
+        self, requests: Sequence[GroupRequest], params: SamplingParams, is_abandoned: Callable[[], bool]
     ) -> Iterator[Finished]:
         self._wake("weights", "kv_cache")
         engine, responses, running = self._llm.llm_engine, Responses(requests, params, self._tokenizer), {}

@@ -4,14 +4,14 @@ from functools import partial
 
 import pytest
 import torch
-from harness import assert_near, random_batch, sampler_on, with_record
+from harness import Group, assert_near, generate, random_batch, sampler_on, with_record
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from engine.attention import one_call
 from engine.devices import CUDA
 from engine.sampler.native.graphs import FixedSizeSteps
-from framework.sampling import Request, SamplingParams
+from framework.sampling import SamplingParams
 
 
 def capture_by_recording(captures, call):
@@ -42,8 +42,8 @@ def sampled(pool, folder, cache_bytes, **record):
     with_record(pool, **record)
     sampler = sampler_on(pool, folder, cache_bytes)
     prompts = [prompt.tolist() for prompt in random_batch(3, prompts=6, opening=8).prompts()]
-    requests = [Request(prompt, list(range(10 * row, 11 * row + 1))) for row, prompt in enumerate(prompts)]
-    groups = sampler.generate(requests, SamplingParams(24, end_ids=frozenset({1, 7, 12})))
+    requests = [Group(prompt, list(range(10 * row, 11 * row + 1))) for row, prompt in enumerate(prompts)]
+    groups = generate(sampler, requests, SamplingParams(24, end_ids=frozenset({1, 7, 12})))
     completions = [completion for group in groups for completion in group]
     return sampler.summary, [c.ids for c in completions], [value for c in completions for value in c.log_probs]
 
@@ -110,4 +110,4 @@ def test_layers_with_one_input_are_merged_and_put_back(pool, model):
 
     assert "fast path" in sampled(pool, model(attention_bias=True), 2**26, pack_linear=pack)[0]
     assert shapes[:4] == [(64, 32), (32, 32), (96, 32), (32, 48)]
-    assert type(pool.worker.sampler.model.lm_head) is torch.nn.Linear
+    assert type(pool.worker.rollout.sampler.model.lm_head) is torch.nn.Linear

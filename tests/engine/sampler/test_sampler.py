@@ -6,16 +6,16 @@ import plain
 import pytest
 import tiny
 import torch
-from harness import assert_near, random_batch, sampler_is_batched, sampler_on
+from harness import Group, assert_near, generate, random_batch, sampler_is_batched, sampler_on
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine.sampler.tokens import choose
 from framework.errors import InputError, RunError
-from framework.sampling import Request, SamplingParams, sample_seed
+from framework.sampling import SamplingParams, sample_seed
 
 PARAMS = SamplingParams(max_new_tokens=20, temperature=0.8, end_ids=frozenset({1, 7, 12, 30}))
 REQUESTS = [
-    Request(prompt.tolist(), [sample_seed(0, 1, row, sample) for sample in range(4)])
+    Group(prompt.tolist(), [sample_seed(0, 1, row, sample) for sample in range(4)])
     for row, prompt in enumerate(random_batch(0, prompts=5).prompts())
 ]
 THREE_SLOTS_BYTES = 32_000
@@ -30,15 +30,15 @@ def test_log_probs_are_the_models_at_the_temperature(pool, model, family):
     sampler = sampler_on(pool, model(family), THREE_SLOTS_BYTES)
     assert sampler_is_batched(pool) == (family != "lfm2")
     for opening in ([], list(range(13, 24))):
-        requests = [Request(opening + request.prompt_ids, request.seeds) for request in REQUESTS]
-        groups = sampler.generate(requests, PARAMS)
+        requests = [Group(opening + request.prompt_ids, request.seeds) for request in REQUESTS]
+        groups = generate(sampler, requests, PARAMS)
         pairs = [(one.prompt_ids, ids) for one, group in zip(requests, ids_of(groups), strict=True) for ids in group]
         found = [log_prob for group in groups for completion in group for log_prob in completion.log_probs]
         assert_near(found, plain.log_probs(tiny.eager(model(family)), pairs, 0.8))
 
 
 def test_greedy_equals_transformers(pool, model):
-    groups = sampler_on(pool, model("gemma2")).generate(REQUESTS, SamplingParams(12, temperature=0))
+    groups = generate(sampler_on(pool, model("gemma2")), REQUESTS, SamplingParams(12, temperature=0))
     for request, group in zip(REQUESTS, groups, strict=True):
         prompt = torch.tensor([request.prompt_ids])
         whole = tiny.eager(model("gemma2")).generate(
@@ -48,22 +48,22 @@ def test_greedy_equals_transformers(pool, model):
 
 
 def test_samples_depend_on_their_seeds_alone(pool, model):
-    expected = ids_of(sampler_on(pool, model("qwen3")).generate(REQUESTS, PARAMS))
+    expected = ids_of(generate(sampler_on(pool, model("qwen3")), REQUESTS, PARAMS))
     assert all(len({tuple(ids) for ids in group}) > 2 for group in expected)
     assert (
-        ids_of(sampler_on(pool, model("qwen3"), THREE_SLOTS_BYTES).generate(REQUESTS[::-1], PARAMS)) == expected[::-1]
+        ids_of(generate(sampler_on(pool, model("qwen3"), THREE_SLOTS_BYTES), REQUESTS[::-1], PARAMS)) == expected[::-1]
     )
-    assert ids_of(sampler_on(pool, model("qwen3"), fast_path=False).generate(REQUESTS, PARAMS)) == expected
+    assert ids_of(generate(sampler_on(pool, model("qwen3"), fast_path=False), REQUESTS, PARAMS)) == expected
     for tokens_between_syncs in (1, 7):
         pool.worker.world.device = replace(pool.device, tokens_between_syncs=tokens_between_syncs)
-        assert ids_of(sampler_on(pool, model("qwen3"), THREE_SLOTS_BYTES).generate(REQUESTS, PARAMS)) == expected
+        assert ids_of(generate(sampler_on(pool, model("qwen3"), THREE_SLOTS_BYTES), REQUESTS, PARAMS)) == expected
 
 
 def test_decoding_ahead_stays_within_the_models_context(pool, model):
     pool.worker.world.device = replace(pool.device, tokens_between_syncs=16)
-    requests = [Request([5] * 108, list(range(12)))]
-    groups = sampler_on(pool, model("gpt2"), 250_000).generate(requests, PARAMS)
-    assert ids_of(groups) == ids_of(sampler_on(pool, model("gpt2"), fast_path=False).generate(requests, PARAMS))
+    requests = [Group([5] * 108, list(range(12)))]
+    groups = generate(sampler_on(pool, model("gpt2"), 250_000), requests, PARAMS)
+    assert ids_of(groups) == ids_of(generate(sampler_on(pool, model("gpt2"), fast_path=False), requests, PARAMS))
 
 
 @pytest.mark.parametrize("fast_path", [True, False])
@@ -76,17 +76,17 @@ def test_the_models_generation_config_does_not_shape_sampling(pool, model, tmp_p
         "min_length": 99,
     }
     tiny.edit_json(tiny.save_model(tmp_path) / "generation_config.json", **changes)
-    expected = ids_of(sampler_on(pool, model()).generate(REQUESTS, PARAMS))
-    assert ids_of(sampler_on(pool, tmp_path, fast_path=fast_path).generate(REQUESTS, PARAMS)) == expected
+    expected = ids_of(generate(sampler_on(pool, model()), REQUESTS, PARAMS))
+    assert ids_of(generate(sampler_on(pool, tmp_path, fast_path=fast_path), REQUESTS, PARAMS)) == expected
 
 
 def test_prompts_are_computed_once_and_waiting_sequences_take_freed_slots(pool, model):
     sampler, shapes = sampler_on(pool, model(), THREE_SLOTS_BYTES), []
     pool.worker.world.device = replace(pool.device, tokens_between_syncs=1, decodes_by_prompt=True)  # no rounding
-    pool.worker.sampler.model.get_input_embeddings().register_forward_pre_hook(
+    pool.worker.rollout.sampler.model.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: shapes.append(ids[0].shape)
     )
-    responses = [ids for group in ids_of(sampler.generate(REQUESTS, PARAMS)) for ids in group]
+    responses = [ids for group in ids_of(generate(sampler, REQUESTS, PARAMS)) for ids in group]
     decoded = sum(len(ids) - 1 for ids in responses)
     assert sum(shape.numel() for shape in shapes) == sum(len(request.prompt_ids) for request in REQUESTS) + decoded
     assert max(rows for rows, _ in shapes) == 3
@@ -108,7 +108,7 @@ def test_the_host_reads_nothing_between_syncs(pool, model, monkeypatch):
     pool.worker.world.device = replace(pool.device, tokens_between_syncs=16, decodes_by_prompt=False)
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append("tolist") or tolist(tensor))
     with Spy():
-        sampler.generate(REQUESTS, SamplingParams(48, top_k=5, top_p=0.9))
+        generate(sampler, REQUESTS, SamplingParams(48, top_k=5, top_p=0.9))
     assert reads == ["tolist"] * 6  # ids and log-probs, three times
 
 
@@ -135,7 +135,7 @@ def test_tokens_are_drawn_with_the_right_frequencies(options, expected, varying)
 
 def test_a_budget_below_one_sequence_is_refused(pool, model):
     with pytest.raises(InputError, match=r"rollout\.cache_gib"):
-        sampler_on(pool, model(), 1000).generate(REQUESTS, PARAMS)
+        generate(sampler_on(pool, model(), 1000), REQUESTS, PARAMS)
 
 
 def test_a_model_too_large_for_the_device_is_refused_naming_vllm(pool, model):
@@ -146,13 +146,13 @@ def test_a_model_too_large_for_the_device_is_refused_naming_vllm(pool, model):
 
 def test_logits_that_are_not_finite_end_the_run(pool, model):
     sampler = sampler_on(pool, model())
-    pool.worker.sampler.model.lm_head.weight.fill_(torch.nan)
+    pool.worker.rollout.sampler.model.lm_head.weight.fill_(torch.nan)
     with pytest.raises(RunError, match="not finite"):
-        sampler.generate(REQUESTS, PARAMS)
+        generate(sampler, REQUESTS, PARAMS)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 5])
 def test_two_ranks_draw_what_one_does(two_ranks, pool, model, count):
-    expected = ids_of(sampler_on(pool, model()).generate(REQUESTS[:count], PARAMS))
-    assert ids_of(sampler_on(two_ranks, model()).generate(REQUESTS[:count], PARAMS)) == expected
+    expected = ids_of(generate(sampler_on(pool, model()), REQUESTS[:count], PARAMS))
+    assert ids_of(generate(sampler_on(two_ranks, model()), REQUESTS[:count], PARAMS)) == expected

@@ -8,21 +8,21 @@ import plain
 import pytest
 import tiny
 import torch
-from harness import assert_near, load, random_batch, role_on, sampler_on, weights_of
+from harness import Group, assert_near, generate, load, random_batch, role_on, sampler_on, weights_of
 
 from framework.errors import InputError
 from framework.models.adapters import find_adapter
-from framework.sampling import Request, SamplingParams, sample_seed
+from framework.sampling import SamplingParams, sample_seed
 from framework.settings.schema import LoraSettings
 from workers.pool import broadcast
 from workers.process.worker import Worker
 
 PARAMS = SamplingParams(max_new_tokens=20, temperature=0.8, end_ids=frozenset({7, 12, 30}))
 REQUESTS = [
-    Request(prompt.tolist(), [sample_seed(0, 1, row, sample) for sample in range(4)])
+    Group(prompt.tolist(), [sample_seed(0, 1, row, sample) for sample in range(4)])
     for row, prompt in enumerate(random_batch(0, prompts=5).prompts())
 ]
-LONG = [Request([(7 * place) % 40 for place in range(300)], [1, 2])]  # of over two cache blocks
+LONG = [Group([(7 * place) % 40 for place in range(300)], [1, 2])]  # of over two cache blocks
 
 both = pytest.mark.parametrize("backend", ["native", pytest.param("vllm", marks=pytest.mark.vllm)])
 
@@ -47,7 +47,7 @@ def test_log_probs_are_at_the_temperature_and_before_top_k_and_top_p(pool, tied,
     sampler = sampler_on(pool, tied, backend=backend)
     for changes in ({}, {"temperature": 1.0}, {"top_k": 3}, {"top_p": 0.6, "temperature": 1.5}):
         params = replace(PARAMS, **changes)
-        assert difference(tiny.eager(tied), REQUESTS, sampler.generate(REQUESTS, params), params.temperature) < 1e-3
+        assert difference(tiny.eager(tied), REQUESTS, generate(sampler, REQUESTS, params), params.temperature) < 1e-3
 
 
 @both
@@ -57,7 +57,7 @@ def test_tokens_are_drawn_from_the_tempered_and_truncated_distribution(pool, tie
     probabilities = best.values.softmax(0)
     kept = int((probabilities.cumsum(0) < 0.8).sum()) + 1
     assert 1 < kept < 6
-    (group,) = sampler.generate([Request(prompt, list(range(draws)))], SamplingParams(1, 0.5, top_p=0.8, top_k=6))
+    (group,) = generate(sampler, [Group(prompt, list(range(draws)))], SamplingParams(1, 0.5, top_p=0.8, top_k=6))
     counts = Counter(completion.ids[0] for completion in group)
     assert counts.keys() == set(best.indices[:kept].tolist())
     found = [counts[token] / draws for token in best.indices[:kept].tolist()]
@@ -69,7 +69,7 @@ def test_responses_end_by_our_rules_alone(pool, tmp_path, backend):
     changes = {"top_k": 1, "repetition_penalty": 5.0, "suppress_tokens": [*range(20)], "eos_token_id": [*range(10)]}
     tiny.edit_json(tiny.save_model(tmp_path, **tiny.WIDE) / "generation_config.json", do_sample=True, **changes)
     sampler = sampler_on(pool, tmp_path, backend=backend)
-    completions = [completion for group in sampler.generate(REQUESTS, PARAMS) for completion in group]
+    completions = [completion for group in generate(sampler, REQUESTS, PARAMS) for completion in group]
     for completion in completions:
         assert not PARAMS.end_ids & set(completion.ids[:-1])
         assert completion.finish_reason == ("eos" if completion.ids[-1] in PARAMS.end_ids else "length")
@@ -77,54 +77,41 @@ def test_responses_end_by_our_rules_alone(pool, tmp_path, backend):
     assert len({completion.ids[-1] for completion in completions if completion.finish_reason == "eos"}) > 1
     assert any(tiny.EOS in completion.ids[:-1] for completion in completions)
 
-    ((whole,),) = sampler.generate([request := Request([5, 6], [3])], SamplingParams(20))
+    ((whole,),) = generate(sampler, [request := Group([5, 6], [3])], SamplingParams(20))
     stop = ("never", tiny.tokenizer().decode(whole.ids[4:8]))  # it spans tokens
-    ((cut,),) = sampler.generate([request], SamplingParams(20, stop=stop))
+    ((cut,),) = generate(sampler, [request], SamplingParams(20, stop=stop))
     assert (cut.ids, cut.finish_reason) == (whole.ids[:8], "stop")
 
 
 @both
 def test_a_sample_depends_on_its_seed_alone_and_a_greedy_one_on_nothing(pool, tied, backend):
     sampler = sampler_on(pool, tied, backend=backend)
-    expected = ids_of(sampler.generate(REQUESTS, PARAMS))
+    expected = ids_of(generate(sampler, REQUESTS, PARAMS))
     assert all(len({tuple(ids) for ids in group}) > 2 for group in expected)
-    assert ids_of(sampler.generate(REQUESTS[::-1], PARAMS)) == expected[::-1]
-    assert ids_of(sampler.generate([replace(REQUESTS[2], seeds=REQUESTS[2].seeds[3:])], PARAMS)) == [expected[2][3:]]
+    assert ids_of(generate(sampler, REQUESTS[::-1], PARAMS)) == expected[::-1]
+    assert ids_of(generate(sampler, [replace(REQUESTS[2], seeds=REQUESTS[2].seeds[3:])], PARAMS)) == [expected[2][3:]]
 
     prompt = torch.tensor([REQUESTS[0].prompt_ids])
     whole = tiny.eager(tied).generate(prompt, attention_mask=prompt * 0 + 1, max_new_tokens=9, eos_token_id=[99])
-    (greedy,) = ids_of(sampler.generate(REQUESTS[:1], SamplingParams(9, temperature=0, top_k=5)))
+    (greedy,) = ids_of(generate(sampler, REQUESTS[:1], SamplingParams(9, temperature=0, top_k=5)))
     assert greedy == [whole[0, prompt.shape[1] :].tolist()] * 4
-
-
-@both
-def test_groups_come_as_they_end_and_a_stream_may_be_left(pool, tied, backend):
-    sampler = sampler_on(pool, tied, backend=backend)
-    pool.worker.world.device = replace(pool.device, tokens_between_syncs=1)
-    params = replace(PARAMS, max_new_tokens=100)
-    finished = list(sampler.stream(REQUESTS, params))
-    lengths = [max(len(completion.ids) for completion in group) for _, group in finished]
-    assert lengths == sorted(lengths) and [index for index, _ in finished] != list(range(5))
-    next(stream := sampler.stream(REQUESTS, params))
-    stream.close()
-    assert ids_of(sampler.generate(REQUESTS, params)) == ids_of(group for _, group in sorted(finished))
 
 
 def difference_after_a_change(pool, folder, sampler, adapter=None):
     """Between the sampler and transformers, once the cache holds a long prompt and the weights have moved far."""
     actor = role_on(pool, folder, adapter=adapter)
-    sampler.generate(LONG, PARAMS)
+    generate(sampler, LONG, PARAMS)
 
     def shake(worker):
         torch.manual_seed(worker.world.rank)
-        for name, parameter in worker.engines["actor"].network.named_parameters():
+        for name, parameter in worker.models["actor"].engine.network.named_parameters():
             if adapter is None or "lora" in name:
                 shard = parameter.detach().to_local()
                 shard += 0.1 * torch.randn_like(shard)
 
     broadcast(pool, shake)
     sampler.load_weights(actor)
-    groups, weights = sampler.generate(LONG, PARAMS), weights_of(pool, "actor")
+    groups, weights = generate(sampler, LONG, PARAMS), weights_of(pool, "actor")
     for name in [name for name in weights if "lora_A" in name]:
         change = weights[name.replace("lora_A", "lora_B")] @ weights[name] * 32 / 4
         weights[name.replace("lora_A.default", "base_layer")] += change
@@ -148,9 +135,9 @@ def test_that_test_fails_without_the_head_or_the_cache_reset(pool, tied, left_ou
         pytest.skip("only the CPU's head has a copy of its own")
     sampler = sampler_on(pool, tied, backend="vllm")
     if left_out == "head":
-        pool.worker.sampler._weights._tied = {}
+        pool.worker.rollout.sampler._weights._tied = {}
     else:
-        pool.worker.sampler._llm.reset_prefix_cache = lambda: True
+        pool.worker.rollout.sampler._llm.reset_prefix_cache = lambda: True
     assert difference_after_a_change(pool, tied, sampler) > 0.1
 
 
@@ -168,14 +155,14 @@ def test_two_ranks_feed_the_sampler(two_ranks, tied, backend):
 def test_vllm_sleeps_beside_the_actor_and_wakes_its_weights_before_its_cache(pool, tied):
     """The CPU's vLLM keeps track of what sleeps, and frees nothing."""
     sampler, seen = sampler_on(pool, tied, backend="vllm"), []
-    own, actor = pool.worker.sampler, role_on(pool, tied)
+    own, actor = pool.worker.rollout.sampler, role_on(pool, tied)
     own._sleeps, executor = True, own._llm.llm_engine.model_executor
-    expected = ids_of(sampler.generate(REQUESTS, PARAMS))
+    expected = ids_of(generate(sampler, REQUESTS, PARAMS))
     for call in (lambda: actor.infer(random_batch(0)), lambda: sampler.load_weights(actor)) * 2:
         call()
         seen.append(set(executor.sleeping_tags))
     assert seen == [{"weights", "kv_cache"}, {"kv_cache"}] * 2
-    assert ids_of(sampler.generate(REQUESTS, PARAMS)) == expected
+    assert ids_of(generate(sampler, REQUESTS, PARAMS)) == expected
     assert not executor.sleeping_tags
 
 
@@ -185,7 +172,7 @@ def test_a_sampler_that_drops_its_weights_gets_them_again_before_it_samples(pool
     actor, levels = role_on(pool, tied), []
     broadcast(pool, Worker.set_offload, True)
     sampler = sampler_on(pool, tied, backend=backend, actor=actor)
-    own = pool.worker.sampler
+    own = pool.worker.rollout.sampler
 
     def wipe(model):
         for parameter in model.parameters():
@@ -197,11 +184,11 @@ def test_a_sampler_that_drops_its_weights_gets_them_again_before_it_samples(pool
             own._llm, "sleep", lambda level: (levels.append(level), own._llm.apply_model(wipe), sleep(level))
         )
     for _ in range(2):  # the actor's weights never change
-        assert difference(tiny.eager(tied), REQUESTS, sampler.generate(REQUESTS, PARAMS), 0.8) < 1e-3
+        assert difference(tiny.eager(tied), REQUESTS, generate(sampler, REQUESTS, PARAMS), 0.8) < 1e-3
         actor.infer(random_batch(0))
-        assert pool.worker.sampler_is_empty()
+        assert pool.worker.rollout.is_empty()
     assert levels == [2, 2] * (backend == "vllm")
-    assert pool.worker._offload._sets["rollout"]._slabs == []
+    assert pool.worker.residency.offload._sets["rollout"]._slabs == []
 
 
 @pytest.mark.vllm

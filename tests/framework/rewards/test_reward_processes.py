@@ -64,7 +64,7 @@ def test_a_reply_to_another_request_is_a_failure(started):
     """
     outcomes = outcomes_of(started(code, on_error="skip"))
     assert [outcome.score for outcome in outcomes] == [0, None, 2, 3]
-    assert "answered another request" in outcomes[1].failure
+    assert "answered another request" in outcomes[1].failure.message
 
 
 def test_sending_to_a_stopped_process_times_out(started):

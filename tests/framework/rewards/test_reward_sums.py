@@ -6,7 +6,7 @@ from statistics import fmean
 
 import pytest
 import tiny
-from harness import assert_near, recipe_on, tiny_run
+from harness import assert_near, ids_in, recipe_on, tiny_run
 
 from framework.errors import InputError, RunError
 from framework.rewards.totals import Score, overlong_penalty, score_metrics, validation_metrics
@@ -47,7 +47,7 @@ def run_with(pool, model, tmp_path):
     def run(*overrides):
         own = [text.replace("=:", f"={tmp_path}/f.py:") for text in overrides]
         with recipe_on(pool, tiny_run(model(), file, f"data.val_files={file}", *own)) as (recipe, _, _):
-            samples, metrics = recipe.step(1, [0, 1])
+            samples, metrics, _ = recipe.step(1, [0, 1])
             return samples, metrics | (recipe.validate()[1] if "val.samples_per_prompt=2" in own else {})
 
     return run
@@ -61,7 +61,7 @@ def test_functions_of_all_three_forms_are_weighted_and_logged(run_with, caplog):
         "reward.functions.own.weight=-2",
     ]
     samples, metrics = run_with(*overrides)
-    own = [(8 + len(sample.completion.ids)) * sample.group for sample in samples]
+    own = [(8 + len(ids_in(sample))) * sample.group for sample in samples]
     assert_near(
         [s.score for s in samples], [1.5 * len(s.text) + 8 - 2 * more for s, more in zip(samples, own, strict=True)]
     )
@@ -87,13 +87,11 @@ def test_a_list_of_functions_scores_a_turn_that_a_prefill_began(pool, model, tmp
     file = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": prompt}])
     listed = "reward.functions=[{function:regex,weight:2,kwargs:{pattern:'^Well.'}},format]"
     with recipe_on(pool, tiny_run(model(), file, "reward.function=null", listed)) as (recipe, roles, _):
-        asked, stream = [], roles.rollout.stream
-        roles.rollout.stream = lambda requests, *rest: asked.extend(requests) or stream(requests, *rest)
-        samples, metrics = recipe.step(1, [0])
-    assert [request.continues_text for request in asked] == [True]
-    assert [sample.score for sample in samples] == [
-        2 * bool(sample.completion.text_with_special_tokens) for sample in samples
-    ]
+        asked, add = [], roles.rollout.add
+        roles.rollout.add = lambda request, **options: asked.append(request) or add(request, **options)
+        samples, metrics, _ = recipe.step(1, [0])
+    assert [request.continues_text for request in asked] == [True] * 4
+    assert [sample.score for sample in samples] == [2 * bool(sample.text_with_special_tokens) for sample in samples]
     assert metrics["reward/regex/mean"] > metrics["reward/format/mean"] == 0
 
 
@@ -179,6 +177,6 @@ def test_validation_has_its_own_length_limit_and_its_step(pool, model, tmp_path)
     with recipe_on(pool, tiny_run(model(), file, *overrides)) as (recipe, _, _):
         checked, trained = recipe.validate(4)[0], recipe.step(5, [0])[0]
     assert any(sample.is_truncated for sample in checked)
-    assert [s.score for s in checked] == [4 + {8: -0.5, 9: -1}.get(len(s.completion.ids), 0) for s in checked]
-    assert [s.score for s in trained] == [5 + {2: -0.5, 3: -1}.get(len(s.completion.ids), 0) for s in trained]
+    assert [s.score for s in checked] == [4 + {8: -0.5, 9: -1}.get(len(ids_in(s)), 0) for s in checked]
+    assert [s.score for s in trained] == [5 + {2: -0.5, 3: -1}.get(len(ids_in(s)), 0) for s in trained]
     assert [overlong_penalty(tokens, 10, 100) for tokens in (0, 10)] == [0, -1]

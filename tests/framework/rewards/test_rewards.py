@@ -174,7 +174,7 @@ def test_special_tokens_are_decoded_apart_and_a_continuation_keeps_its_space():
     tokens.backend_tokenizer.decoder = decoders.Sequence([decoders.Fuse(), decoders.Strip(" ", left=1)])
     a, space, think = tokens.convert_tokens_to_ids(["a", " ", "<think>"])
     completion = Completion([space, think, tokens.pad_token_id, a, tiny.EOS], [], "eos")
-    add_texts(tokens, Request([a], [], continues_text=True), completion)
+    add_texts(tokens, Request([a], 0, None, continues_text=True), completion)
     assert (completion.text, completion.text_with_special_tokens) == (" a", " <think>a")
 
 
@@ -199,7 +199,7 @@ def test_a_step_adds_the_functions_score_to_that_of_a_model_with_another_tokeniz
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "go on"}])
     overrides = [f"reward.model.path={folder}", f"reward.function={REWARDS}:share_of_a", "model.chat_template=none"]
     with recipe_on(ranks, tiny_run(model(), rows, *overrides, "rollout.samples_per_prompt=9")) as (recipe, _, _):
-        samples, metrics = recipe.step(1, [0])
+        samples, metrics, _ = recipe.step(1, [0])
     scorer = tiny.eager(folder, transformers.AutoModelForSequenceClassification)
     expected = [
         scorer(torch.tensor([tokens.encode("go on" + s.text)])).logits.item() + s.text.count("a") / 6 for s in samples

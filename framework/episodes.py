@@ -1,0 +1,157 @@
+"""Episodes: what comes of playing a row once, and how a step's episodes become a batch."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from framework.batch import Batch, joined
+from framework.data.prompts import Prompt
+from framework.metrics import Metrics, describe
+from framework.rewards.totals import Score, score_metrics
+from framework.sampling import Completion, FinishReason
+from framework.settings.schema import AlgorithmSettings
+
+
+@dataclass(frozen=True, eq=False)
+class TokenSequence:
+    """A prompt and the tokens that follow it. Suffix T marks an array with an entry for each of those tokens."""
+
+    prompt_ids: list[int]
+    ids_T: np.ndarray  # exactly as they were sampled or observed
+    trained_T: np.ndarray  # false for tokens that the model did not write, or that another sequence trains
+    log_probs_T: np.ndarray  # the sampler's
+    versions_T: np.ndarray  # of the weights that wrote each token
+
+    @classmethod
+    def sampled(cls, prompt_ids: list[int], completion: Completion) -> Self:
+        """Return the sequence of one response, all of which is trained."""
+        trained_T = np.broadcast_to(True, len(completion.tokens))
+        return cls(prompt_ids, completion.tokens, trained_T, completion.token_log_probs, completion.token_versions())
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """One play of a row. It counts once in its group and in the loss, however many sequences it has."""
+
+    prompt: Prompt
+    sequences: tuple[TokenSequence, ...]  # several, if a later turn rewrote the history
+    text: str  # the response, without special tokens
+    text_with_special_tokens: str
+    finish_reason: FinishReason
+    rewards: Mapping[str, float] = field(default_factory=dict)  # that the play itself gave, which add to the score
+    shows_special_tokens: bool = False  # as reward.keep_special_tokens says
+    group: int = 0  # the row's place in the step
+    index: int = 0  # the episode's place in the group
+    scored: Score | None = None  # None before scoring, and if a reward function failed
+    greedy_score: float | None = None  # of the row's greedy episode, if the algorithm needs one
+
+    @property
+    def score(self) -> float | None:
+        return self.scored.total if self.scored else None
+
+    @property
+    def shown_text(self) -> str:
+        """The response as files and the terminal show it, which is how reward functions get it."""
+        return self.text_with_special_tokens if self.shows_special_tokens else self.text
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.finish_reason == "length"
+
+    @property
+    def response_tokens(self) -> int:
+        return sum(len(sequence.ids_T) for sequence in self.sequences)
+
+    @property
+    def oldest_version(self) -> int | None:
+        """The version of the oldest weights that wrote a trained token, or None if no token is trained."""
+        trained = (s.versions_T if s.trained_T.all() else s.versions_T[s.trained_T] for s in self.sequences)
+        return min((int(versions.min()) for versions in trained if len(versions)), default=None)
+
+
+class Generate(Protocol):
+    def __call__(
+        self, prompt_ids: list[int], *, max_new_tokens: int | None = None, continues_text: bool = False
+    ) -> Awaitable[Completion]:
+        """Sample one response. Each call of an episode has a seed of its own."""
+
+
+Play = Callable[[Prompt, Generate], Awaitable[Episode]]
+
+
+async def single_turn(prompt: Prompt, generate: Generate) -> Episode:
+    """Play a row by sampling one response to its prompt."""
+    completion = await generate(prompt.ids, continues_text=prompt.messages is None or bool(prompt.prefill))
+    return Episode(
+        prompt=prompt,
+        sequences=(TokenSequence.sampled(prompt.ids, completion),),
+        text=completion.text,
+        text_with_special_tokens=completion.text_with_special_tokens,
+        finish_reason=completion.finish_reason,
+    )
+
+
+def scored_groups(episodes: Sequence[Episode]) -> list[list[Episode]]:
+    """Group the scored episodes by row."""
+    scored = (episode for episode in episodes if episode.scored)
+    return [list(group) for _, group in groupby(scored, key=lambda episode: episode.group)]
+
+
+def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
+    scores = [episode.score for episode in episodes if episode.score is not None]
+    metrics = describe("critic/score", torch.tensor(scores, dtype=torch.float64))
+    metrics |= score_metrics([episode.scored for episode in episodes if episode.scored])
+    metrics |= describe("prompt_length", torch.tensor([len(episode.prompt.ids) for episode in episodes]))
+    metrics |= describe("response_length", torch.tensor([episode.response_tokens for episode in episodes]))
+    metrics["response_length/clip_ratio"] = sum(episode.is_truncated for episode in episodes) / len(episodes)
+    if groups := [group for group in scored_groups(episodes) if len(group) > 1]:
+        metrics["reward/alike_groups"] = sum(len({one.score for one in group}) == 1 for group in groups) / len(groups)
+    return metrics
+
+
+def to_batch(groups: Sequence[Sequence[Episode]], settings: AlgorithmSettings) -> tuple[Batch, Tensor]:
+    """Return scored episodes as a batch, and their rewards per token."""
+    episodes = [episode for group in groups for episode in group]
+    sequences = [sequence for episode in episodes for sequence in episode.sequences]
+    prompts, responses = [], []
+    for group in groups:
+        own = (sequence for episode in group for sequence in episode.sequences)
+        for prompt_ids, run in groupby(own, key=lambda sequence: sequence.prompt_ids):
+            prompts.append(prompt_ids)
+            responses.append([sequence.ids_T for sequence in run])
+    counts_E = torch.tensor([len(episode.sequences) for episode in episodes], dtype=torch.long)
+    group_of_E = torch.tensor([number for number, group in enumerate(groups) for _ in group], dtype=torch.long)
+    batch = replace(
+        Batch.of(prompts, responses),
+        episode_of_S=torch.arange(len(episodes)).repeat_interleave(counts_E),
+        group_of_S=group_of_E.repeat_interleave(counts_E),
+        trained_T=joined([sequence.trained_T for sequence in sequences], np.bool_),
+        sampler_log_probs_T=joined([sequence.log_probs_T for sequence in sequences], np.float32),
+    )
+    spread = batch.by_episode().spread
+    if episodes and episodes[0].greedy_score is not None:
+        greedy_E = torch.tensor([episode.greedy_score for episode in episodes], dtype=torch.float64)
+        batch = replace(batch, greedy_scores_T=spread(greedy_E))
+    scores_E = torch.tensor([episode.score for episode in episodes], dtype=torch.float64)
+    truncated_E = torch.tensor([episode.is_truncated for episode in episodes], dtype=torch.bool)
+    if settings.truncated == "penalise":
+        scores_E = scores_E - settings.truncated_penalty * truncated_E.double()
+    if settings.truncated == "mask":
+        batch = replace(batch, trained_T=batch.trained_T & spread(~truncated_E))
+    return batch, token_rewards(batch.by_episode(), scores_E)
+
+
+def token_rewards(batch: Batch, scores_S: Tensor) -> Tensor:
+    """Put each score on its response's last trained token, since returns step over the others.
+
+    A response without a trained token has the score on its last one, where it still counts in its group.
+    """
+    rewards_T, trained_T = np.zeros(len(batch.trained_T)), batch.trained_T.numpy()
+    last_tokens = [span.stop - 1 - trained_T[span][::-1].argmax() for span in batch.spans_of(range(len(batch)))]
+    rewards_T[last_tokens] = scores_S.numpy()
+    return torch.from_numpy(rewards_T)
