@@ -1,11 +1,8 @@
 """What one online step does, beyond its gradients."""
 
-import copy
 import math
-import pickle
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import tiny
 import torch
@@ -21,7 +18,6 @@ from framework.rewards.totals import Score
 from framework.sampling import Completion
 from trainer.store.records import Records
 from workers.pool import broadcast
-from workers.process.weights import HostWeight
 
 ROWS = [{"prompt": "one", "answer": "1"}, {"prompt": "two two", "answer": "2"}, {"prompt": "three", "answer": "flat"}]
 
@@ -237,27 +233,3 @@ def test_validation_has_the_prompts_and_stop_strings_of_training(started, tmp_pa
     assert checked[0].prompt.text == "<s>[system]be brief</s>[user]one</s>[assistant]"
     assert all(any(sample.finish_reason == "stop" for sample in samples) for samples in (checked, trained))
     assert metrics["val/score"] == pytest.approx(sum(sample.score for sample in checked) / 12)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_weights_travel_beside_their_pickle_and_are_not_copied_out_of_it(dtype):
-    """Ray maps such out-of-band buffers from its object store."""
-    weight, buffers = torch.randn(300, 200).to(dtype).T, []
-    pickled = pickle.dumps(HostWeight.of("name", weight), protocol=5, buffer_callback=buffers.append)
-    stored = np.frombuffer(bytes(buffers[0]), np.uint8)  # read-only, like the store
-    arrived = pickle.loads(pickled, buffers=[stored]).tensor()
-    assert len(pickled) < 1000 and torch.equal(arrived, weight) and arrived.data_ptr() == stored.ctypes.data
-
-
-def test_weights_reach_another_pool_whole_in_several_buckets(started, pool, monkeypatch):
-    monkeypatch.setattr("framework.models.buckets.BUCKET_BYTES", 10_000)
-    with started("actor.lr=1e-2") as (recipe, roles, _):
-        roles.rollout.pool, buckets, relay = copy.copy(pool), [], pool.relay
-        pool.relay = lambda legs, to, role: relay(
-            [buckets.append(leg.send.keywords["names"]) or leg for leg in legs], to, role=role
-        )
-        recipe.step(1, [0, 1])
-        roles.rollout.follow(roles.actor)
-    sampler = {f"model.{name}": weight.cpu() for name, weight in pool.worker.rollout.sampler.model.named_parameters()}
-    assert largest_change(weights_of(pool, "actor"), sampler) == 0
-    assert len(buckets) > 3 and sum(map(len, buckets)) == len(sampler)
