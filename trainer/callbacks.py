@@ -1,7 +1,7 @@
 """Hooks into a run. Our own display, warnings and measurements use them too."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,6 +9,8 @@ from typing import Any
 
 from engine.progress import note_progress
 from framework.errors import InputError, RunError, is_out_of_space
+from framework.given import name_of
+from framework.settings.types import as_list
 from framework.user_code import UserCode, their_traceback
 
 
@@ -23,7 +25,7 @@ class Event:
 
 
 class Callback:
-    """Subclass it, and name the class in `run.callbacks`. The hooks run on the driver."""
+    """The driver calls these hooks during a run. Name a subclass in `run.callbacks`, or pass it to `train`."""
 
     def on_run_start(self, event: Event) -> None:
         """Also after lost workers were replaced. The step is the last one that is done."""
@@ -56,19 +58,28 @@ class Callback:
 
 
 def users_callbacks(names: Sequence[str]) -> list[Callback]:
-    callbacks = []
-    for name in names:
-        code = UserCode("run.callbacks", name)
-        if not (isinstance(code.value, type) and issubclass(code.value, Callback)):
-            raise InputError(f"{code.key} is not a subclass of windlass.Callback.")
-        if unknown := [hook for hook in dir(code.value) if hook.startswith("on_") and not hasattr(Callback, hook)]:
-            hooks = ", ".join(hook for hook in vars(Callback) if hook.startswith("on_"))
-            raise InputError(f"{code.key}: {unknown[0]} would never be called. The hooks are {hooks}.")
-        try:
-            callbacks.append(code.value())
-        except Exception as error:
-            raise InputError(f"{code.key} cannot be made without arguments.\n{their_traceback(error)}") from None
-    return callbacks
+    """Load and instantiate the classes that `run.callbacks` names."""
+    codes = (UserCode("run.callbacks", name) for name in names)
+    return [_checked(code.key, code.value) for code in codes]
+
+
+def given_callbacks(callbacks: Any) -> list[Callback]:
+    """Check the instances that were passed from Python, and instantiate the classes."""
+    listed = callbacks if isinstance(callbacks, Iterable) and not isinstance(callbacks, str) else as_list(callbacks)
+    return [_checked(f"callbacks[{index}]={name_of(one)}", one) for index, one in enumerate(listed)]
+
+
+def _checked(key: str, callback: Any) -> Callback:
+    if not issubclass(callback if isinstance(callback, type) else type(callback), Callback):
+        raise InputError(f"{key} is not a subclass of windlass.Callback.")
+    hooks = [hook for hook in vars(Callback) if hook.startswith("on_")]
+    for name in dir(callback):
+        if name.startswith("on_") and name not in hooks and callable(getattr(callback, name, None)):
+            raise InputError(f"{key}: {name} would never be called. The hooks are {', '.join(hooks)}.")
+    try:
+        return callback() if isinstance(callback, type) else callback
+    except Exception as error:
+        raise InputError(f"{key} cannot be made without arguments.\n{their_traceback(error)}") from None
 
 
 class CallbackFailed(RunError):

@@ -144,9 +144,13 @@ class _Function:
         ]
 
 
-def _load(source: Path | str, name: str, first_folders: list[str], last_folders: list[str]) -> Callable[..., Any]:
-    """Load a function from a file, or from a module that is given by its name."""
+def _load(
+    source: Path | str | bytes, name: str, first_folders: list[str], last_folders: list[str]
+) -> Callable[..., Any]:
+    """Load a function from a file, from a module that is given by its name, or from a pickle."""
     sys.path[:] = [*first_folders, *sys.path, *last_folders]
+    if isinstance(source, bytes):
+        return pickle.loads(source)
     if isinstance(source, str):
         module = importlib.import_module(source)
     else:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from framework.errors import Failure, InputError, RunError, suggest
+from framework.given import given_object, is_given, pickled
 from framework.guardian import Guardian
 from framework.masking import scrubbed
 from framework.rewards import builtin
@@ -56,8 +57,10 @@ class Outcome(NamedTuple):
     failure: Failure | None
 
 
-def _target(key: str, function: str) -> tuple[Path | str, str, list[str], list[str]]:
-    """Return a file or a module, a name in it, and the folders that go before and after the import path."""
+def _target(key: str, function: str) -> tuple[Path | str | bytes, str, list[str], list[str]]:
+    """Return a file, a module or a pickle, a name in it, and the folders that go before and after the import path."""
+    if is_given(function):  # the modules that it refers to are those that the caller imported
+        return pickled(key, given_object(function)), "", list(sys.path), []
     if function in builtin.BUILT_IN:
         return builtin.__name__, builtin.BUILT_IN[function].__name__, [str(Path(__file__).parents[2])], []
     if ":" not in function:

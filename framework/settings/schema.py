@@ -157,7 +157,7 @@ class RewardTerm(_Group):
 RESERVED_REWARD_NAMES = frozenset({"function", "model", "overlong", "reward"})  # the logs use them already
 
 
-def _named_terms(value: Any) -> Any:
+def named_terms(value: Any) -> Any:
     """Name each entry of a list after its function, with a number where that name is taken."""
     if isinstance(value, dict):
         return {name: {"function": term} if isinstance(term, str) else term for name, term in value.items()}
@@ -177,7 +177,7 @@ class RewardSettings(_Group):
     function: Text | None
     weight: Weight
     kwargs: dict[str, Any]
-    functions: Annotated[dict[str, RewardTerm], BeforeValidator(_named_terms)]
+    functions: Annotated[dict[str, RewardTerm], BeforeValidator(named_terms)]
     timeout_s: Seconds
     on_error: Literal["stop", "skip"]
     max_failed_steps: Count | None = None
@@ -369,6 +369,17 @@ FREE_FORM = (
     "reward.functions.",
 )
 _KEYS = frozenset(setting_keys())
+
+_GROUPS = frozenset(key.rpartition(".")[0] for key in _KEYS)
+
+
+def is_group(key: str) -> bool:
+    return key in _GROUPS
+
+
+def holds_a_value(key: str) -> bool:
+    """Return whether the key is that of a single setting, or lies within one whose keys users name."""
+    return key in _KEYS - _GROUPS or key.startswith(FREE_FORM)
 
 
 def is_setting(key: str) -> bool:

@@ -74,7 +74,9 @@ class Display(logging.Handler, Callback):
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)
-        self._console = _Console(soft_wrap=True)
+        # A notebook gets plain lines. Its kernel claims to be a terminal, but cannot redraw a progress bar.
+        is_terminal = False if Console().is_jupyter else None
+        self._console = _Console(soft_wrap=True, force_jupyter=False, force_terminal=is_terminal)
         self._file: Path | None = None
         self._unwritten: list[str] = []
         self._sampled_at = time.monotonic()

@@ -55,8 +55,8 @@ def checked_override(text: str) -> str:
     key = override.key_or_group
     if f"{key}.".startswith(FREE_FORM):
         return text if text.startswith(("+", "~")) else f"++{text}"
-    is_group = "." not in key and override.is_add()  # may be a group in a --config-dir
-    if not (is_setting(key) or is_group):
+    may_be_a_config_group = "." not in key and override.is_add()  # in a --config-dir
+    if not (is_setting(key) or may_be_a_config_group):
         raise InputError(unknown_key(key))
     return text
 
@@ -97,13 +97,18 @@ def config_errors() -> Iterator[None]:
         raise InputError(f"{error}\n{error.__cause__ or ''}".strip()) from None
 
 
-def settings_from(config: DictConfig, command: str | None = None) -> Settings:
+def resolved_tree(config: DictConfig) -> dict[str, Any]:
+    """Return the composed settings as plain values, which are not yet checked."""
     with config_errors():
-        tree = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        tree: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     remember_secrets(tree)
     if keys := list(masked_keys(tree)):
         raise InputError(f"{', '.join(keys)}: {MASK} stands for a secret that was not stored. Give the real value.")
-    return parse_settings(tree, command)
+    return tree
+
+
+def settings_from(config: DictConfig, command: str | None = None) -> Settings:
+    return parse_settings(resolved_tree(config), command)
 
 
 @contextmanager
@@ -126,12 +131,17 @@ def _our_hydra() -> Iterator[None]:
         store.update(schemas)
 
 
-def compose(overrides: Sequence[str], command: str | None = None) -> Settings:
+def composed_tree(overrides: Sequence[str], command: str | None, *, cleared: Sequence[str] = ()) -> dict[str, Any]:
+    """Compose the settings without checking their values. The `cleared` keys are null unless the overrides set them."""
     checked, only_validates = in_our_words(overrides)
     if only_validates and command != "eval":
-        raise InputError("trainer.val_only=True is the `eval` command.")
+        raise InputError("trainer.val_only=True is the `eval` command, or windlass.evaluate.")
     with _our_hydra():
-        return settings_from(hydra.compose("config", checked), command)
+        return resolved_tree(hydra.compose("config", [*(f"{key}=null" for key in cleared), *checked]))
+
+
+def compose(overrides: Sequence[str], command: str | None = None) -> Settings:
+    return parse_settings(composed_tree(overrides, command), command)
 
 
 def restored(stored: dict[str, Any], overrides: Sequence[str]) -> Settings:

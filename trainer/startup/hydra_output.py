@@ -15,7 +15,7 @@ from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from framework.masking import MASK, masked, remember_secrets
+from framework.masking import MASK, masked, remember_secrets, scrubbed
 from trainer.monitor.display import shown
 
 MASKING_OVERRIDE = f"++hydra.callbacks.masking._target_={__name__}.MaskFiles"
@@ -97,4 +97,4 @@ class MaskFiles(Callback):
     def _rewrite(self) -> None:
         while self._files:
             if (file := self._files.pop()).exists():
-                file.write_text(_masked_yaml(file.read_text("utf-8")), "utf-8")
+                file.write_text(scrubbed(_masked_yaml(file.read_text("utf-8"))), "utf-8")

@@ -10,13 +10,13 @@ from typing import Any
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from framework.errors import InputError, suggest
 from framework.settings.schema import LOSSES, is_setting
+from trainer.startup.overrides import key_of, written
 from trainer.verl.rules import ONLINE_RULES, SFT_RULES, Get, Ours, implied_by
 
 _GROUPS = {name.upper(): f"actor_rollout_ref.{name}" for name in ("actor", "ref", "rollout", "model")}
@@ -108,10 +108,6 @@ def _table(trainer: str) -> _Table:
     return _Table(trainer)
 
 
-def _key(text: str) -> str:
-    return text.partition("=")[0].lstrip("+~")
-
-
 def _leaves(key: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         return {key: value}
@@ -146,32 +142,17 @@ def _resolved(values: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
         raise InputError(str(error).partition("\n")[0]) from None
 
 
-def _written(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(_written, value))}]"
-    if not isinstance(value, str):
-        return "null" if value is None else str(value).lower()
-    is_plain = re.fullmatch(r"[a-zA-Z_/][\w/.:+-]*", value) and value.lower() not in (
-        "true",
-        "false",
-        "null",
-        "inf",
-        "nan",
-    )
-    return value if is_plain else QuotedString(value, Quote.single).with_quotes()
-
-
 def translate(overrides: Sequence[str]) -> Translation:
     """A command without a key of verl's own comes back as it is."""
-    recipe = next((text.partition("=")[2] for text in reversed(overrides) if _key(text) == "recipe"), None)
+    recipe = next((text.partition("=")[2] for text in reversed(overrides) if key_of(text) == "recipe"), None)
     is_offline = recipe in LOSSES
-    foreign = [text for text in overrides if "=" in text and not is_setting(_key(text))]
+    foreign = [text for text in overrides if "=" in text and not is_setting(key_of(text))]
     if not foreign:
         return Translation(list(overrides))
     table, other = _table("sft" if is_offline else "online"), _table("online" if is_offline else "sft")
     theirs = []
     for text in foreign:
-        key, current = _key(text), table.current(_key(text))
+        key, current = key_of(text), table.current(key_of(text))
         is_known = _match(current, table.keys) or any(
             known.startswith(table.current(f"{key}.")) for known in table.keys
         )
@@ -184,7 +165,7 @@ def translate(overrides: Sequence[str]) -> Translation:
             raise InputError(f"{key} is not a setting, ours or verl's.{hint}")
     if not theirs:
         return Translation(list(overrides))
-    ours = [text.lstrip("+") if is_setting(_key(text)) else text for text in overrides if text not in theirs]
+    ours = [text.lstrip("+") if is_setting(key_of(text)) else text for text in overrides if text not in theirs]
     try:
         return _translated(table, theirs, ours, recipe)
     except InputError as error:
@@ -192,7 +173,7 @@ def translate(overrides: Sequence[str]) -> Translation:
 
 
 def _translated(table: _Table, theirs: list[str], ours: list[str], recipe: str | None) -> Translation:
-    own = {_key(text): text.partition("=")[2] for text in ours}
+    own = {key_of(text): text.partition("=")[2] for text in ours}
     spellings, given, result = {}, {}, Translation([])
     for key, value in _resolved(_values(theirs), table.combined | own).items():
         if not _match(current := table.current(key), table.keys):
@@ -226,12 +207,12 @@ def _translated(table: _Table, theirs: list[str], ours: list[str], recipe: str |
             used.update(read if found else ())
 
     if "critic.model.path" in settings and recipe is None and "algorithm.advantage" not in own:
-        ours = [text for text in ours if _key(text) != "critic.model.path"]  # verl lets one stand without a critic
+        ours = [text for text in ours if key_of(text) != "critic.model.path"]  # verl lets one stand without a critic
     dropped = {"critic.model.path", *own}
     if given.get("trainer.val_only"):
         result.only_validates, dropped = True, dropped | {"run.dir", "run.resume_from"}
         result.notes.append("trainer.val_only runs `eval`: it validates model.path, and looks for no checkpoint.")
-    result.overrides = [f"{key}={_written(value)}" for key, value in settings.items() if key not in dropped] + ours
+    result.overrides = [f"{key}={written(value)}" for key, value in settings.items() if key not in dropped] + ours
     result.directory = None if "run.dir" in dropped else settings.get("run.dir")
     result.without_effect = [spellings[key] for key in given if key not in used]
     if result.without_effect:

@@ -63,7 +63,7 @@ def _rows(name: str, tables: Iterable[Any], row_limit: int, json_columns: dict[s
             if table.take([index]).nbytes > row_limit:
                 raise too_large(f"{name}, row {done + index + 1}", row_limit)
         for number, filled in enumerate(table.to_pylist(), start=done + 1):
-            row = _without_filling(filled, False)
+            row = without_filling(filled)
             yield number, row | {column: _decoded(row[column], kind) for column, kind in json_columns.items()}
         done += len(table)
 
@@ -81,12 +81,12 @@ def _decoded(value: Any, kind: Any) -> Any:
     return json.loads(value) if value is not None and getattr(kind, "extension_name", "") == "arrow.json" else value
 
 
-def _without_filling(value: Any, in_tool: bool) -> Any:
-    """Arrow gives each object the keys of all others in its column, as nulls. In a tool they would become text."""
+def without_filling(value: Any, in_tool: bool = False) -> Any:
+    """Remove the nulls within tools and tool calls, where Arrow gives each object the keys of all the others."""
     if isinstance(value, dict):
         return {
-            key: _without_filling(item, in_tool or key in _TOOL_KEYS)
+            key: without_filling(item, in_tool or key in _TOOL_KEYS)
             for key, item in value.items()
             if not (in_tool and item is None)
         }
-    return [_without_filling(item, in_tool) for item in value] if isinstance(value, list) else value
+    return [without_filling(item, in_tool) for item in value] if isinstance(value, list) else value

@@ -20,11 +20,13 @@ from framework.data.readers.generated import GENERATED
 from framework.data.readers.hub import HUB, commit_of, hub_name, is_saved, load_split
 from framework.data.readers.json_rows import json_rows
 from framework.data.readers.listing import FORMATS, expand, format_of, is_dataset
+from framework.data.readers.objects import object_rows, objects_digest
 from framework.data.readers.tables import table_rows
 from framework.data.readers.tally import Tally
 from framework.data.readers.text import Text, too_large
 from framework.data.readers.transform import Transform
 from framework.errors import InputError, brief
+from framework.given import GIVEN, given_object, is_given
 from framework.settings.schema import DataSettings
 
 
@@ -115,7 +117,9 @@ class Files:
             return GENERATED[name]()
         if name not in self._contents:
             with _reading(name):
-                if is_dataset(name):
+                if is_given(name):
+                    self._contents[name] = objects_digest(name, given_object(name), self._limit)
+                elif is_dataset(name):
                     self._contents[name] = rows_digest(self._dataset(name))
                 else:
                     with Path(name).expanduser().open("rb") as raw:
@@ -132,19 +136,22 @@ class Files:
     def _open(self, name: str) -> Iterator[Rows]:
         if name in GENERATED:
             yield enumerate(GENERATED[name](), start=1)
+        elif is_given(name):
+            with _reading(name):
+                yield self._counted(object_rows(name, given := given_object(name), self._limit), len(given))
         elif is_dataset(name):
             with _reading(name):
-                yield self._dataset_rows(name)
+                yield self._counted(dataset_rows(name, dataset := self._dataset(name), self._limit), len(dataset))
         else:
             with _reading(name), Path(name).expanduser().open("rb") as raw:
                 size = max(os.fstat(raw.fileno()).st_size, 1)
                 self._share_of_file = lambda: 1.0 if raw.closed else raw.tell() / size
                 yield self._rows(name, raw)
 
-    def _dataset_rows(self, name: str) -> Rows:
-        dataset, number = self._dataset(name), 0
-        self._share_of_file = lambda: number / len(dataset)
-        for number, values in dataset_rows(name, dataset, self._limit):
+    def _counted(self, rows: Rows, total: int) -> Rows:
+        number = 0
+        self._share_of_file = lambda: number / total
+        for number, values in rows:
             yield number, values
 
     def _rows(self, name: str, raw: IO[bytes]) -> Rows:
@@ -194,6 +201,8 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def _source(name: str) -> str:
+    if is_given(name):
+        return name.removeprefix(GIVEN)
     if name.startswith(HUB):
         return hub_name(name).repository
     if is_saved(folder := Path(name).expanduser().absolute()):  # a split is called as its DatasetDict is

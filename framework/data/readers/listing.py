@@ -8,6 +8,7 @@ from framework.data.readers.generated import GENERATED
 from framework.data.readers.hub import HUB, SAVED_METADATA, is_saved
 from framework.data.readers.tally import Tally
 from framework.errors import InputError, suggest
+from framework.given import is_given
 
 FORMATS = {".parquet": "parquet", ".csv": "table", ".tsv": "table"}
 FORMATS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | dict.fromkeys((".txt", ".text", ".md"), "text")
@@ -26,7 +27,7 @@ def expand(key: str, name: str, tally: Tally, *, are_documents: bool) -> list[st
     """Return the sources of a name that the setting `key` gives, in the order of their own names."""
     if name.startswith("generated:") and name not in GENERATED:
         raise InputError(f"{name} is not a generated data set.{suggest(name, GENERATED)}")
-    if name in GENERATED or is_dataset(name) or (path := Path(name).expanduser()).is_file():
+    if name in GENERATED or is_given(name) or is_dataset(name) or (path := Path(name).expanduser()).is_file():
         return [name]
     found = [str(path)] if path.is_dir() else _matches(str(path))
     if not found:
