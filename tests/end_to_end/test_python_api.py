@@ -40,7 +40,7 @@ def test_the_readmes_example_and_then_a_hydra_program_in_one_script_without_a_gu
     (tmp_path / "config.yaml").write_text(yaml.safe_dump({"score": 1, "folder": str(model()), "windlass": ours}))
     result = run_trainer("score=0.25", cwd=tmp_path, command=[sys.executable, "example.py"])
     assert result.returncode == 0, result.stderr
-    (exported,) = re.findall("The trained model is in (.*)", result.stdout)
+    (exported,) = re.findall(r"(?m)^\S+/model$", result.stdout)
     assert (tmp_path / exported / "model.safetensors").is_file() and "score 0.25 1" in result.stdout
     metrics = tiny.read_rows((tmp_path / exported).parent / "metrics.jsonl")
     assert len(metrics) == 2 and all(line["actor/grad_norm"] > 0 for line in metrics)

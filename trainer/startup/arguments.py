@@ -56,7 +56,7 @@ def _as_texts(overrides: Any) -> list[str]:
     if isinstance(overrides, Mapping):
         with config_errors():  # reading a DictConfig resolves it
             return as_overrides(overrides)
-    texts = list(overrides) if isinstance(overrides, Iterable) and not isinstance(overrides, str) else [None]
+    texts: list[Any] = list(overrides) if isinstance(overrides, Iterable) and not isinstance(overrides, str) else [None]
     if not all(isinstance(text, str) for text in texts):
         raise InputError(
             'The settings are a list such as ["actor.lr=1e-5"] or a mapping such as {"actor.lr": 1e-5}. '
