@@ -55,9 +55,9 @@ class InlinePool:
     def abandon(self) -> None:
         """Do nothing, because no other thread can be waiting."""
 
-    def relay(self, legs: Iterable[Leg], target: Any, *, role: str | None = None) -> None:
-        for send, receive in legs:
-            receive(target.worker, send(self.worker.part(role)))
+    def relay(self, legs: Iterable[Leg], target: Any) -> None:
+        for leg in legs:
+            leg.finish([leg.receive(target.worker, leg.send(self.worker))])
 
 
 class InlineSite:

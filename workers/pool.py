@@ -17,10 +17,11 @@ T = TypeVar("T")
 
 
 class Leg(NamedTuple):
-    """One part of a transfer between pools. Both functions take a worker first."""
+    """One part of a transfer between pools."""
 
-    send: Callable[..., Any]
-    receive: Callable[..., None]
+    send: Callable[..., Any]  # takes a worker
+    receive: Callable[..., Any]  # takes a worker of the other pool, and then the result of each rank's `send`
+    finish: Callable[[list[Any]], None] = lambda results: None  # in the driver, with each rank's result of `receive`
 
 
 class Pool(Protocol):
@@ -51,18 +52,21 @@ class Pool(Protocol):
     def abandon(self) -> None:
         """End another thread's wait for this pool, which is of no use afterwards."""
 
-    def relay(self, legs: Iterable[Leg], target: Any, *, role: str | None = None) -> None:
-        """Run each leg's `send` on all ranks, and its `receive` on all of `target` with what rank 0 returned."""
+    def relay(self, legs: Iterable[Leg], target: Any) -> None:
+        """Run each leg's `send` on all ranks, and then its `receive` on all of `target`'s.
+
+        At most BUCKETS_IN_FLIGHT legs are unfinished at a time, counting the last that was taken from `legs`.
+        """
 
 
 class Site(Protocol):
     def nodes(self) -> list[Node]: ...
 
     def plan(self, may_shrink: bool = False) -> Placement:
-        """Waits, for a bounded time, until there are nodes enough. Then it may settle for `cluster.min_nodes`."""
+        """Wait, for a bounded time, until there are nodes enough. Then it may settle for `cluster.min_nodes`."""
 
     def start(self, plan: Placement) -> dict[str, Pool]:
-        """The pools by name. They last as long as the site."""
+        """Start the pools and return them by name. They last as long as the site."""
 
 
 def is_slow(method: Callable[..., Any]) -> bool:

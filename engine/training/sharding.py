@@ -43,7 +43,7 @@ def shard(
 
 
 def stays_whole(network: Network, world: World) -> bool:
-    """With nothing to exchange, weights stay in place between passes, unless that would hold frozen ones twice."""
+    """Return whether weights stay gathered between passes, as on one shard, unless frozen ones would be held twice."""
     return world.shards == 1 and network.adapter is None and next(network.parameters()).requires_grad
 
 
@@ -59,6 +59,13 @@ def adopt(network: Network, tensors: Mapping[str, Tensor]) -> None:
     network.load_state_dict({name: tensors[name] for name in network.state_dict()}, assign=True)
 
 
+def shard_rows(length: int, world: World) -> slice:
+    """Return the rows that FSDP2 gives this rank of a weight with so many. The last ranks may get fewer, or none."""
+    rows = -(-length // world.shards)
+    first = world.rank % world.shards * rows
+    return slice(first, first + rows)
+
+
 @torch.no_grad()
 def fill(network: Network, weights: dict[str, Tensor], world: World) -> None:
     """Allocate this rank's shards and copy into each its rows of the weight. No other rows are read."""
@@ -68,7 +75,5 @@ def fill(network: Network, weights: dict[str, Tensor], world: World) -> None:
         network.get_buffer(name).copy_(buffer)
     for name, parameter in network.named_parameters():
         assert isinstance(parameter, DTensor)
-        rows = -(-len(parameter) // world.shards)
-        first = world.rank % world.shards * rows
-        parameter.to_local().copy_(weights[name][first : first + rows])
+        parameter.to_local().copy_(weights[name][shard_rows(len(parameter), world)])
         note_progress()

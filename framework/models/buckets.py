@@ -9,13 +9,13 @@ BUCKETS_IN_FLIGHT = 2  # between two pools
 
 
 def layer_of(name: str) -> str:
-    """The numbered block that a weight is in, or else its own module."""
+    """Return the numbered block that a weight is in, or else its own module."""
     block = re.match(r".*?\.\d+(?=\.)", name)
     return block[0] if block else name.rpartition(".")[0]
 
 
 def bucketed(sizes: Mapping[str, int]) -> list[list[str]]:
-    """A layer is never divided, since a sampler may fuse its weights. One above the limit has a bucket to itself."""
+    """Group weights by their bytes. A layer stays whole even above the limit, since a sampler may fuse its weights."""
     layers = defaultdict(list)
     for name in sizes:
         layers[layer_of(name)].append(name)

@@ -14,7 +14,6 @@ from framework.algorithms.losses import Loss
 from framework.models.adapters import find_adapter
 from framework.models.sources import find_model
 from workers.pool import broadcast
-from workers.process.model_worker import ModelWorker
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -89,8 +88,7 @@ def test_a_young_adapter_reaches_every_sampler_and_the_export_alike(ranks, model
     assert share_kept({name: (start[name] + change).bfloat16() for name, change in changes.items()}) < 0.2
     assert share_kept(samplers[0]) == pytest.approx(1, abs=0.1)
     actor.export(Destination(tmp_path))
-    sent = broadcast(ranks, ModelWorker.host_weights, list(start), role="actor")[0]
-    for other in (*samplers[1:], {weight.name: weight.tensor() for weight in sent}, tiny.eager(tmp_path).state_dict()):
+    for other in (*samplers[1:], tiny.eager(tmp_path).state_dict()):
         assert all(other[name].float().equal(weight.float()) for name, weight in samplers[0].items())
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from engine.devices.meter import Usage, metered
@@ -13,13 +14,13 @@ from engine.model.export import Destination, write_model
 from engine.model.spec import ModelSpec
 from engine.registry import find_engine
 from engine.training.fsdp import LossFunction, UpdateResult
+from engine.training.rows import changing_shapes
 from engine.training.shards import Shards
 from framework.batch import Batch
 from framework.checksums import Checksum
 from framework.errors import OUT_OF_MEMORY_ADVICE, Failure, OutOfMemory, RunError
 from framework.planning.memory import MicroBatchPlan
 from workers.process.residency import Residency
-from workers.process.weights import HostWeight
 
 
 class ModelWorker:
@@ -64,18 +65,9 @@ class ModelWorker:
             self.engine.renew(micro_batch)
         self.world.device.empty_cache()
 
-    def weight_bytes(self, whole_layers: bool) -> dict[str, int]:
-        """Return the size, in the compute dtype, of each weight that a sampler has to be sent after an update."""
-        sizes = self.engine.changing_weights(whole_layers)
-        return {name: size * self.engine.dtype.itemsize for name, size in sizes.items()}
-
-    def host_weights(self, names: list[str]) -> list[HostWeight]:
-        """Only rank 0 returns the weights. Between pools they go by way of the host, since XPU has no IPC handles."""
-        with self._residency.holding(self.role):
-            weights = self.engine.model_weights(names)
-            bucket = [HostWeight.of(name, weight) for name, weight in weights if self.world.rank == 0]
-            self.world.device.synchronize()
-            return bucket
+    def changing_weights(self, whole_layers: bool) -> tuple[dict[str, tuple[int, ...]], torch.dtype]:
+        """Return the shape of each weight that a sampler has to be sent after an update, and the dtype to send."""
+        return changing_shapes(self.engine, whole_layers), self.engine.dtype
 
     def export(self, destination: Destination) -> None:
         engine, weights = self.engine, self.engine.trained_weights()

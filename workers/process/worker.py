@@ -9,8 +9,11 @@ from engine.devices.meter import matmul_tflops
 from engine.devices.world import World, describe_hardware
 from engine.model.footprint import measure
 from engine.model.spec import ModelSpec
+from engine.registry import register_device
 from engine.sampler.backend import vllm_version
+from engine.sampler.interface import Bucket
 from engine.sampler.vllm.sampler import close_vllm
+from engine.training.rows import own_rows
 from framework.models.sources import ModelSource, quiet_transformers
 from framework.planning.memory import Footprint, Hardware
 from framework.sampling import Backend, CacheSize
@@ -18,21 +21,25 @@ from framework.settings.schema import Settings
 from workers.process.model_worker import ModelWorker
 from workers.process.residency import Residency
 from workers.process.sampler_worker import SamplerWorker
-from workers.process.weights import HostWeight
+from workers.process.shared_memory import Address, SharedMemory
+from workers.process.weights import Delivery, Piece
 
 
 class Worker:
     def __init__(self, world: World, *, frees_cache: bool) -> None:
         quiet_transformers()
+        register_device(world.device)  # plug-ins run only in the driver
         self.world, self.residency = world, Residency(world, frees_cache=frees_cache)
         self.models: dict[str, ModelWorker] = {}
         self.rollout: SamplerWorker | None = None
+        self.memory = SharedMemory()  # for weights on their way between pools
 
     def part(self, role: str | None) -> "Worker | ModelWorker | SamplerWorker | None":
         """Return the object that takes a role's calls. Calls without a role are for the worker itself."""
         return self if role is None else self.rollout if role == "rollout" else self.models[role]
 
     def close(self) -> None:
+        self.memory.close()
         self.world.close(close_vllm)
 
     def build_model(self, role: str, spec: ModelSpec) -> str:
@@ -48,16 +55,38 @@ class Worker:
     def load_sampler_from(self, role: str, buckets: list[list[str]], version: int) -> None:
         """Gather a role's weights and copy them into the sampler on the same device."""
         assert self.rollout is not None
+        engine = self.models[role].engine
+
+        def gather(names: list[str]) -> Bucket:
+            if self.world.shards == 1:  # the sampler casts as it copies
+                return [(rows.name, rows.values) for rows in own_rows(engine, self.world, names)]
+            return list(engine.model_weights(names))
+
         with self.residency.holding(role, "rollout"):
-            gathered = (list(self.models[role].engine.model_weights(names)) for names in buckets)
-            self.rollout.load_weights(gathered, version, is_last=True)
+            self.rollout.load_weights(map(gather, buckets), version, is_last=True)
         self.residency.end_phase()
 
-    def load_sampler(self, bucket: list[HostWeight], version: int, is_last: bool) -> None:
-        """Copy a bucket of another pool's weights into the sampler."""
-        assert self.rollout is not None
+    def offer_memory(self, size: int) -> Address:
+        return self.memory.offer(size)
+
+    def join_memory(self, offers: list[Address], size: int) -> tuple[str | None, int]:
+        """Return the name of the memory that this worker could map, and which shard of a model it has."""
+        return self.memory.join(offers, size), self.world.rank % self.world.shards
+
+    def write_bucket(self, *, role: str, delivery: Delivery) -> dict[str, Piece]:
+        """Send this rank's rows of a bucket to another pool, by way of the host, since XPU has no IPC handles."""
+        with self.residency.holding(role):
+            rows = own_rows(self.models[role].engine, self.world, list(delivery.layout.shapes))
+            return delivery.write(rows, self.memory, self.world)
+
+    def read_bucket(self, *sent: dict[str, Piece], delivery: Delivery, version: int, is_last: bool) -> bool:
+        """Copy a bucket of another pool's weights into the sampler, and return whether its slot is free again."""
+        rollout = self.rollout
+        assert rollout is not None
         with self.residency.holding("rollout"):
-            self.rollout.load_weights([[(weight.name, weight.tensor()) for weight in bucket]], version, is_last)
+            return delivery.read(
+                sent, self.memory, self.world, load=lambda bucket: rollout.load_weights([bucket], version, is_last)
+            )
 
     def prepare(self, source: ModelSource, seed: int) -> None:
         """Make sure that this node has the model's files, and seed the device."""

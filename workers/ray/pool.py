@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 class _RayWorkerProcess(WorkerProcess):
     def take_assigned_device(self, resource: str | None, is_private: bool, interfaces: Mapping[str, str]) -> Seated:
-        """A private Ray knows nothing of other runs on its machine, so its choice of device is not used."""
+        """Take the device that Ray chose, unless it is a private Ray, which knows nothing of other runs."""
         start_heartbeat(self._cluster)
         assigned = None if is_private else ray.get_runtime_context().get_accelerator_ids().get(resource or "")
         network = loopback_environment() if is_private else interface_environment(ray.util.get_node_ip_address())
@@ -36,6 +36,11 @@ class _RayWorkerProcess(WorkerProcess):
     def join(self) -> None:
         super().join()
         count_compiling_as_slow()
+
+    @ray.method(num_returns=2)
+    def run_for_others(self, method: Callable[..., T]) -> tuple[T, None]:
+        """Return a second, empty result, by which the driver learns of a failure without fetching the first."""
+        return self.run(None, method), None
 
 
 class RayPool:
@@ -88,23 +93,27 @@ class RayPool:
     def abandon(self) -> None:
         self._caller.give_up("The run is ending.")
 
-    def relay(self, legs: Iterable[Leg], target: "RayPool", *, role: str | None = None) -> None:
-        """The results go through Ray's object store, not the driver. The next is made while one travels."""
-        travelling: deque[dict[Any, Target]] = deque()
+    def relay(self, legs: Iterable[Leg], target: "RayPool") -> None:
+        """Pass the results through Ray's object store, not the driver. The next are made while one leg's travel."""
+        travelling: deque[tuple[Leg, dict[Any, Target]]] = deque()
         receivers = [Target(host, f"the sampler's {name}") for host, name in target._targets]
         watch = Watch([*self._targets, *receivers], self._cluster, is_slow=False)  # either pool may wait for the other
-        for send, receive in legs:
-            sent = [host.run.remote(role, send) for host in self.hosts]
-            others = self.named(sent)
-            del others[sent[0]]  # if rank 0 fails, so do the calls that wait for its result
-            travelling.append(others | {one.host.run.remote(None, receive, sent[0]): one for one in receivers})
+
+        def finish_oldest() -> None:
+            leg, calls = travelling.popleft()
+            leg.finish(self._caller.results(calls, watch)[self.size :])
+
+        for leg in legs:
+            sent, ended = zip(*(host.run_for_others.remote(leg.send) for host in self.hosts), strict=True)
+            received = {one.host.run.remote(None, leg.receive, *sent): one for one in receivers}
+            travelling.append((leg, self.named(ended) | received))
             if len(travelling) == BUCKETS_IN_FLIGHT:
-                self._caller.results(travelling.popleft(), watch)
-        for calls in travelling:
-            self._caller.results(calls, watch)
+                finish_oldest()
+        while travelling:
+            finish_oldest()
 
     def named(self, calls: Sequence[Any]) -> dict[Any, Target]:
-        """One call per rank, each with how a message names its worker."""
+        """Pair each rank's call with how a message names its worker."""
         return dict(zip(calls, self._targets, strict=True))
 
 
