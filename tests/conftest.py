@@ -16,6 +16,10 @@ from workers.process.worker import Worker
 quiet_transformers()
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: in a file whose tests add up to too much for scripts/test.sh --quick")
+
+
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="run the device tests on this; default: on all that are here")
     parser.addoption("--device-only", action="store_true", help="leave out the tests that use no device")
