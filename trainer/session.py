@@ -79,8 +79,6 @@ class Session:
 def open_session(settings: Settings, stop: Stop, *, trains: bool) -> Iterator[Session]:
     """Check all of a run's inputs, start its reward functions and take its directory."""
     quiet_transformers()
-    for key in sorted(settings.cluster.cache_choices.keys() - {"cluster.optimize_device_cache"}):
-        log.warning("%s is deprecated. Use cluster.optimize_device_cache.", key)
     check_request(settings, roles_of(settings, trains=trains))
     with ExitStack() as stack:
         rewards, is_by_source = stack.enter_context(RewardFunctions(settings.reward)), settings.reward.is_by_source

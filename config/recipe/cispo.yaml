@@ -1,5 +1,5 @@
 # @package _global_
-# CISPO (MiniMax-M1, 2025), whose weights have no lower bound.
+# CISPO (MiniMax-M1, 2025): clips the importance weights, so that every token keeps its gradient.
 algorithm:
   advantage: grpo
   loss: cispo

@@ -1,5 +1,5 @@
 # @package _global_
-# DAPO (Yu et al. 2025).
+# DAPO (Yu et al. 2025): GRPO with a higher upper clip, dynamic sampling and an overlong penalty.
 algorithm:
   advantage: grpo
   clip_high: 0.28

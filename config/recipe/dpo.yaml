@@ -1,4 +1,5 @@
 # @package _global_
+# DPO (Rafailov et al. 2023), on pairs of a chosen and a rejected response.
 algorithm:
   objective: dpo
   loss: sigmoid

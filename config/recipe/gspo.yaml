@@ -1,5 +1,5 @@
 # @package _global_
-# GSPO (Zheng et al. 2025). Its clip acts from a step's second update on: see actor.rows_per_update.
+# GSPO (Zheng et al. 2025): clips each response's ratio. That needs several updates a step: see actor.rows_per_update.
 algorithm:
   advantage: grpo
   loss: gspo

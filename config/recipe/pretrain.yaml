@@ -1,4 +1,5 @@
 # @package _global_
+# Continued pre-training on packed documents.
 algorithm:
   objective: pretrain
   loss: cross_entropy

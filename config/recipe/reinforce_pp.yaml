@@ -1,5 +1,5 @@
 # @package _global_
-# REINFORCE++ (Hu 2025).
+# REINFORCE++ (Hu 2025): returns normalised over the batch, with one sample per prompt.
 algorithm:
   advantage: reinforce_pp
 rollout:

@@ -1,5 +1,5 @@
 # @package _global_
-# ReMax (Li et al. 2024).
+# ReMax (Li et al. 2024): the baseline is the reward of a greedy response.
 algorithm:
   advantage: remax
 rollout:

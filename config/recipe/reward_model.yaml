@@ -1,4 +1,5 @@
 # @package _global_
+# Train a Bradley-Terry reward model on pairs of a chosen and a rejected response.
 algorithm:
   objective: reward_model
   loss: bradley_terry

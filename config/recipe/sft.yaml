@@ -1,4 +1,5 @@
 # @package _global_
+# Supervised fine-tuning on conversations, or on prompts with responses.
 algorithm:
   objective: sft
   loss: cross_entropy

@@ -10,12 +10,11 @@ from pydantic import ValidationError
 from framework.algorithms.needs import ADVANTAGE_NEEDS, Need, needs_of, unneeded_settings, users_functions
 from framework.errors import InputError, suggest
 from framework.roles import ROLES
+from framework.settings.hints import named_keys, unknown_key
 from framework.settings.schema import (
     LOSSES,
     RESERVED_REWARD_NAMES,
     ClusterSettings,
-    PoolSettings,
-    RewardTerm,
     Settings,
     setting_keys,
 )
@@ -26,20 +25,6 @@ _ON_STORAGE = "Mount the storage as a file system, or copy the files, and give t
 _LABEL = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _LABEL_NAME = re.compile(rf"([A-Za-z0-9.-]+/)?{_LABEL}", re.ASCII)
 _LABEL_CONDITION = re.compile(rf"!?({_LABEL}|in\({_LABEL}(, ?{_LABEL})*\))", re.ASCII)
-
-
-def _named_keys(key: str) -> list[str]:
-    """If `key` lies in a pool or a reward function that the user named, that one's settings."""
-    parts = key.split(".")
-    group: Any = {"cluster.pools": PoolSettings, "reward.functions": RewardTerm}.get(".".join(parts[:2]))
-    return list(setting_keys(group, ".".join(parts[:3]) + ".")) if group and len(parts) > 2 else []
-
-
-def unknown_key(key: str) -> str:
-    keys = _named_keys(key) or [*setting_keys(), "recipe"]
-    same_name = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
-    hint = f" Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, keys)
-    return f"{key} is not a setting.{hint}"
 
 
 def parse_settings(tree: Any, command: str | None = None) -> Settings:
@@ -68,12 +53,14 @@ def _explain(error: ValidationError) -> Iterator[str]:
             yield unknown_key(key)
             continue
         # pydantic appends list indices and the names of a union's members.
-        while key and key not in keys and key not in _named_keys(key):
+        while key and key not in keys and key not in named_keys(key):
             key = key.rpartition(".")[0]
         subject = key if problem["type"] == "missing" else f"{key}={problem['input']!r}"
         message = problem["msg"][0].lower() + problem["msg"][1:]
         if problem["type"] == "string_type":  # turning it back would make 20261225 of 2026_12_25
-            message += " (text that looks like a number needs two pairs of quotes: \"key='1.50'\")"
+            message += (
+                " (text that looks like a number needs quotes, and in a shell two pairs of quotes: \"key='1.50'\")"
+            )
         complaints.setdefault(subject, []).append(message)
     for subject, messages in complaints.items():
         yield f"{subject}: {', or '.join(messages)}."
@@ -222,6 +209,3 @@ def _cluster_conflicts(cluster: ClusterSettings) -> Iterator[str]:
     placed = [role for pool in cluster.pools.values() for role in set(pool.roles)]
     for role in sorted({role for role in placed if placed.count(role) > 1}):
         yield f"cluster.pools: {role} is in more than one pool."
-    if len(set(cluster.cache_choices.values())) > 1:
-        given = " and ".join(f"{key}={str(value).lower()}" for key, value in cluster.cache_choices.items())
-        yield f"{given} are spellings of one setting, and disagree. Give only cluster.optimize_device_cache."

@@ -1,8 +1,22 @@
-"""The kinds of value that settings take, with their bounds."""
+"""The kinds of value that settings take, with their bounds, and the means to define a setting."""
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+
+
+def setting(default: Any, meaning: str) -> Any:
+    """Define a setting. The default is as config/config.yaml has it, so it may be an interpolation."""
+    return Field(default, description=meaning)
+
+
+def with_default(group: type[Group], name: str, default: Any) -> Any:
+    """Give an inherited setting another default."""
+    return Field(default, description=group.model_fields[name].description)
 
 
 def as_list(value: Any) -> Any:
@@ -10,7 +24,7 @@ def as_list(value: Any) -> Any:
 
 
 def _digits_as_text(value: Any) -> Any:
-    """YAML reads a short commit hash that has only digits as a number."""
+    """Turn a short commit hash that has only digits back into text, since YAML reads it as a number."""
     return str(value) if type(value) is int else value
 
 

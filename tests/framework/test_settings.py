@@ -1,6 +1,7 @@
 """Settings, and the public surface."""
 
 import re
+import runpy
 
 import pytest
 from harness import ROOT, settings_of
@@ -8,7 +9,9 @@ from harness import ROOT, settings_of
 import windlass
 from framework.errors import InputError
 from framework.roles import ROLES, roles_of
-from framework.settings.schema import setting_keys
+from framework.settings.hints import TRL_NAMES
+from framework.settings.reference import entries
+from framework.settings.schema import is_setting, setting_keys
 from trainer.monitor.display import Display
 from trainer.startup.compose import compose
 
@@ -19,6 +22,12 @@ from trainer.startup.compose import compose
         ("actor.lrr=1", r"actor\.lrr is not a setting\. Did you mean actor\.lr\?"),
         ("+actor.lrr=1", r"Did you mean actor\.lr\?"),
         ("lr=1", r"actor\.lr or critic\.lr"),
+        ("learning_rate=1e-5", r"Did you mean actor\.lr\?"),
+        ("rollout.num_generations=4", r"Did you mean rollout\.samples_per_prompt\?"),
+        ("model.lora.r=8", r"Did you mean model\.lora\.rank\?"),
+        ("beta=0.1", r"algorithm\.kl_loss_coef.*in DPO algorithm\.beta"),
+        ("model=Qwen/Qwen3-8B", r"model is a group of settings, such as model\.path"),
+        ("cluster.optimize_cuda_cache=often", "valid boolean"),
         ("+extra=1", "extra is not a setting"),
         ("recipe=gpro", "Did you mean grpo"),
         ("actor.lr=fast", r"actor\.lr='fast'"),
@@ -81,6 +90,25 @@ def test_the_public_names_are_those_that_the_manual_lists():
     listed = {name for cell in re.findall(r"(?m)^\|(.*?)\|", table) for name in re.findall(r"`(\w+)", cell)}
     assert listed == set(windlass.__all__)
     assert all(callable(getattr(windlass, name)) for name in listed)
+
+
+def test_the_defaults_file_and_the_manuals_page_are_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "write_settings.py"))
+    assert script["CONFIG"].read_text() == script["config_text"](), "run scripts/write_settings.py"
+    assert script["PAGE"].read_text() == script["page_text"](), "run scripts/write_settings.py"
+    assert [entry.key for entry in entries() if not entry.meaning.endswith(".")] == []
+
+
+def test_trls_names_are_real_and_lead_to_real_settings():
+    import peft
+    import trl
+
+    configs = (trl.GRPOConfig, trl.SFTConfig, trl.DPOConfig, trl.ModelConfig, trl.ScriptArguments, peft.LoraConfig)
+    theirs = {name for config in configs for name in config.__dataclass_fields__}
+    of_trainers = {"train_dataset", "eval_dataset", "reward_funcs", "peft_config"}
+    older_or_guessed = {"max_prompt_length", "warmup_ratio", "batch_size", "lora_rank"}
+    assert TRL_NAMES.keys() - theirs <= of_trainers | older_or_guessed
+    assert all(is_setting(key) for hint in TRL_NAMES.values() for key in re.findall(r"\w+\.[\w.]+", hint))
 
 
 def test_text_cannot_steer_the_terminal(capsys):

@@ -20,9 +20,11 @@ from yaml import YAMLError
 
 from framework.errors import InputError, suggest
 from framework.masking import MASK, masked_keys, remember_secrets
-from framework.settings.checks import parse_settings, unknown_key
-from framework.settings.schema import FREE_FORM, Settings, is_setting
+from framework.settings.checks import parse_settings
+from framework.settings.hints import not_a_single_setting, unknown_key
+from framework.settings.schema import FREE_FORM, Settings, is_group, is_setting
 from trainer.monitor.display import shown
+from trainer.startup.deprecated import CURRENT, DEPRECATED, respell
 from trainer.startup.hydra_output import masked_override, remember_secrets_of
 from trainer.verl.translate import translate
 
@@ -32,7 +34,7 @@ CONFIG_DIR = _TRAINER / "config" if (_TRAINER / "config").is_dir() else _TRAINER
 
 
 def _x10_with_lora(lr: float, *, _root_: DictConfig) -> float:
-    """An adapter learns best at about ten times the rate of the whole model."""
+    """Return the learning rate, or ten times it with LoRA, since an adapter learns best at about that."""
     is_on = any(OmegaConf.select(_root_, f"model.lora.{name}") for name in ("rank", "path"))
     return float(f"{10 * lr:.12g}") if is_on else lr
 
@@ -53,7 +55,14 @@ def checked_override(text: str) -> str:
             f"Hydra cannot parse {text!r}. Text with punctuation needs two pairs of quotes: \"{key}='some, text'\"."
         ) from None
     key = override.key_or_group
-    if f"{key}.".startswith(FREE_FORM):
+    value = text.partition("=")[2]
+    if key == "recipe" and value.endswith((".yaml", ".yml")) and Path(value).expanduser().is_file():
+        raise InputError(f"recipe= takes a name. To read a file of settings, give --config {value}.")
+    if is_group(key) and value and not (override.is_add() or "{" in value):
+        raise InputError(not_a_single_setting(key))
+    if key in DEPRECATED and override.is_delete():
+        return f"++{key}=null"
+    if f"{key}.".startswith(FREE_FORM) or key in DEPRECATED:
         return text if text.startswith(("+", "~")) else f"++{text}"
     may_be_a_config_group = "." not in key and override.is_add()  # in a --config-dir
     if not (is_setting(key) or may_be_a_config_group):
@@ -71,7 +80,7 @@ def _refuse_keys_in_a_list(overrides: Sequence[str]) -> None:
 
 
 def in_our_words(overrides: Sequence[str], *, shows_them: bool = False) -> tuple[list[str], bool]:
-    """The checked overrides for Hydra, and whether they ask for validation alone. Says what became of verl's."""
+    """Return checked overrides and whether they ask for validation alone. Print what became of verl's keys."""
     remember_secrets_of(overrides)
     translation = translate(overrides)
     checked = [checked_override(text) for text in translation.overrides]
@@ -92,28 +101,34 @@ def config_errors() -> Iterator[None]:
     except MissingConfigException as error:
         name, options = (error.missing_cfg_file or "").rpartition("/")[2], error.options or []
         choices = f" The choices are {', '.join(options)}.{suggest(name, options)}" if options else ""
-        raise InputError(f"There is no config called {error.missing_cfg_file}.{choices}") from None
+        hint = choices or " To read a plain file of settings, give --config FILE."
+        raise InputError(f"There is no config called {error.missing_cfg_file}.{hint}") from None
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise InputError(f"{error}\n{error.__cause__ or ''}".strip()) from None
 
 
-def resolved_tree(config: DictConfig) -> dict[str, Any]:
+def resolved_tree(config: DictConfig, command: str | None) -> dict[str, Any]:
     """Return the composed settings as plain values, which are not yet checked."""
     with config_errors():
         tree: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     remember_secrets(tree)
     if keys := list(masked_keys(tree)):
         raise InputError(f"{', '.join(keys)}: {MASK} stands for a secret that was not stored. Give the real value.")
+    if isinstance(tree.get("recipe"), dict):
+        raise InputError("The recipe's file has to begin with the line `# @package _global_`. Or pass it as --config.")
+    for key in respell(tree):
+        stream = sys.stdout if command in (None, "train") else sys.stderr  # the other commands may print JSON
+        print(f"Warning: {key} is deprecated. Use {CURRENT}.", file=stream)
     return tree
 
 
 def settings_from(config: DictConfig, command: str | None = None) -> Settings:
-    return parse_settings(resolved_tree(config), command)
+    return parse_settings(resolved_tree(config, command), command)
 
 
 @contextmanager
 def _our_hydra() -> Iterator[None]:
-    """Hydra's state is global. That of a caller which is itself a Hydra program is set aside, and put back."""
+    """Initialise Hydra with our configs. Its state is global, so that of the caller is set aside and put back."""
     theirs, base, name = (
         GlobalHydra.instance().hydra,
         VersionBase.instance().version_base,
@@ -137,7 +152,7 @@ def composed_tree(overrides: Sequence[str], command: str | None, *, cleared: Seq
     if only_validates and command != "eval":
         raise InputError("trainer.val_only=True is the `eval` command, or windlass.evaluate.")
     with _our_hydra():
-        return resolved_tree(hydra.compose("config", [*(f"{key}=null" for key in cleared), *checked]))
+        return resolved_tree(hydra.compose("config", [*(f"{key}=null" for key in cleared), *checked]), command)
 
 
 def compose(overrides: Sequence[str], command: str | None = None) -> Settings:
@@ -145,7 +160,7 @@ def compose(overrides: Sequence[str], command: str | None = None) -> Settings:
 
 
 def restored(stored: dict[str, Any], overrides: Sequence[str]) -> Settings:
-    """A run's settings with changes to `model.*`. Those that are newer than the run, or masked, have their defaults."""
+    """Return a run's stored settings with changes to `model.*`. Missing and masked ones get their defaults."""
     for text in overrides:
         if not checked_override(text).startswith(("model.path=", "model.revision=", "model.export_dtype=")):
             raise InputError(f"{text}: export takes only model.path, model.revision and model.export_dtype.")
@@ -155,7 +170,8 @@ def restored(stored: dict[str, Any], overrides: Sequence[str]) -> Settings:
         changes = {name: given[name] for text in overrides for name in [text.partition("=")[0].removeprefix("model.")]}
     if "path" in changes:
         changes.setdefault("revision", None)  # the stored one belongs to the stored name
-    return parse_settings(_overlaid(_overlaid(defaults, _without_masks(stored)), {"model": changes}), "export")
+    respell(tree := _overlaid(_overlaid(defaults, _without_masks(stored)), {"model": changes}))
+    return parse_settings(tree, "export")
 
 
 def _without_masks(tree: dict[str, Any]) -> dict[str, Any]:
@@ -164,6 +180,6 @@ def _without_masks(tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """Not OmegaConf's merge, which would read `${` in a stored text."""
+    """Merge two trees. OmegaConf's merge would take `${` in a stored text for an interpolation."""
     both = {key for key, value in above.items() if isinstance(value, dict) and isinstance(below.get(key), dict)}
     return below | above | {key: _overlaid(below[key], above[key]) for key in both}

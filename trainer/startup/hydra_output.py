@@ -65,7 +65,7 @@ def _masked_yaml(text: str, package: str = "") -> str:
 
 
 @contextmanager
-def masked_printing(*, is_yaml: bool = False, package: str | None = None) -> Iterator[None]:
+def masked_printing(*, is_yaml: bool = False, package: str = "") -> Iterator[None]:
     """Hold back what Hydra prints of its flags or of the config, and print it without secrets or escape characters."""
     try:
         with redirect_stdout(output := io.StringIO()), redirect_stderr(errors := io.StringIO()):
@@ -73,7 +73,7 @@ def masked_printing(*, is_yaml: bool = False, package: str | None = None) -> Ite
     finally:
         text = output.getvalue()
         with suppress(yaml.YAMLError):  # a single text is printed bare
-            text = _masked_yaml(text, package or "") if is_yaml else text
+            text = _masked_yaml(text, package) if is_yaml else text
         print(shown(text), end="")
         print(shown(errors.getvalue()), end="", file=sys.stderr)
 

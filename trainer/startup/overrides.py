@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 from framework.errors import InputError
 from framework.masking import remember_secrets
-from framework.settings.checks import unknown_key
+from framework.settings.hints import unknown_key
 from framework.settings.schema import holds_a_value, is_group
 
 _WORD = re.compile(r"(?!(?i:true|false|null|inf|nan)$)[a-zA-Z_/][\w/.:+-]*", re.ASCII)  # Hydra needs no quotes for it

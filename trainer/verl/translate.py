@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from framework.errors import InputError, suggest
 from framework.settings.schema import LOSSES, is_setting
+from trainer.startup.deprecated import DEPRECATED
 from trainer.startup.overrides import key_of, written
 from trainer.verl.rules import ONLINE_RULES, SFT_RULES, Get, Ours, implied_by
 
@@ -147,6 +148,7 @@ def translate(overrides: Sequence[str]) -> Translation:
     recipe = next((text.partition("=")[2] for text in reversed(overrides) if key_of(text) == "recipe"), None)
     is_offline = recipe in LOSSES
     foreign = [text for text in overrides if "=" in text and not is_setting(key_of(text))]
+    foreign = [text for text in foreign if key_of(text) not in DEPRECATED]
     if not foreign:
         return Translation(list(overrides))
     table, other = _table("sft" if is_offline else "online"), _table("online" if is_offline else "sft")
