@@ -12,7 +12,7 @@ CONFIG, PAGE = ROOT / "config" / "config.yaml", ROOT / "docs" / "settings.md"
 
 _INTRODUCTION = """# Settings
 
-Give a setting as `key=value` on the command line, in a YAML file with `--config run.yaml`, or in the mapping that
+Give a setting as `key=value` on the command line, in a YAML file with `--config FILE`, or in the mapping that
 `windlass.train` takes. `windlass --help rollout` prints one group of this page. The defaults are those before a
 [recipe](../config/recipe) changes them; add `--cfg job` to a command to see what it would use.
 

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from framework.errors import InputError, suggest
+from framework.settings.hints import TRL_NAMES, unknown_key
 from framework.settings.schema import LOSSES, is_setting
 from trainer.startup.deprecated import DEPRECATED
 from trainer.startup.overrides import key_of, written
@@ -158,6 +159,8 @@ def translate(overrides: Sequence[str]) -> Translation:
         is_known = _match(current, table.keys) or any(
             known.startswith(table.current(f"{key}.")) for known in table.keys
         )
+        if key.startswith("model.lora.") and key.removeprefix("model.lora.") in TRL_NAMES:
+            raise InputError(unknown_key(key))  # verl's SFT trainer has this group too, and would ignore the key
         if is_known and not (is_offline and key.startswith(_ONLINE_ONLY)):
             theirs.append(text)
         elif _match(other.current(key), other.keys):
