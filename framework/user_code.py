@@ -40,7 +40,7 @@ def locate(key: str, setting: str) -> tuple[Path | str, str]:
 
 
 class UserCode:
-    """A file travels to workers as its text, so their nodes need not have it. A module is imported there."""
+    """A function or class of the user's. A file is sent to the workers as text, and a module is imported there."""
 
     def __init__(self, key: str, setting: str) -> None:
         refuse_run_within_import()

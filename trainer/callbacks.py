@@ -28,15 +28,15 @@ class Callback:
     """The driver calls these hooks during a run. Name a subclass in `run.callbacks`, or pass it to `train`."""
 
     def on_run_start(self, event: Event) -> None:
-        """Also after lost workers were replaced. The step is the last one that is done."""
+        """Run at the start, and again after lost workers were replaced. The step is the last one that is done."""
 
     def on_run_end(self, event: Event) -> None:
-        """However the run, or this set of workers, ends."""
+        """Run when the run or this set of workers ends, whether or not it succeeded."""
 
     def on_step_start(self, event: Event) -> None: ...
 
     def on_step_end(self, event: Event) -> None:
-        """With the step's metrics and samples."""
+        """Receive the step's metrics and samples."""
 
     def on_experience_start(self, event: Event) -> None: ...
 
@@ -49,12 +49,12 @@ class Callback:
     def on_validation_start(self, event: Event) -> None: ...
 
     def on_validation_end(self, event: Event) -> None:
-        """With its metrics and samples."""
+        """Receive the validation's metrics and samples."""
 
     def on_save_start(self, event: Event) -> None: ...
 
     def on_save_end(self, event: Event) -> None:
-        """Once the checkpoint of that step is whole, which may be some steps later."""
+        """Run once the checkpoint of that step is complete, which may be some steps later."""
 
 
 def users_callbacks(names: Sequence[str]) -> list[Callback]:
@@ -87,7 +87,7 @@ class CallbackFailed(RunError):
 
 
 def _require_numbers(metrics: dict[str, Any]) -> None:
-    """What cannot be recorded is taken out, so that the rest still is."""
+    """Refuse metrics that cannot be recorded, and remove them so that the others still are."""
     odd = {key: value for key, value in metrics.items() if not _is_metric(key, value)}
     for key in odd:
         del metrics[key]
@@ -107,7 +107,7 @@ class Hooks:
     """Calls each callback in turn. One that fails does not keep the others from a hook, or the run from saving."""
 
     def __init__(self, callbacks: Sequence[Callback] = (), event: Event | None = None) -> None:
-        """`event` has the fields that stay the same throughout the run."""
+        """Keep the callbacks. `event` has the fields that stay the same throughout the run."""
         self.callbacks, self.event = list(callbacks), event or Event(0, 0, Path(), {})
         self._failed: list[Callback] = []
         self.was_interrupted = False  # within a callback

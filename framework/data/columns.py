@@ -39,7 +39,7 @@ class Columns:
             self._spellings.setdefault(key.strip().lower(), []).append(key)
 
     def take(self, *names: str) -> Any:
-        """Case matters only to break a tie. A name with dots reaches into an object, which stays."""
+        """Remove and return the first of these columns that has a value, in any case. A dotted name only reads."""
         for name in names:
             for key in [name, *self._spellings.get(name.lower(), ())]:
                 if not is_missing(self.rest.get(key)):
@@ -61,14 +61,14 @@ class Columns:
         return value
 
     def find(self, role: str) -> Any:
-        """A column that the user named has to be there."""
+        """Take the value of the column for this role. Raise if the user named a column that is not there."""
         value = self.take(*self._names(role))
         if value is None and self._named(role) and not self.has(role):
             raise self.missing(role)
         return value
 
     def has(self, role: str) -> bool:
-        """Whether there is such a column, even if it is null."""
+        """Return whether the record has a column for this role, even if it is null."""
         return any(name.lower() in self._spellings for name in self._names(role))
 
     def _named(self, role: str) -> str | None:
@@ -144,5 +144,5 @@ class Columns:
                 )
 
     def response(self, value: Any, what: str, prompt: str | Messages | None) -> str | Messages:
-        """After a prompt that is text, a response that looks like JSON is what the model should write."""
+        """Return a response as text or messages. After a prompt that is text, JSON is not parsed as messages."""
         return text_or_messages(value, what, self.place, may_parse=not isinstance(prompt, str))

@@ -81,7 +81,7 @@ def shared_prompt(columns: Columns, chosen: str, rejected: str, *, whole_turns: 
 
 
 def _after_prefill(earlier: Messages, begun: Message, response: Messages) -> Messages:
-    """A response may repeat the whole prompt, with the prefill as the start of a longer turn."""
+    """Return what follows the prefill, if the response repeats the whole prompt and continues its last turn."""
     first, *rest = response[len(earlier) :] or [begun]
     is_longer = first["role"] == "assistant" and first["content"].startswith(begun["content"]) and first != begun
     if not earlier or response[: len(earlier)] != earlier or not is_longer:
@@ -90,7 +90,7 @@ def _after_prefill(earlier: Messages, begun: Message, response: Messages) -> Mes
 
 
 def _joined(columns: Columns, begun: Message, rest: Message) -> Message:
-    """The turn has the flags of its trained part."""
+    """Join a prefill and its continuation into one turn, which has the continuation's flags."""
     joined = rest | {"content": begun["content"] + rest["content"], PREFILL: len(begun["content"])}
     if not (reasoning := reasoning_of(begun)):
         return joined
@@ -102,7 +102,7 @@ def _joined(columns: Columns, begun: Message, rest: Message) -> Message:
 def _without_repetition(
     columns: Columns, prompt: str | Messages, responses: Sequence[str | Messages]
 ) -> list[str | Messages]:
-    """A prompt and its responses, where a response may be the whole conversation, or begin with the user's turn."""
+    """Return a prompt and its responses, where a response may be the whole conversation or begin with a user turn."""
 
     def is_whole(turns: Messages) -> bool:
         return bool(turns) and turns[0]["role"] in ("system", "user")

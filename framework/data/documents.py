@@ -23,7 +23,7 @@ class Part(NamedTuple):
 
 
 def parts_of(blocks: Iterable[str]) -> Iterator[Part]:
-    """The same parts, however the text is divided into blocks."""
+    """Cut a text into parts that do not depend on how it is divided into blocks."""
     rest, before = "", ""
     for block in blocks:
         rest, at = rest + block, 0
@@ -37,7 +37,7 @@ def parts_of(blocks: Iterable[str]) -> Iterator[Part]:
 
 
 def tokenised(tokenizer: Any, parts: Iterable[Part]) -> Iterator[tuple[Part, list[int]]]:
-    """Many parts at a time, which the tokenizer spreads over all cores."""
+    """Tokenise many parts at a time, which the tokenizer spreads over all cores."""
     chunk, characters = [], 0
     for part in parts:
         chunk.append(part)
@@ -49,7 +49,7 @@ def tokenised(tokenizer: Any, parts: Iterable[Part]) -> Iterator[tuple[Part, lis
 
 
 def _tokenised(tokenizer: Any, parts: list[Part]) -> Iterator[tuple[Part, list[int]]]:
-    """A later part is read after a little of the one before, or a tokenizer would mark it as the start of a text."""
+    """Tokenise each part after the end of the one before, so that it is not treated as the start of a text."""
 
     def encode(texts: list[str]) -> list[list[int]]:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
@@ -87,7 +87,7 @@ class Packer:
         self._open = list(self._start_ids)
 
     def flush(self) -> None:
-        """Best fit, longest first."""
+        """Pack the waiting sequences into rows by best fit, longest first."""
         rows: list[list[np.ndarray]] = []
         rooms: list[tuple[int, int]] = []  # (free tokens, row), in order
         for sequence in sorted(self._waiting, key=len, reverse=True):

@@ -44,12 +44,12 @@ def is_missing(value: Any) -> bool:
 
 
 def common_start(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """How many items the two begin with alike."""
+    """Return the length of the two sequences' common prefix."""
     return bisect_left(range(1, min(len(one), len(other)) + 1), True, key=lambda size: one[:size] != other[:size])
 
 
 def as_text(value: Any, what: str, place: str) -> str:
-    """A number is taken as it was written."""
+    """Return a value as text. A number keeps the spelling that it had in the file."""
     if isinstance(value, bool):
         return json.dumps(value)
     if is_missing(value) or isinstance(value, list | dict | bytes):
@@ -119,7 +119,7 @@ def text_or_messages(value: Any, what: str, place: str, *, may_parse: bool = Tru
 
 
 def _with_results_apart(message: Message, what: str, place: str) -> Messages:
-    """Gemma's own spelling has the tools' results in the assistant's message, before its text."""
+    """Split off the tools' results, which Gemma's format puts in the assistant's message before its text."""
     results = message.pop("tool_responses", None)
     if not results:
         return [message]
@@ -151,7 +151,7 @@ def as_tools(value: Any, place: str) -> list[Message] | None:
 
 
 def parsed(text: str, what: str, place: str) -> Any:
-    """JSON, or the Python literal that pandas writes for a list or an array."""
+    """Parse JSON, or the Python literal that pandas writes for a list or an array."""
     for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
         try:
             value = parse(text.strip())

@@ -49,7 +49,7 @@ class ResponseEncoder:
                 yield example
 
     def _render(self, row: Row, tally: Tally) -> list[Rendered]:
-        """For each response, the whole text and the turns to train. Nothing, if the row is dropped."""
+        """Return the whole text and the turns to train for each response, or nothing if the row is dropped."""
         if not any(_said(response).strip() for response in row.responses):
             tally.drop("the assistant says nothing", row.place)
             return []
@@ -72,7 +72,7 @@ class ResponseEncoder:
         return Rendered(whole.text[:size], turns)
 
     def _tokens(self, row: Row, ids: list[int], spans: Spans, turns: list[Turn], size: int) -> _Tokens:
-        """A token that holds any character of a turn belongs to it."""
+        """Mark the tokens to train, which are those that hold any character of a trained turn."""
         ends = np.maximum.accumulate([end for _, end in spans]).tolist()  # an added token spans (0, 0)
         trained = [False] * len(ids)
         for turn in turns:
@@ -131,7 +131,7 @@ class ResponseEncoder:
         return None
 
     def _without_padding(self, ids: list[int]) -> list[int]:
-        """transformers reads a score at the last token that isn't the pad token, which may also be the end token."""
+        """Strip trailing pad tokens, which may be end tokens, since transformers reads the score before them."""
         return ids[: max(len(ids) - _first([token != self.pad_id for token in reversed(ids)]), 1)]
 
 

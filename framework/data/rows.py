@@ -44,7 +44,7 @@ class Row:
 
 
 def is_held_out(text: str, share: float) -> bool:
-    """By the text alone: not by the seed, the file or the other rows."""
+    """Decide by the text alone, so that the split does not depend on the seed, the file or the other rows."""
     return share > 0 and int.from_bytes(hashlib.sha256(" ".join(text.split()).encode()).digest()[:8]) < share * 2**64
 
 
@@ -55,7 +55,7 @@ def files_of(key: str, data: DataSettings, *, are_documents: bool = False) -> Fi
 
 
 def _row(columns: Columns, prompt: str | Messages, *responses: str | Messages) -> Row:
-    """A list of messages may be empty as a prompt: the assistant may speak first."""
+    """Build a row. Its prompt may be an empty list of messages, since the assistant may speak first."""
     turns = [turn for part in (prompt, *responses) if isinstance(part, list) for turn in part]
     asked = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in turns if turn["role"] == "user"]
     if not ("".join(asked).strip() if asked else prompt):
@@ -178,7 +178,7 @@ def read_rows(files: Files, objective: str) -> Iterator[Row]:
 
 
 def read_documents(files: Files) -> Iterator[Iterator[str]]:
-    """Each document's text, in blocks that have to be read before the next document."""
+    """Yield each document's text, in blocks that have to be read before the next document."""
     for record in files.records():
         columns = Columns(record, files.settings.columns, files.tally)
         if (text := columns.find("text")) is not None:

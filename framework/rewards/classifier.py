@@ -39,12 +39,12 @@ def _stored(source: ModelSource) -> dict[str, Any]:
 
 
 def template_kwargs(settings: Settings, source: ModelSource) -> dict[str, Any]:
-    """The user's, or else those that a reward model was trained with."""
+    """Return the user's arguments for the chat template, or else those that a reward model was trained with."""
     return settings.model.chat_template_kwargs or _stored(source).get("chat_template_kwargs", {})
 
 
 def pad_id_for(source: ModelSource, tokenizer: Any) -> int | None:
-    """The pad token of a reward model that is made from this model. Without one, transformers can't batch.
+    """Return the pad token for a reward model made from this model. Without one, transformers cannot batch.
 
     A new one is not an end token if that can be helped: an adapter on the base, which has none, then scores alike.
     """
@@ -130,7 +130,7 @@ class ClassifierCodec:
         return "\n\n".join(message.get("content") or "" for message in conversation), False
 
     def _screened(self, text: str, role: str) -> str:
-        """What stays text for the policy stays text for this model, whose special tokens may be others."""
+        """Keep as text what stays text for the policy, since this model may have other special tokens."""
         is_text = role == "tool" or self._specials_as_text
         return self._specials.kept_as_text(text, is_result=role == "tool") if is_text else text
 

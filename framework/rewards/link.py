@@ -26,7 +26,7 @@ class CallFailure(NamedTuple):
 
 
 class RewardProcess:
-    """Each of its lanes is a socket that carries one call at a time."""
+    """A process that runs one reward function. Each of its lanes is a socket that carries one call at a time."""
 
     def __init__(self, lanes: int, guardian: Guardian) -> None:
         self._lanes, theirs = zip(*(socket.socketpair() for _ in range(lanes)), strict=True)

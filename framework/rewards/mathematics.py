@@ -66,12 +66,12 @@ def _readings(text: str, percent: str) -> list[str]:
 
 
 def _written_out(match: re.Match[str]) -> str:
-    """A product of floats would be rounded, so that 6.02e23 might differ from 60.2e22."""
+    """Write a number without its exponent. A product of floats might make 6.02e23 differ from 60.2e22."""
     return f"{Decimal(f'{match[1]}e{match[2]}'):f}"
 
 
 def _verified(expected: str, answer: str) -> bool:
-    """Both are parsed only as LaTeX: math-verify hands plain expressions to SymPy's parser, which evaluates them."""
+    """Compare the two as LaTeX only, since math-verify hands plain expressions to SymPy, which evaluates them."""
     from math_verify import LatexExtractionConfig, parse, verify
     from math_verify.errors import TimeoutException
     from math_verify.utils import timeout

@@ -76,7 +76,7 @@ def _target(key: str, function: str) -> tuple[Path | str | bytes, str, list[str]
 
 
 class RewardFunction:
-    """Loads the function at once, so that a broken one is found before any model is."""
+    """One reward function in its processes. It is loaded at once, so that a broken one fails before any model loads."""
 
     def __init__(self, key: str, term: RewardTerm, settings: RewardSettings) -> None:
         self._key, self._kwargs, self._settings = f"{key}={term.function}", term.kwargs, settings
@@ -121,7 +121,7 @@ class RewardFunction:
                 )
 
     def submit(self, calls: Sequence[RewardCall]) -> list[Future[list[Outcome]]]:
-        """Unless `reward.on_error` is `skip`, the result of a call that failed is an error that ends the run."""
+        """Start the calls. Unless `reward.on_error` is `skip`, the future of one that fails raises a RunError."""
         parts = [[call] for call in calls] if self.form == "single" else [calls]
         return [self._threads.submit(self._call, part) for part in parts]
 

@@ -28,7 +28,7 @@ class RewardFunctions(ExitStack):
 
 
 class Scoring:
-    """A function gets each group as it comes, unless it has verl's batch form. That gets all at the end."""
+    """One step's reward calls. Each group is scored as it arrives, except by a function in verl's batch form."""
 
     def __init__(self, functions: RewardFunctions) -> None:
         self._functions = functions.running

@@ -36,7 +36,7 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 
 
 def _mean(values: Sequence[float]) -> float:
-    """A sum of floats can overflow where their mean does not. Only the slower `mean` adds them exactly."""
+    """Return the mean. Huge values take the slower, exact `mean`, because their sum could overflow."""
     return fmean(values) if max(map(abs, values)) < 1e290 else mean(values)
 
 
@@ -98,7 +98,7 @@ def _passes(groups: Sequence[Sequence[float]], samples: int) -> dict[str, list[f
 
 
 def _majority(votes: Sequence[Vote]) -> float:
-    """Answers that tie share the result. An empty one is no vote, unless there is no other."""
+    """Return the score of the most frequent answer, averaged over ties. Empty answers count only if all are."""
     counts = Counter(answer for _, answer in votes if answer != "")
     most = max(counts.values(), default=0)
     return _mean([value for value, answer in votes if counts[answer] == most])

@@ -3,7 +3,7 @@
 from typing import Any
 
 from framework.errors import suggest
-from framework.settings.schema import PoolSettings, RewardTerm, holds_a_value, setting_keys
+from framework.settings.schema import PoolSettings, RewardTerm, holds_a_value, setting_fields, setting_keys
 
 # The names in TRL's and peft's configs, where ours differ.
 TRL_NAMES = {
@@ -74,7 +74,7 @@ def hint_for(key: str) -> str:
     name, named = key.rpartition(".")[2], named_keys(key)
     if name in TRL_NAMES and not named:
         return f" Did you mean {TRL_NAMES[name]}?"
-    keys = named or [*setting_keys(), "recipe"]
+    keys = named or [*dict(setting_fields()), "recipe"]
     same_name = [known for known in keys if known.rpartition(".")[2] == name]
     return f" Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, keys)
 

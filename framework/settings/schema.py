@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from pydantic.fields import FieldInfo
 
+from framework.settings.deprecated import DEPRECATED
 from framework.settings.groups.algorithm import LOSSES, Aggregation, AlgorithmSettings
 from framework.settings.groups.cluster import ClusterSettings, PoolSettings
 from framework.settings.groups.data import ColumnSettings, DataSettings
@@ -81,7 +82,9 @@ def setting_fields(group: type[Group] = Settings, prefix: str = "") -> Iterator[
 
 
 def setting_keys(group: type[Group] = Settings, prefix: str = "") -> Iterator[str]:
-    return (key for key, _ in setting_fields(group, prefix))
+    """Yield every key that a user may give, which includes the deprecated spellings."""
+    yield from (key for key, _ in setting_fields(group, prefix))
+    yield from DEPRECATED if group is Settings else ()
 
 
 # Groups whose keys users name.

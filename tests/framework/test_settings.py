@@ -64,6 +64,11 @@ def test_a_wrong_setting_is_named(override, complaint):
         settings_of(override)
 
 
+def test_pefts_name_for_the_rank_is_not_taken_for_a_key_of_verls_sft_trainer():
+    with pytest.raises(InputError, match=r"Did you mean model\.lora\.rank"):
+        compose(["recipe=sft", "model.lora.r=8"])
+
+
 def test_every_setting_that_takes_a_path_refuses_a_url():
     keys = [key for key in setting_keys() if key.endswith((".path", "dir", "_files", "resume_from"))]
     keys += ["model.chat_template", "data.transform", "reward.function", "reward.functions.a.function", "run.callbacks"]

@@ -39,7 +39,7 @@ _SECONDS_BETWEEN_SAMPLES = 60.0
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal: control characters other than newline and tab are spelled out."""
+    """Spell out control characters other than newline and tab, so that the text cannot steer a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -49,7 +49,7 @@ def shown(text: str) -> str:
 
 
 def _clean(record: logging.LogRecord) -> bool:
-    """A program that calls `windlass.train` may have handlers of its own, which get our records too."""
+    """Take secrets out of a record, since the caller's own logging handlers get it too."""
     record.msg, record.args = shown(record.getMessage()), None
     return True
 
@@ -65,12 +65,12 @@ def _formatted(columns: Mapping[str, str], metrics: Mapping[str, float]) -> list
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """rich would exit. But the Ctrl-C that ended `tee` is also the run's cue to save."""
+        """Go quiet instead of exiting as rich would: the Ctrl-C that ended `tee` also tells the run to save."""
         self.quiet = True
 
 
 class Display(logging.Handler, Callback):
-    """While open, it also prints what the rest of Windlass logs."""
+    """The run's output on the terminal and in log.txt. While it is open, it prints what Windlass logs."""
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)
@@ -114,7 +114,7 @@ class Display(logging.Handler, Callback):
         self.parts([(text, style)])
 
     def parts(self, parts: Sequence[tuple[str, str]]) -> None:
-        """One line, of texts with their styles."""
+        """Print one line that is made of texts with their styles."""
         encoding = self._console.encoding
         safe = [(shown(text).encode(encoding, "backslashreplace").decode(encoding), style) for text, style in parts]
         with suppress(OSError):  # a closed terminal or a full disk must not keep the run from saving
@@ -129,7 +129,7 @@ class Display(logging.Handler, Callback):
             self._unwritten.clear()
 
     def also_write(self, file: Path) -> None:
-        """The lines so far, and all later ones."""
+        """Write the lines so far, and all later ones, to this file too."""
         self._file = file
 
     def on_run_start(self, event: Event) -> None:

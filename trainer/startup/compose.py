@@ -21,10 +21,10 @@ from yaml import YAMLError
 from framework.errors import InputError, suggest
 from framework.masking import MASK, masked_keys, remember_secrets
 from framework.settings.checks import parse_settings
+from framework.settings.deprecated import CURRENT, DEPRECATED, respell
 from framework.settings.hints import not_a_single_setting, unknown_key
 from framework.settings.schema import FREE_FORM, Settings, is_group, is_setting
 from trainer.monitor.display import shown
-from trainer.startup.deprecated import CURRENT, DEPRECATED, respell
 from trainer.startup.hydra_output import masked_override, remember_secrets_of
 from trainer.verl.translate import translate
 

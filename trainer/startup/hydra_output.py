@@ -22,7 +22,7 @@ MASKING_OVERRIDE = f"++hydra.callbacks.masking._target_={__name__}.MaskFiles"
 
 
 def _key_and_values(override: str) -> tuple[str, list[Any]]:
-    """A sweep has several values. One that cannot be parsed is taken as text, since the error will show it."""
+    """Parse an override, which in a sweep has several values. One that cannot be parsed is taken as text."""
     parse = OverridesParser.create().parse_override
     key, _, text = override.partition("=")
     try:
@@ -45,7 +45,7 @@ def masked_override(text: str) -> str:
 
 
 def _with_masked_overrides(tree: Any) -> Any:
-    """Hydra records the overrides in lists, and joined by commas as `override_dirname`."""
+    """Mask the overrides that Hydra records in lists, and joined by commas as `override_dirname`."""
     if isinstance(tree, dict):
         return {name: _with_masked_overrides(value) for name, value in tree.items()}
     if isinstance(tree, list):

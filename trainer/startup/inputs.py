@@ -41,7 +41,7 @@ class Inputs:
 
 
 def read_inputs(settings: Settings, *, trains: bool = True, data_commits: dict[str, str] | None = None) -> Inputs:
-    """`data_commits` are those of an earlier start of the same run."""
+    """Find and check the models and the data. `data_commits` are those of an earlier start of the same run."""
     is_rl = trains and settings.algorithm.is_online
     algorithm = find_algorithm(settings) if is_rl else None
     data = DataReader(settings, trains=trains, scores=is_rl, commits=data_commits)
@@ -76,7 +76,7 @@ def read_inputs(settings: Settings, *, trains: bool = True, data_commits: dict[s
 
 
 def read_policy(settings: Settings, *, weights: bool = True) -> tuple[ModelSource, Chat, frozenset[int]]:
-    """The model, its way of writing conversations, and its end tokens."""
+    """Return the model, its chat format and its end tokens."""
     model = settings.model
     policy = find_base(model, weights=weights)
     tokenizer = policy.tokenizer()
@@ -87,7 +87,7 @@ def read_policy(settings: Settings, *, weights: bool = True) -> tuple[ModelSourc
 
 
 def _beside(policy: ModelSource, chat: Chat, role: str, settings: Settings) -> ModelSource:
-    """The model of a role that reads the policy's token ids."""
+    """Find the model of the critic or the reference, which has to share the policy's vocabulary."""
     if (own := getattr(settings, role).model).path is None:
         return policy
     source = find_model(f"{role}.model.path", own.path, settings.model.trust_remote_code, revision=own.revision)

@@ -66,7 +66,7 @@ class Start:
 
 
 def identity_of(settings: Settings, inputs: Inputs) -> dict[str, Any]:
-    """What a run directory can't change, and the Hub commits that keep it so. The keys are for messages too."""
+    """Return what must not change when a run resumes, and its Hub commits. The keys appear in messages."""
     algorithm, adapter = settings.algorithm, inputs.adapter
     found = {f"{role}.model": inputs.source_of(role).revision for role in ("critic", "reference", "reward")}
     found |= {"model": inputs.policy.revision, "model.lora": adapter.revision if adapter else None}
@@ -93,14 +93,14 @@ def identity_of(settings: Settings, inputs: Inputs) -> dict[str, Any]:
 
 
 def _capped_rows(settings: Settings, inputs: Inputs) -> list[Any]:
-    """A cap hides a change in the number of rows. Such a change moves the rows that each entry takes last."""
+    """Return the last rows that each entry takes, which show a change in the data that data.max_rows would hide."""
     rows = [entry[row] for entry in inputs.train.entries for row in range(len(entry))[-_LAST_ROWS:]]
     places = [row.row.place if settings.algorithm.is_online else row[0].place for row in rows]
     return [settings.data.val_share, [place.rpartition(" ")[2] for place in places]]
 
 
 def find_start(settings: Settings, inputs: Inputs, directory: RunDirectory) -> Start:
-    """Changes nothing in the directory, except that a whole save without a name gets one."""
+    """Decide where the run starts. This changes nothing in the directory, except to finish a complete save."""
     identity, data = identity_of(settings, inputs), settings.data
     checkpoint = None
     if directory.has_results():
@@ -190,7 +190,7 @@ def _with_later_parts(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _differing(stored: Mapping[str, Any], identity: Mapping[str, Any], inputs: Inputs) -> list[str]:
-    """Commits are not compared, since another one may hold the same weights or rows."""
+    """Return the parts of the identity that changed. Commits do not count, since two may hold the same files."""
     stored = _with_later_parts(stored)
     differing = [key for key, value in identity.items() if key != COMMITS and stored.get(key, value) != value]
     if _DATA in differing and COMMITS not in stored and stored[_DATA] == inputs.former_data_digests():

@@ -58,7 +58,7 @@ class _Entry(NamedTuple):
 
 
 class DataReader:
-    """Reads the rows at once, so that a broken file is named before any model is fetched."""
+    """The run's data. Its rows are read at once, so that a broken file is named before any model is fetched."""
 
     def __init__(
         self, settings: Settings, *, trains: bool, scores: bool = False, commits: dict[str, str] | None = None

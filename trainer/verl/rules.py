@@ -50,7 +50,7 @@ def saving(get: Get) -> Ours:
 
 
 def exporting(get: Get) -> Ours:
-    """verl writes `hf_model` with each checkpoint. After the last step, Windlass exports anyway."""
+    """Export as often as verl saves `hf_model`. After the last step, Windlass exports anyway."""
     if "hf_model" not in (get("ACTOR.checkpoint.save_contents") or ()):
         return {}
     every = get("trainer.save_freq")
@@ -67,7 +67,7 @@ def validation_rows(get: Get) -> Ours:
 
 
 def thinking_column(get: Get) -> Ours:
-    """A column of the default name is recognised, and need not exist."""
+    """Name the column only if it is not the default, which is recognised anyway and need not exist."""
     name = get("data.enable_thinking_key")
     return {} if name in (None, "enable_thinking") else {"data.columns.enable_thinking": name}
 
@@ -88,7 +88,7 @@ def directory(get: Get) -> Ours:
 
 
 def trackers(get: Get) -> Ours:
-    """Those that Windlass has, and that are installed."""
+    """Keep those of verl's loggers that Windlass has and that are installed."""
     given = [logger] if isinstance(logger := get("trainer.logger") or [], str) else logger
     if not (names := [name for name in ("tensorboard", "wandb", "mlflow") if name in given and find_spec(name)]):
         return {}
@@ -107,7 +107,7 @@ def advantage(get: Get) -> Ours:
 
 
 def critic(get: Get) -> Ours:
-    """verl's warm-up ends with the step of that number, in which the actor is updated."""
+    """Translate the critic's keys. verl's warm-up ends with the step of that number, which updates the actor."""
     has_critic, warm_up_steps = get("algorithm.adv_estimator") == "gae", get("trainer.critic_warmup")
     _one_of(get, "critic.enable", dict.fromkeys([None, has_critic]), "The advantage decides whether there is a critic.")
     if not has_critic:
@@ -196,7 +196,7 @@ def validation_sampling(get: Get) -> Ours:
 
 
 def replicas(get: Get) -> Ours:
-    """Without vLLM the native sampler takes its place, and has a whole model on each device."""
+    """Keep tensor parallelism only for vLLM. The native sampler has a whole model on each device."""
     return (
         {"rollout.tensor_parallel_size": get("ROLLOUT.tensor_model_parallel_size")}
         if has_vllm() and get("rollout.backend") != "native"
@@ -216,7 +216,7 @@ def reward(get: Get) -> Ours:
 
 
 def overlong(get: Get) -> Ours:
-    """A function's form shows in its arguments, so of the managers only `dapo` has something to add."""
+    """Translate the overlong penalty, which only verl's `dapo` reward manager applies."""
     group, managers = (
         "reward.reward_kwargs.overlong_buffer_cfg",
         {"naive": False, "batch": False, "prime": False, "dapo": True},
@@ -241,7 +241,7 @@ def sft_columns(get: Get) -> Ours:
 
 
 def implied_by(recipe: str) -> dict[str, Any]:
-    """What stands in for verl's defaults under one of our recipes."""
+    """Return the values that replace verl's defaults under one of our recipes."""
     estimators = {ours: theirs for theirs, ours in _ADVANTAGES.items()} | dict.fromkeys(
         ["ppo", "ppo_1b", "sentiment"], "gae"
     )

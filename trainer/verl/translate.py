@@ -17,7 +17,6 @@ from omegaconf.errors import OmegaConfBaseException
 from framework.errors import InputError, suggest
 from framework.settings.hints import TRL_NAMES, unknown_key
 from framework.settings.schema import LOSSES, is_setting
-from trainer.startup.deprecated import DEPRECATED
 from trainer.startup.overrides import key_of, written
 from trainer.verl.rules import ONLINE_RULES, SFT_RULES, Get, Ours, implied_by
 
@@ -87,7 +86,7 @@ class _Table:
         return key
 
     def fate(self, key: str, value: Any) -> str:
-        """A key that is listed by name goes before one that a * covers, and among those a refusal goes first."""
+        """Return what becomes of a key. An exact name wins over a pattern, and among patterns a refusal does."""
         fates = {
             "combined": self.combined,
             "refused": self.refused,
@@ -132,7 +131,7 @@ def _values(texts: Iterable[str]) -> dict[str, Any]:
 
 
 def _resolved(values: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
-    """With ${...} in verl's own names."""
+    """Resolve the interpolations that refer to verl's own keys."""
     if "${" not in repr(values):
         return values
     tree = OmegaConf.create()
@@ -145,11 +144,10 @@ def _resolved(values: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
 
 
 def translate(overrides: Sequence[str]) -> Translation:
-    """A command without a key of verl's own comes back as it is."""
+    """Replace verl's keys with ours. A command that has none of them comes back as it is."""
     recipe = next((text.partition("=")[2] for text in reversed(overrides) if key_of(text) == "recipe"), None)
     is_offline = recipe in LOSSES
     foreign = [text for text in overrides if "=" in text and not is_setting(key_of(text))]
-    foreign = [text for text in foreign if key_of(text) not in DEPRECATED]
     if not foreign:
         return Translation(list(overrides))
     table, other = _table("sft" if is_offline else "online"), _table("online" if is_offline else "sft")
@@ -226,7 +224,7 @@ def _translated(table: _Table, theirs: list[str], ours: list[str], recipe: str |
 
 
 def _seen_of(own: dict[str, str]) -> dict[str, Any]:
-    """What the rules need to know of our own keys."""
+    """Return what the rules need to know of the keys that were given in our own words."""
     rank = own.get("model.lora.rank", "")
     return {
         "data.val_files": own.get("data.val_files", "null") != "null",
@@ -237,7 +235,7 @@ def _seen_of(own: dict[str, str]) -> dict[str, Any]:
 
 
 def _applied(rule: Callable[[Get], Ours], known: dict[str, Any]) -> tuple[Ours, list[str]]:
-    """Also returns the keys that it read, in order."""
+    """Apply a rule, and return its settings with the keys that it read, in order."""
     read: list[str] = []
 
     def get(key: str) -> Any:

@@ -34,7 +34,7 @@ class Cache:
     """`build` writes an entry's files and returns its facts, and `load` maps the files into memory."""
 
     def __init__(self, setting: str | None, *, is_required: bool = False) -> None:
-        """Unless the folder is required, the temporary folder takes its place if it cannot be written."""
+        """Choose the cache's folder. If it cannot be written and is not required, a temporary one is used."""
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "windlass"
         chosen = setting or os.environ.get("WINDLASS_CACHE_DIR") or default
         self._root, self._is_required = Path(os.path.expanduser(chosen)).absolute(), is_required

@@ -35,7 +35,7 @@ def key_of(*parts: Any) -> str:
 
 
 def settings_key(data: DataSettings, *unused: str) -> dict[str, Any]:
-    """A setting is in the key unless it is known not to matter."""
+    """Return the data's settings for a key, leaving out only those that are known not to matter."""
     return data.model_dump(exclude={*_NOT_IN_KEYS, *unused})
 
 

@@ -75,7 +75,7 @@ class _Pickler(pickle.Pickler):
 
 class _PlainPickler(_Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """The classes and functions that rebuild other values pass through here too."""
+        """Refuse what is not plain data. Pickle also passes the classes and functions that rebuild values here."""
         if callable(value):
             module, name = getattr(value, "__module__", None) or "", getattr(value, "__qualname__", repr(value))
             if not _is_allowed(module, name):

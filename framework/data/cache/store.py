@@ -50,7 +50,7 @@ class StoreWriter:
             self._flush()
 
     def _flush(self) -> None:
-        """The arrays are made from buffers, because `pyarrow.array` would import pandas."""
+        """Write the waiting rows. The arrays are made from buffers, because `pyarrow.array` would import pandas."""
         rows, *numbers = zip(*self._waiting, strict=True)
         ends = np.cumsum([0, *numbers[0]], dtype=np.int64)
         columns: list[list[Any]] = [[ends, b"".join(rows)], *([np.array(column, np.int64)] for column in numbers)]

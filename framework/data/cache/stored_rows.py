@@ -49,7 +49,7 @@ Encode = Callable[[Iterable[list[Row]], Tally], Iterable[Prompt | Example]]
 
 
 def open_rows(files: Files, objective: str, held_out_share: float, check: Check | None = None) -> StoredRows:
-    """A transform runs at every start, since no key could cover all that it imports and reads."""
+    """Return the parsed rows. With a transform they are not cached, since no key could cover all that it reads."""
     versions = file_versions(files)
 
     def build(entry: Entry) -> Facts:

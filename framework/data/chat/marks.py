@@ -150,7 +150,7 @@ def lay_out(messages: Messages, text: str, tags: re.Pattern[str], render: Render
 
 
 def _lost_tags(messages: Messages, text: str, tags: re.Pattern[str], places: list[Place]) -> Iterator[Part]:
-    """Tags have no marks, so each is looked for between the neighbours of its message."""
+    """Yield the tags that the template dropped. Tags have no marks, so each is sought near its message."""
     spans: dict[int, list[int]] = {}
     for number, place in enumerate(places):
         span = spans.setdefault(place.part.message, [places[number - 1].end if number else 0, 0])
@@ -162,7 +162,7 @@ def _lost_tags(messages: Messages, text: str, tags: re.Pattern[str], places: lis
 
 
 def _lost_numbers(messages: Messages, render: Render) -> Iterator[Part]:
-    """A number in a call cannot take marks, so a further rendering has a number of its own in place of each."""
+    """Yield the numbers in tool calls that the template dropped, found by rendering unique ones in their place."""
     parts: list[Part] = []
 
     def replaced(index: int, leaf: Any) -> Any:

@@ -71,11 +71,11 @@ class Chat:
         return row.is_plain or not self.has_template
 
     def missing_start(self, row: Row, ids: list[int]) -> list[int]:
-        """What has to go before these ids. A chat template writes its own start token."""
+        """Return the start tokens that have to go before these ids. A chat template writes its own."""
         return self._start_ids if self.is_plain(row) and ids[: len(self._start_ids)] != self._start_ids else []
 
     def end_ids(self, declared: frozenset[int]) -> frozenset[int]:
-        """The model's own, and the special token that ends a turn: a base model's files may not know it as an end."""
+        """Return the declared end tokens and the one that ends a turn, which a base model's files may not declare."""
         after = self.tokenizer.encode(self._template.closing if self.has_template else "", add_special_tokens=False)
         return declared if declared & set(after) else declared | (self.specials.ids & set(after[:1]))
 

@@ -40,7 +40,7 @@ class Screen(NamedTuple):
         return (self.specials.control if role == "tool" else self.specials.special).sub(screened, text)
 
     def _is_meant(self, found: re.Match[str], role: str) -> bool:
-        """The assistant writes its reasoning tags as tokens, and plain text may bring its own start and end."""
+        """Return whether a special token is deliberate: the assistant's reasoning tag, or plain text's start or end."""
         if role == "assistant" and REASONING_TAG.search(found[0]):
             return True
         is_start = found.start() == 0 and found[0] == self.tokenizer.bos_token

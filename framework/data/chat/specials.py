@@ -20,7 +20,7 @@ Spans = list[tuple[int, int]]
 
 
 def start_ids(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before a text."""
+    """Return the tokens that the tokenizer puts before a text."""
     bare, dressed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     return dressed[: dressed.index(bare[0])] if bare else []
 

@@ -54,7 +54,7 @@ class Template:
         return written, lists_tools or (has_calls and not self._calls) or (has_results and not self._writes_results)
 
     def doubles_reasoning(self, message: Message) -> bool:
-        """Whether the template writes an empty `<think>` block of its own before the one in this message's text."""
+        """Return whether the template writes an empty `<think>` block before the one in this message's text."""
         return message["role"] == "assistant" and "</think>" in message["content"] and self._adds_reasoning
 
     def mentions(self, name: str) -> bool:
@@ -64,12 +64,12 @@ class Template:
         return key in self._keys
 
     def has_written(self, text: str) -> bool:
-        """Whether a text starts as the template's conversations do, and has the change from user to assistant."""
+        """Return whether a text starts as the template's conversations do, and has its change from user to assistant."""
         return bool(self._own_form.match(text))
 
     @cached_property
     def tags(self) -> re.Pattern[str]:
-        """The tags that the template may look for in a message, such as `</think>`. What ends a turn is not one."""
+        """The tags that the template may look for in a message, such as `</think>`, except those that end a turn."""
         names = {tag for tag in TAG.findall(self._source) if tag not in self.closing and re.search(r"[^\W\d]{3}", tag)}
         names = {tag for tag in names if tag.startswith("<") or tag.isupper()}  # the others are Jinja's subscripts
         return re.compile(
@@ -102,7 +102,7 @@ class Template:
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """The templates of some vision models take only a list of parts as a message's content."""
+        """Whether the template takes only a list of parts as a message's content, as those of some vision models do."""
         probe = [USER | {"content": WORD}]
         return WORD not in self._try(probe, parts=False) and WORD in self._try(probe, parts=True)
 
@@ -155,7 +155,7 @@ class Template:
         }
 
     def _with_writable_tools(self, messages: Messages) -> Messages:
-        """A call or a result that the template would lose goes into the content, in Hermes' tags."""
+        """Move the tool calls and results that the template would lose into the messages' text, in Hermes' tags."""
         written: Messages = []
         follows_result = False
         for message in messages:

@@ -59,7 +59,7 @@ class TurnFinder(NamedTuple):
         return start + (_header_end(self.layout.text[start : first.start], prefill) if prefill else 0)
 
     def _asked(self, before: Place | None, index: int) -> str:
-        """What the template writes after a part when it is the assistant's turn to write message `index`."""
+        """Return what the template writes after a part when it is the assistant's turn to write message `index`."""
         if before is None:
             return self.render([USER | {"content": WORD}], True).partition(WORD)[2]
         marked, last = self.layout.marked, max(index - 1, before.part.message)

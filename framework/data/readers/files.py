@@ -80,7 +80,7 @@ class Files:
             self.tally.notes.append(f"{len(empty)} file(s) have no rows, such as {empty[0]}.")
 
     def share_read(self) -> float:
-        """How far `records` has come, as if all files had one size."""
+        """Return how far `records` has come, as if all files had one size."""
         return (self._index + self._share_of_file()) / len(self.names)
 
     @property
@@ -90,7 +90,7 @@ class Files:
 
     @cached_property
     def digest(self) -> str:
-        """Changes with the content of the sources and of the transform's file, and not with their places or commits.
+        """A digest of the sources' content and of the transform's file, which does not depend on their paths.
 
         Checkpoints store it, so the way that it is made must not change.
         """
@@ -103,7 +103,7 @@ class Files:
 
     @cached_property
     def content_key(self) -> str:
-        """Changes whenever `digest` does, but needs no pass over a Hub data set whose commit is known."""
+        """A key that changes whenever `digest` does, but needs no pass over a Hub data set whose commit is known."""
         return self._digest_with(lambda name: [name, self.key, self._commits[name] or self._content(name)])
 
     def _digest_with(self, of_hub: Callable[[str], Any]) -> str:

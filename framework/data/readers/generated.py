@@ -10,20 +10,20 @@ _HELD_OUT_ROWS = 64
 
 
 def _part(items: list[Any], held_out: bool) -> list[Any]:
-    """The same split in every run, so that scores can be compared across seeds."""
+    """Split the items in the same way in every run, so that scores can be compared across seeds."""
     random.Random(0).shuffle(items)
     return items[:_HELD_OUT_ROWS] if held_out else items[_HELD_OUT_ROWS:]
 
 
 def _sums(held_out: bool) -> list[dict[str, Any]]:
-    """Sums of two numbers up to 30. Training sees a held-out pair in neither order."""
+    """Return sums of two numbers up to 30. Training sees a held-out pair in neither order."""
     pairs = _part([(a, b) for a in range(1, 31) for b in range(a, 31)], held_out)
     ordered = [pair[:: -1 if index % 2 else 1] for index, pair in enumerate(pairs)]
     return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in ordered]
 
 
 def _reviews(held_out: bool) -> list[dict[str, Any]]:
-    """Openings of film reviews that stop just before the verdict."""
+    """Return openings of film reviews that stop just before the verdict."""
     leads = [
         "",
         "Honestly, ",

@@ -50,7 +50,7 @@ def _in_folder(folder: str, tally: Tally, are_documents: bool) -> list[str]:
 
 
 def _matches(pattern: str) -> list[str]:
-    """A `save_to_disk` folder takes the place of its parts, so that its metadata is not read as rows."""
+    """Expand a pattern. A `save_to_disk` folder replaces its files, so that its metadata is not read as rows."""
     paths = sorted(glob.glob(pattern, recursive=True))
     saved = set(filter(is_saved, {Path(path).parent for path in paths if Path(path).name in SAVED_METADATA}))
     saved |= {Path(path) for path in paths if os.path.isdir(path) and is_saved(Path(path))}

@@ -17,7 +17,7 @@ _TOTAL, _FIGURE = re.compile(r"(?i)\s*(grand )?total:?\s*"), re.compile(r"[-\d\s
 
 
 def table_rows(text: Text, known: Collection[str], tally: Tally) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row with the line on which it starts. `known` has the lower-case names by which to tell the header."""
+    """Yield each row with the line on which it starts. `known` has the lower-case names that mark the header."""
     csv.field_size_limit(max(text.row_limit, csv.field_size_limit()))
     lines = text.lines()
     head = list(islice(lines, _HEAD_LINES))
@@ -75,7 +75,7 @@ def _dialect(header: str, known: Collection[str]) -> dict[str, Any]:
 
 
 def _lines_above_header(head: list[str], known: Collection[str]) -> int:
-    """The header is the first line with a column's name, or else the first that is as wide as the table."""
+    """Find the header: the first line with a known column's name, or else the first as wide as the table."""
     title = wide = None
     for index, line in enumerate(head):
         dialect = _dialect(line, known)

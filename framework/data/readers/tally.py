@@ -12,7 +12,7 @@ class Count(TypedDict):
 
 @dataclass
 class Tally:
-    """Each dict is keyed by a phrase that follows a number of rows."""
+    """Counts of the rows that were read, dropped or changed, each keyed by the phrase that reports it."""
 
     layouts: dict[str, Count] = field(default_factory=dict)
     dropped: dict[str, Count] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class Tally:
             self.change(how, place)
 
     def lines(self) -> Iterator[str]:
-        """All that a user has to be told."""
+        """Yield the warnings for the user."""
         yield from self.notes
         for verb, counts in (("dropped", self.dropped), ("changed", self.changed)):
             for reason, count in counts.items():

@@ -13,7 +13,7 @@ class Transform:
         self._key, self.file, self._function = code.key, code.file, code.value
 
     def apply(self, values: dict[str, Any], place: str) -> list[dict[str, Any]]:
-        """The rows that take this one's place."""
+        """Return the rows that take this one's place."""
         try:
             result = self._function(values)
         except (Exception, SystemExit) as error:
