@@ -44,7 +44,8 @@ def main() -> None:
 
 def _dispatch(arguments: list[str], statuses: list[int]) -> None:
     if "--version" in arguments:
-        print(f"Windlass {metadata.version('windlass-rl')}")
+        package = next(iter(metadata.distributions(name="windlass-rl")), None)
+        print(f"Windlass {package.version if package else '(a clone that is not installed)'}")
         return
     if {"--help", "-h"} & set(arguments) or arguments[:1] == ["help"]:
         topics = [text for text in arguments if not text.startswith("-") and "=" not in text and text != "help"]

@@ -64,7 +64,7 @@ class Template:
         return key in self._keys
 
     def has_written(self, text: str) -> bool:
-        """Return whether a text starts as the template's conversations do, and has its change from user to assistant."""
+        """Return whether a text starts as the template's conversations do, and goes from user to assistant."""
         return bool(self._own_form.match(text))
 
     @cached_property
