@@ -22,6 +22,7 @@ from engine.devices.meter import mean_seconds
 from engine.devices.world import World
 from engine.model.pretrained import Pretrained
 from engine.model.spec import ModelSpec
+from engine.sampler.interface import complete
 from engine.sampler.native.sampler import NativeSampler
 from engine.sampler.tokens import choose
 from engine.training.fsdp import FsdpEngine
@@ -29,7 +30,7 @@ from framework.algorithms.losses import Loss
 from framework.batch import Batch
 from framework.models.sources import find_model
 from framework.planning.memory import MicroBatchPlan
-from framework.sampling import GroupRequest, SamplingParams
+from framework.sampling import CacheSize, Request, SamplingParams
 from framework.settings.schema import TrainingSettings
 
 LONG_TOKENS = 8192
@@ -128,11 +129,10 @@ def sampling_error(world: World, dtype_setting: str) -> tuple[float, list[str]]:
     The error is that of the log-probs relative to their spread, or the share of draws that differ from the host's.
     """
     plain, pretrained = _small_model("gemma2", sliding_window=8)
-    sampler = NativeSampler(world, pretrained, None, world.compute_dtype(dtype_setting), 2**30, True)
+    sampler = NativeSampler(world, pretrained, None, world.compute_dtype(dtype_setting), CacheSize(2**30), True)
     params, prompt = SamplingParams(40, top_k=50, top_p=0.9, end_ids=frozenset(range(10))), list(range(20, 32))
     found, expected = [], []
-    ((_, completions),) = sampler.stream([GroupRequest(prompt, list(range(8)))], params, lambda: False)
-    for completion in completions:
+    for completion in complete(sampler, [Request(prompt, seed, params) for seed in range(8)]):
         ids = torch.tensor(prompt + completion.ids)
         log_probs = plain(ids[None]).logits[0, len(prompt) - 1 : -1].detach().log_softmax(-1)
         expected += log_probs.gather(1, ids[len(prompt) :, None])[:, 0].tolist()

@@ -3,14 +3,14 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 FinishReason = Literal["eos", "stop", "length"]
 
-PREFILL_TOKENS = 4096  # a sampler adds prompts to a pass until it has this many
+PREFILL_TOKENS = 4096  # the most that a sampler prefills in one pass
 LOGIT_COPIES = 6  # rows of fp32 logits that a sequence has alive while its token is chosen
 
 
@@ -32,12 +32,6 @@ class Request:
     seed: int
     params: SamplingParams
     continues_text: bool = False  # the prompt is plain text, or ends inside the assistant's turn
-
-
-@dataclass(frozen=True)
-class GroupRequest:
-    prompt_ids: list[int]
-    seeds: list[int]
 
 
 class Completion:
@@ -78,11 +72,6 @@ class Completion:
         return np.array(versions, np.int32).repeat(np.diff([*firsts, len(self.tokens)]))
 
 
-class Finished(NamedTuple):
-    request: int  # its index
-    completions: list[Completion]
-
-
 @dataclass(frozen=True)
 class Backend:
     name: Literal["native", "vllm"]
@@ -112,9 +101,9 @@ class CacheSize:
     """What a sampler may use on each device, beside its weights."""
 
     total_bytes: int
-    # vLLM has to be told these at its start.
-    kv_bytes: int = 0
-    sequences: int = 0  # at a time
+    # The plan's division of that. vLLM needs all of these, and the native sampler takes 0 as no further limit.
+    kv_bytes: int = 0  # for keys and values, which all sequences share by their lengths
+    sequences: int = 0  # at a time, since each needs room for its logits
     sequence_tokens: int = 0
 
 

@@ -51,7 +51,7 @@ def varied(**_):
     return random.random()
 """
 _DEVICE_TESTS: tuple[str, ...] = ("devices", "kernels", "probe", "forward", "exactness", "memory")
-_DEVICE_TESTS += ("sampler", "sampler_contract", "decoding")
+_DEVICE_TESTS += ("sampler", "sampler_contract", "decoding", "blocks")
 
 
 class Workload(NamedTuple):

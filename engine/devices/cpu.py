@@ -66,6 +66,7 @@ CPU = Device(
     head_chunk_logits=2**21,
     attention="tiles",
     decodes_by_prompt=True,
+    cache_block_tokens=32,
     pack_linear=_pack_cpu_linear,
     micro_batch_tokens=2048,
 )

@@ -115,6 +115,7 @@ CUDA = replace(
     attention="varlen",
     compiles=True,
     capture=_capture,
+    reads_block_tables=True,
     vllm_sleeps=True,
     vllm_compiles=True,
     peak_tflops={

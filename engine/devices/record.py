@@ -36,7 +36,9 @@ class Device:
     fused_optimizer: bool = True
     attention: str = "segments"  # which of engine/kernels computes it for packed tokens
     compiles: bool = False  # whether torch.compile makes a model's blocks faster
-    decodes_by_prompt: bool = False  # from one fp32 copy of a prompt's keys and values, instead of one per sample
+    # Whether the sampler's cache is in fp32 and its steps have exact sizes. A CPU multiplies fp32 of any shape without
+    # generating code. The name is from when such a cache was the only one that kept a prompt once for all its samples.
+    decodes_by_prompt: bool = False
     pack_linear: Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]] | None = None  # for few rows at a time
     capture: Callable[[Callable[[], Tensor]], Callable[[], Tensor]] | None = None  # records a call as a graph
     compiles_on_several: bool = True  # whether torch.compile is reliable in a pool of more than one
@@ -53,6 +55,8 @@ class Device:
     why_absent: Callable[[], str | None] = lambda: None  # when `count` is 0 although the machine has such a device
     # Takes the bound device and the pool's size. It raises InputError for what cannot work, and returns warnings.
     check: Callable[[torch.device, int], list[str]] = lambda device, ranks: []
+    cache_block_tokens: int = 256  # in the native sampler's cache. torch's flash kernel takes only multiples of 256
+    reads_block_tables: bool = False  # whether torch's `varlen_attn` runs here, which decodes from a table of blocks
 
     def known_peak_tflops(self, index: int) -> float | None:
         name = self.describe(index)

@@ -54,10 +54,22 @@ def describe_hardware(seat: Seat, settings: Settings, itemsize: int, *, is_here:
     limits = [] if gib is None else [int(gib * GIB)]
     if host_bytes is not None:
         limits.append(host_bytes if is_host else device.free_bytes(seat.workers_on_node))
-    sizes = (itemsize, device.micro_batch_tokens, device.head_chunk_logits)
     kernel = KERNELS.get(device.attention, KERNELS["segments"])
-    ways = (kernel.copies_context, device.decodes_by_prompt, device.pack_linear is not None)
-    return Hardware(min(limits), host_bytes, is_host, seat.size, seat.shards, *sizes, *ways, kernel.most_padding)
+    return Hardware(
+        memory_bytes=min(limits),
+        host_bytes=host_bytes,
+        is_host=is_host,
+        ranks=seat.size,
+        shards=seat.shards,
+        itemsize=itemsize,
+        micro_batch_tokens=device.micro_batch_tokens,
+        head_chunk_logits=device.head_chunk_logits,
+        copies_prompt_keys=kernel.copies_context,
+        decodes_in_fp32=device.decodes_by_prompt,
+        packs_weights=device.pack_linear is not None,
+        attention_padding=kernel.most_padding,
+        cache_block_tokens=device.cache_block_tokens,
+    )
 
 
 class World:

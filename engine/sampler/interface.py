@@ -1,6 +1,6 @@
 """What every sampler back end does. tests/engine/sampler/test_sampler_contract.py holds them to it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -9,27 +9,47 @@ from framework.sampling import Completion, Request
 
 Bucket = list[tuple[str, Tensor]]  # whole layers, under transformers' names
 
-
-class Abandoned(Exception):
-    pass
+ADVANCE_TOKENS = 16  # of each running response, in one call to `advance`
 
 
 class Sampler(Protocol):
+    """A sampler is always open: requests come and go, and weights change, between any two calls to `advance`.
+
+    It adds the operations that it does to its world's `flops`.
+    """
+
     notes: list[str]  # on how it computes
 
-    def add(self, key: int, request: Request) -> None: ...
+    def add(self, key: int, request: Request) -> None:
+        """Queue a request. Whatever the cache already holds of its prompt is not computed again."""
 
     def abort(self, key: int) -> None:
         """Drop a request. An unknown or finished key is ignored."""
 
     def advance(self) -> list[tuple[int, Completion]]:
-        """Admit waiting requests, decode a few tokens, and return the responses that have ended."""
+        """Admit waiting requests, decode a few tokens, and return the responses that have ended.
+
+        Nothing in it depends on the clock, so the ranks of a replica stay in step, and a run can be repeated exactly.
+        """
 
     def load_weights(self, buckets: Iterable[Bucket], version: int, is_last: bool) -> None:
-        """Load new weights. A transfer may take several calls, and nothing is sampled before its last."""
+        """Load new weights. A transfer may take several calls, and nothing is sampled before its last.
+
+        Responses that have begun keep their cache and go on. No other gets anything that the old weights computed.
+        """
 
     def weight_tensors(self) -> Iterable[Tensor]:
-        """Those that the worker may move to the host while the sampler is idle."""
+        """Return the tensors that the worker may move to the host while the sampler rests."""
 
     def rest(self) -> None:
-        """Another role is about to use the device."""
+        """Make room for another role on the device. Unfinished responses are kept, and later prefilled again."""
+
+
+def complete(sampler: Sampler, requests: Sequence[Request]) -> list[Completion]:
+    """Run these requests to their ends, on a sampler that has no others."""
+    for key, request in enumerate(requests):
+        sampler.add(key, request)
+    completions: dict[int, Completion] = {}
+    while len(completions) < len(requests):
+        completions.update(sampler.advance())
+    return [completions[key] for key in range(len(requests))]

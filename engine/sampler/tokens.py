@@ -1,18 +1,19 @@
 """Choosing the next token, and knowing when a response has ended."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from framework.errors import RunError
-from framework.sampling import Completion, Finished, FinishReason, GroupRequest, SamplingParams
+from framework.sampling import Completion, FinishReason, Request, SamplingParams
 
 
 def choose(logits_BV: Tensor, seeds_B: Tensor, index_B: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
-    """Token number `index` of each response, and its log-prob. A row's draw depends on no other row."""
+    """Return token number `index` of each response, and its log-prob. A row's draw depends on no other row."""
     rows, vocabulary = logits_BV.shape
     side = math.isqrt(vocabulary - 1) + 1
     logits = logits_BV.new_empty(rows, side * side, dtype=torch.float32)
@@ -20,19 +21,25 @@ def choose(logits_BV: Tensor, seeds_B: Tensor, index_B: Tensor, params: Sampling
     if params.temperature not in (0, 1):
         logits /= params.temperature
     blocks = logits.view(rows, side, side)
-    masses = all_masses = blocks.logsumexp(-1)
+    masses = all_masses = _log_masses(blocks)
     if not params.temperature:
         tokens = logits.argmax(-1)
     else:
         if params.top_k > 0 or params.top_p < 1:
             blocks = _truncated(logits, params).view_as(blocks)
-            masses = blocks.logsumexp(-1)
+            masses = _log_masses(blocks)
         tokens = _draw(blocks, masses, seeds_B, index_B).clamp(max=vocabulary - 1)  # NaN may point at the padding
     return tokens, logits.gather(1, tokens[:, None])[:, 0] - all_masses.logsumexp(-1)
 
 
+def _log_masses(blocks: Tensor) -> Tensor:
+    """Return the log-sum-exp of each block. It uses powers of 2, which a CPU computes faster than those of e."""
+    largest = blocks.amax(-1, keepdim=True).nan_to_num(neginf=0.0)
+    return (blocks - largest).mul_(math.log2(math.e)).exp2_().sum(-1).log_() + largest[..., 0]
+
+
 def _truncated(logits: Tensor, params: SamplingParams) -> Tensor:
-    """Top-k, then top-p of what is left. Tokens that tie with the last one kept are kept too."""
+    """Apply top-k, and then top-p to what is left. Tokens that tie with the last one kept are kept too."""
     vocabulary = logits.shape[1]
     best = logits.topk(min(params.top_k, vocabulary) if params.top_k > 0 else vocabulary).values
     if params.top_p < 1:
@@ -42,7 +49,7 @@ def _truncated(logits: Tensor, params: SamplingParams) -> Tensor:
 
 
 def _draw(blocks: Tensor, masses: Tensor, seeds_B: Tensor, index_B: Tensor) -> Tensor:
-    """The Gumbel-max trick twice: for a block of the vocabulary by its log mass, then for a token in it.
+    """Use the Gumbel-max trick twice: for a block of the vocabulary by its log mass, then for a token in it.
 
     That needs 2 sqrt(V) random numbers instead of V. Unlike a search in cumulative sums, it all but never lets a
     rounding difference in the logits change the token, so another batch size gives the same text.
@@ -56,7 +63,7 @@ def _draw(blocks: Tensor, masses: Tensor, seeds_B: Tensor, index_B: Tensor) -> T
 
 
 def _uniform(seeds: Tensor, counters: Tensor) -> Tensor:
-    """Number `counter` of the SplitMix64 stream `seed` (Steele et al. 2014), in (0, 1). The same on every device."""
+    """Return number `counter` of the SplitMix64 stream `seed` (Steele et al. 2014), in (0, 1), on any device."""
     bits = seeds + (counters + 1) * (0x9E3779B97F4A7C15 - 2**64)
     bits = (bits ^ _shifted(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
     bits = (bits ^ _shifted(bits, 27)) * (0x94D049BB133111EB - 2**64)
@@ -64,62 +71,83 @@ def _uniform(seeds: Tensor, counters: Tensor) -> Tensor:
 
 
 def _shifted(bits: Tensor, places: int) -> Tensor:
-    """A right shift that fills with zeros; torch's copies the sign."""
+    """Shift right and fill with zeros. torch's own shift copies the sign."""
     return (bits >> places) & (2 ** (64 - places) - 1)
 
 
 class Response:
-    """A response being written, on the host."""
+    """A response being written, on the host. It is all that a sampler needs to go on after losing its cache."""
 
-    def __init__(self, params: SamplingParams, tokenizer: Any) -> None:
-        self._params, self._tokenizer = params, tokenizer
-        # Enough tokens for the longest stop string at a byte each, and for a character or space cut in two before it.
-        self._tail_tokens = max((len(stop.encode()) for stop in params.stop), default=0) + 4
+    def __init__(self, request: Request, tokenizer: Any) -> None:
+        self.request, self._tokenizer = request, tokenizer  # the tokenizer is only for stop strings
         self.ids: list[int] = []
         self._log_probs: list[float] = []
+        self._versions: list[tuple[int, int]] = []
         self.completion: Completion | None = None
+        self.computed = 0  # the positions before this one have been counted as useful work
+        self.length_limit = len(request.prompt_ids) + request.params.max_new_tokens
 
-    def extend(self, ids: list[int], log_probs: list[float]) -> None:
+    @property
+    def length(self) -> int:
+        """The number of tokens so far. Like its limit, it includes the prompt."""
+        return len(self.request.prompt_ids) + len(self.ids)
+
+    @property
+    def last_token(self) -> int:
+        return (self.ids or self.request.prompt_ids)[-1]
+
+    @property
+    def way_of_drawing(self) -> tuple[float, int, float]:
+        params = self.request.params
+        return params.temperature, params.top_k, params.top_p
+
+    def tokens(self) -> list[int]:
+        return [*self.request.prompt_ids, *self.ids]
+
+    def extend(self, ids: Sequence[int], log_probs: Sequence[float], version: int) -> None:
         """Add tokens up to the one that ends the response. Any after it were decoded in vain."""
         for token, log_prob in zip(ids, log_probs, strict=True):
             if self.completion is not None:
                 return
             if not math.isfinite(log_prob):
                 raise RunError("The model's logits are not finite, so training has diverged. Lower actor.lr.")
-            self.ids.append(token)
+            if not self._versions or self._versions[-1][1] != version:
+                self._versions.append((len(self.ids), version))
             self._log_probs.append(log_prob)
-            if reason := self._finish_reason():
-                self.completion = Completion(self.ids, self._log_probs, reason)
+            self.ids.append(token)
+            self._end_if_due()
 
-    def finished(self) -> Completion:
-        assert self.completion is not None
-        return self.completion
+    def mend(self) -> None:
+        """Complete or undo the last token, in case `extend` was interrupted."""
+        del self._log_probs[len(self.ids) :]
+        self._versions = [run for run in self._versions if run[0] < len(self.ids)]
+        if self.ids:
+            self._end_if_due()
+
+    def _end_if_due(self) -> None:
+        if reason := self._finish_reason():
+            self.completion = Completion(self.ids, self._log_probs, reason, versions=tuple(self._versions))
 
     def _finish_reason(self) -> FinishReason | None:
-        if self.ids[-1] in self._params.end_ids:
+        params = self.request.params
+        if self.ids[-1] in params.end_ids:
             return "eos"
-        if self._params.stop:
-            tail = self._tokenizer.decode(self.ids[-self._tail_tokens :], clean_up_tokenization_spaces=False)
-            if any(stop in tail for stop in self._params.stop):
+        if params.stop:
+            # Enough tokens for the longest stop string at a byte each, and for a character or space cut in two.
+            tail = self.ids[-max(len(stop.encode()) for stop in params.stop) - 4 :]
+            text = self._tokenizer.decode(tail, clean_up_tokenization_spaces=False)
+            if any(stop in text for stop in params.stop):
                 return "stop"
-        return "length" if len(self.ids) == self._params.max_new_tokens else None
+        return "length" if len(self.ids) == params.max_new_tokens else None
 
 
-class Responses:
-    """Those of one call's requests, until each request's have been handed over."""
-
-    def __init__(self, requests: Sequence[GroupRequest], params: SamplingParams, tokenizer: Any) -> None:
-        self._requests, self._params, self._tokenizer = requests, params, tokenizer
-        self._groups: dict[int, list[Response]] = {index: [] for index in range(len(requests))}
-
-    def unfinished(self) -> list[tuple[GroupRequest, list[Response]]]:
-        """The requests that are left, each with empty responses."""
-        for index in self._groups:
-            self._groups[index] = [Response(self._params, self._tokenizer) for _ in self._requests[index].seeds]
-        return [(self._requests[index], group) for index, group in self._groups.items()]
-
-    def newly_finished(self) -> Iterator[Finished]:
-        for index, group in list(self._groups.items()):
-            if all(response.completion for response in group):
-                del self._groups[index]
-                yield Finished(index, [response.finished() for response in group])
+def choose_for(
+    responses: Sequence[Response], logits_BV: Tensor, seeds_B: Tensor, index_B: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Choose a token for each response by its own settings. Neighbours that draw in the same way take one call."""
+    chosen, rows = [], slice(0, 0)
+    for _, (first, *others) in groupby(responses, key=lambda response: response.way_of_drawing):
+        rows = slice(rows.stop, rows.stop + 1 + len(others))
+        chosen.append(choose(logits_BV[rows], seeds_B[rows], index_B[rows], first.request.params))
+    tokens, log_probs = zip(*chosen, strict=True)
+    return torch.cat(tokens), torch.cat(log_probs)

@@ -29,6 +29,7 @@ from framework.settings.schema import Settings
 USABLE_SHARE = 0.9  # the rest is for the allocator's gaps and the model's error
 # What glibc's heap leaves unused, as a multiple of the short-lived tensors, and of the gradients made among them.
 _PASSING_GAPS, _GRADIENT_GAPS = 0.15, 1.5
+_CACHE_UNIT_BYTES = 2**20
 _CHECKPOINTING_COST = 4 / 3  # time, as a multiple of that without
 _OVERSIZE_COST = 1.05  # a micro-batch over the device's best has to save this much, since it takes more memory
 _SHORT_PROMPT_TOKENS = 1024  # a limit up to the default one is no sign that prompts are long
@@ -57,9 +58,9 @@ class Fit:
         model = self.models[role]
         return self._phase(f"{role} {'update' if model.trains else 'pass'}", {role: model.busy(choice)})
 
-    def sampling(self, slots: int, name: str = "sampling") -> Phase:
+    def sampling(self, cache_bytes: int, name: str = "sampling") -> Phase:
         assert self.sampler is not None
-        return self._phase(name, {"rollout": self.sampler.busy(slots)})
+        return self._phase(name, {"rollout": self.sampler.busy(cache_bytes)})
 
     @property
     def phases(self) -> list[Phase]:
@@ -75,17 +76,17 @@ class Fit:
             bucket = min(BUCKET_BYTES, self.sampler.weight_bytes)
             busy = {"actor": Counter(weights=max(4 * largest, 2 * bucket)), "rollout": self.sampler.loading()}
             phases.append(self._phase("weight transfer", busy))
-        slots = self.cache_bytes // self.sampler.slot_bytes
-        if self.sampler.is_paged:  # it takes its whole cache at once
-            return [self.sampling(slots), *phases]
-        if self.validates and slots > self.sampler.work.sequences:  # if it has that many rows
-            phases.append(self.sampling(slots, "validation"))
-        return [self.sampling(min(slots, self.sampler.work.sequences)), *phases]
+        step_bytes = self.sampler.work.sequences * self.sampler.sequence_bytes
+        if self.sampler.is_vllm:  # it takes its whole cache at once
+            return [self.sampling(self.cache_bytes), *phases]
+        if self.validates and self.cache_bytes > step_bytes:  # if it has that many rows
+            phases.append(self.sampling(self.cache_bytes, "validation"))
+        return [self.sampling(min(self.cache_bytes, step_bytes)), *phases]
 
     def _phase(self, name: str, busy: Mapping[str, Bytes], *, with_optimizer: bool = False) -> Phase:
         held = {role: idle + busy.get(role, Counter()) for role, idle in self.idle.items()}
         if self.offload and not self.hardware.is_host:
-            stays = ["rollout"] if self.sampler and self.sampler.is_paged else []  # offload does not move vLLM
+            stays = ["rollout"] if self.sampler and self.sampler.is_vllm else []  # offload does not move vLLM
             held = {role: held[role] for role in (*busy, *stays)}
             for own in () if with_optimizer else held.values():
                 del own["optimizer"]
@@ -112,7 +113,7 @@ class Fit:
     @property
     def _sampler_leaves(self) -> bool:
         sampler = self.sampler
-        return sampler is not None and (sampler.backend.sleeps or (self.offload and not sampler.is_paged))
+        return sampler is not None and (sampler.backend.sleeps or (self.offload and not sampler.is_vllm))
 
     @property
     def copied_bytes(self) -> int:
@@ -141,15 +142,16 @@ class Fit:
 
     @property
     def fits(self) -> bool:
-        has_a_slot = self.sampler is None or not self.sampler.has_slots or self.cache_bytes >= self.sampler.slot_bytes
-        return self.peak_bytes <= self.usable_bytes and self.fits_the_host and has_a_slot
+        sampler = self.sampler
+        holds_a_sequence = sampler is None or not sampler.has_blocks or self.cache_bytes >= sampler.sequence_bytes
+        return self.peak_bytes <= self.usable_bytes and self.fits_the_host and holds_a_sequence
 
     def cache_size(self) -> CacheSize:
         assert self.sampler is not None
-        if self.sampler.is_paged and self.cache_bytes < self.sampler.slot_bytes:
+        if self.sampler.is_vllm and self.cache_bytes < self.sampler.sequence_bytes:
             raise InputError(
-                f"One sequence needs {self.sampler.slot_bytes / GIB:.3g} GiB to decode, and rollout.cache_gib allows "
-                f"{self.cache_bytes / GIB:.3g}. Raise it, or lower rollout.max_new_tokens."
+                f"One sequence needs {self.sampler.sequence_bytes / GIB:.3g} GiB to decode, and rollout.cache_gib "
+                f"allows {self.cache_bytes / GIB:.3g}. Raise it, or lower rollout.max_new_tokens."
             )
         return self.sampler.cache_size(self.cache_bytes)
 
@@ -200,7 +202,7 @@ def fit_pool(
     fits = []
     for offload in _options(settings.cluster.offload, helps=not hardware.is_host):
         fit = Fit(hardware, models, {}, sampler, 0, offload, settings.data.has_validation)
-        if sampler and sampler.is_paged and not backend.sleeps:
+        if sampler and sampler.is_vllm and not backend.sleeps:
             fit = replace(fit, cache_bytes=_lasting_cache_bytes(fit, settings))
             fits.append(replace(fit, choices={role: _choose(fit, role, settings) for role in models}))
             continue
@@ -266,21 +268,22 @@ def _cost(choice: MicroBatchPlan, model: ModelMemory) -> float:
 
 
 def _cache_bytes(fit: Fit, setting: float | Literal["auto"]) -> int:
-    """For as many of a step's sequences as fit. Validation may have more, up to the peak of the updates."""
+    """Return room for a step's sequences at their limits, or what fits. Validation gets up to the updates' peak."""
     if fit.sampler is None:
         return 0
     if setting != "auto":
         return max(int(setting * GIB), 1)
-    slot = fit.sampler.slot_bytes
+    sequence_bytes = fit.sampler.sequence_bytes
 
-    def slots_within(limit_bytes: int) -> int:
-        return bisect(range(1, limit_bytes // slot + 1), limit_bytes, key=lambda slots: fit.sampling(slots).total)
+    def within(limit_bytes: int) -> int:
+        sizes = range(_CACHE_UNIT_BYTES, limit_bytes, _CACHE_UNIT_BYTES)
+        return _CACHE_UNIT_BYTES * bisect(sizes, limit_bytes, key=lambda size: fit.sampling(size).total)
 
-    slots = min(slots_within(fit.usable_bytes), fit.sampler.work.sequences)
+    size = min(within(fit.usable_bytes), fit.sampler.work.sequences * sequence_bytes)
     if fit.validates:
         updates = [fit.computing(role, fit.choices[role]).total for role, model in fit.models.items() if model.trains]
-        slots = max(slots, slots_within(min(max(updates, default=fit.usable_bytes), fit.usable_bytes)))
-    return max(slots, 1) * slot
+        size = max(size, within(min(max(updates, default=fit.usable_bytes), fit.usable_bytes)))
+    return max(size, sequence_bytes)
 
 
 def _lasting_cache_bytes(fit: Fit, settings: Settings) -> int:
@@ -288,18 +291,19 @@ def _lasting_cache_bytes(fit: Fit, settings: Settings) -> int:
     assert fit.sampler is not None
     if settings.rollout.cache_gib != "auto":
         return _cache_bytes(fit, settings.rollout.cache_gib)
-    room = (fit.usable_bytes - fit.sampling(fit.sampler.work.sequences).total) // (2 if fit.models else 1)
-    return max(min(room // fit.sampler.slot_bytes, fit.sampler.work.sequences), 1) * fit.sampler.slot_bytes
+    step_bytes = fit.sampler.work.sequences * fit.sampler.sequence_bytes
+    room = (fit.usable_bytes - fit.sampling(step_bytes).total) // (2 if fit.models else 1)
+    return max(min(room, step_bytes), fit.sampler.sequence_bytes)
 
 
 def _step_cost(fit: Fit) -> float:
     """Return a step's time, as a multiple of that of one role's updates.
 
-    Sampling counts like those, and grows with the number of turns in which sequences get slots.
+    Sampling counts like those, and grows with how many times the sequences at their limits would fill the cache.
     """
     costs = [_cost(fit.choices[role], model) for role, model in fit.models.items() if model.trains]
     if fit.sampler:
-        costs.append(max(fit.sampler.work.sequences * fit.sampler.slot_bytes / fit.cache_bytes, 1) ** 0.5)
+        costs.append(max(fit.sampler.work.sequences * fit.sampler.sequence_bytes / fit.cache_bytes, 1) ** 0.5)
     flops = [
         6 * model.model.parameters * model.work.tokens(model.model.is_packed) * model.work.times_per_step
         for model in fit.models.values()

@@ -11,7 +11,9 @@ GIB = 2**30
 WORKER_BYTES = GIB // 2  # of host memory, for Python and its libraries
 BLOCK_SCORES = 2**26  # that exist at a time, in attention that has no fused kernel
 _VLLM_BLOCK_TOKENS = 128  # the largest of its devices' defaults
-_VLLM_MOST_SEQUENCES = 1024
+MOST_SEQUENCES = 1024  # that a sampler decodes at a time
+SPARE_BLOCKS = 2  # beside a sequence's own: one for the rows that pad a batch, and one from which it copies a prefix
+_BYTES_PER_SCORE = 20  # in a decoding step, over all its copies
 KINDS = ("weights", "gradients", "optimizer", "activations", "sampler", "kv_cache", "runtime")
 
 Bytes = Counter[str]  # by kind
@@ -63,6 +65,7 @@ class Hardware:
     decodes_in_fp32: bool = False
     packs_weights: bool = False  # in a copy, while it samples
     attention_padding: float = 0.0  # as a share of the tokens
+    cache_block_tokens: int = 256  # of the native sampler
 
     @property
     def runtime_bytes(self) -> int:
@@ -180,18 +183,25 @@ class ModelMemory:
 
 @dataclass(frozen=True)
 class SamplerMemory:
+    """A sampler's memory on one device. Its sequences share one cache, and each takes what its length needs."""
+
     model: Footprint
     hardware: Hardware
     work: Work  # of a replica
     backend: Backend
 
     @property
-    def is_paged(self) -> bool:
+    def is_vllm(self) -> bool:
         return self.backend.name == "vllm"
 
     @property
-    def has_slots(self) -> bool:
-        return self.is_paged or self.model.is_packed
+    def has_blocks(self) -> bool:
+        """The plain path has none: it decodes a group at a time, with the model's own cache."""
+        return self.is_vllm or self.model.is_packed
+
+    @property
+    def _block_tokens(self) -> int:
+        return _VLLM_BLOCK_TOKENS if self.is_vllm else self.hardware.cache_block_tokens if self.has_blocks else 1
 
     @property
     def _logit_bytes(self) -> int:
@@ -200,46 +210,68 @@ class SamplerMemory:
     @property
     def _token_bytes(self) -> int:
         """Ranks share out the heads that have keys of their own. Beyond that, each keeps a copy."""
-        if self.hardware.decodes_in_fp32 and self.model.is_packed and not self.is_paged:
+        if self.hardware.decodes_in_fp32 and self.model.is_packed and not self.is_vllm:
             return 4 * self.model.cached_bytes_per_token // self.hardware.itemsize
         return self.model.cached_bytes_per_token // min(self.backend.tensor_parallel_size, self.model.cached_heads)
 
     @property
-    def slot_bytes(self) -> int:
-        tokens = self.work.sequence_tokens
-        return (tokens + self.is_paged * (-tokens % _VLLM_BLOCK_TOKENS)) * self._token_bytes + self._logit_bytes
+    def sequence_tokens(self) -> int:
+        """The length limit of a sequence, in whole blocks."""
+        return self.work.sequence_tokens + -self.work.sequence_tokens % self._block_tokens
+
+    @property
+    def sequence_bytes(self) -> int:
+        """What a sequence takes at its length limit, if it shares no prefix."""
+        return self.sequence_tokens * self._token_bytes + self._logit_bytes
 
     @property
     def weight_bytes(self) -> int:
         return self.model.parameters * self.hardware.itemsize // self.backend.tensor_parallel_size
 
+    def most_sequences(self, cache_bytes: int) -> int:
+        """Return how many sequences may run at a time. Most are shorter than their limit, so more than fit at it.
+
+        The logits of those further ones may take a quarter of the cache, and have to leave room for one at its limit.
+        """
+        if not self.has_blocks:
+            return self.work.group_size
+        logit_bytes = min(cache_bytes // 4, cache_bytes - self.sequence_tokens * self._token_bytes)
+        short = min(self.work.sequences, logit_bytes // self._logit_bytes)
+        return min(max(short, cache_bytes // self.sequence_bytes, 1), MOST_SEQUENCES)
+
+    def cache_tokens(self, cache_bytes: int) -> int:
+        return max(cache_bytes - self.most_sequences(cache_bytes) * self._logit_bytes, 0) // max(self._token_bytes, 1)
+
     def cache_size(self, cache_bytes: int) -> CacheSize:
-        """Most sequences are shorter than their limit, so a paged cache can hold more of them than it has slots."""
-        wanted = min(self.work.sequences, cache_bytes // 4 // self._logit_bytes)
-        slots = cache_bytes // self.slot_bytes
-        sequences = max(min(max(wanted, slots) if slots > 1 else 1, _VLLM_MOST_SEQUENCES), 1)
-        spare = 2 * _VLLM_BLOCK_TOKENS * self._token_bytes  # vLLM keeps a block to itself
-        kv_bytes = cache_bytes - sequences * self._logit_bytes + spare
-        return CacheSize(cache_bytes, kv_bytes, sequences, self.work.sequence_tokens)
+        return CacheSize(
+            total_bytes=cache_bytes,
+            kv_bytes=(self.cache_tokens(cache_bytes) + SPARE_BLOCKS * self._block_tokens) * self._token_bytes,
+            sequences=self.most_sequences(cache_bytes),
+            sequence_tokens=self.work.sequence_tokens,
+        )
 
     def idle(self, cache_bytes: int) -> Bytes:
-        """vLLM keeps its cache, unless it sleeps."""
+        """Return what it holds while it rests. vLLM keeps its cache, unless it sleeps."""
         if self.backend.sleeps:
             return Counter()
-        return Counter(sampler=self.weight_bytes, kv_cache=cache_bytes * self.is_paged)
+        return Counter(sampler=self.weight_bytes, kv_cache=cache_bytes * self.is_vllm)
 
     def loading(self) -> Bytes:
         return Counter(sampler=self.weight_bytes * self.backend.sleeps)
 
-    def busy(self, slots: int) -> Bytes:
-        model, work = self.model, self.work
-        slots = max(slots, 1) if self.has_slots else work.group_size
-        prompts = min(-(-slots // work.group_size), -(-PREFILL_TOKENS // work.prompt_tokens))
-        per_token = model.saved_bytes_per_token // model.layers + model.cached_bytes_per_token * (not self.is_paged)
-        cache_bytes = slots * self.slot_bytes * (self.backend.sleeps or not self.is_paged)
-        packed = self.weight_bytes * (self.hardware.packs_weights and model.is_packed and not self.is_paged)
-        activations = prompts * work.prompt_tokens * per_token
-        return self.loading() + Counter(sampler=packed, kv_cache=cache_bytes, activations=activations)
+    def busy(self, cache_bytes: int) -> Bytes:
+        """Return what comes on top while it samples."""
+        model, work, sequences = self.model, self.work, self.most_sequences(cache_bytes)
+        per_token = model.saved_bytes_per_token // model.layers
+        if not self.has_blocks:
+            prefill = work.prompt_tokens * (per_token + model.cached_bytes_per_token)
+            return Counter(kv_cache=sequences * self.sequence_bytes, activations=prefill)
+        prefill = min(-(-sequences // work.group_size) * work.prompt_tokens, PREFILL_TOKENS) * per_token
+        if self.is_vllm:
+            return self.loading() + Counter(kv_cache=cache_bytes * self.backend.sleeps, activations=prefill)
+        scores = _BYTES_PER_SCORE * sequences * model.heads * self.sequence_tokens  # without flash attention
+        packed = self.weight_bytes * self.hardware.packs_weights
+        return Counter(sampler=packed, kv_cache=cache_bytes, activations=max(prefill, scores))
 
 
 @dataclass(frozen=True)

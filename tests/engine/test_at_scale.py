@@ -21,16 +21,20 @@ from engine.devices import world as world_module
 from engine.devices.world import Seat, World, describe_hardware
 from engine.model.footprint import measure
 from engine.model.spec import ModelSpec
-from engine.sampler.native import batched
-from engine.sampler.tokens import Responses
+from engine.sampler.native import batched, steps, tiers
+from engine.sampler.native.cache import Layers
+from engine.sampler.native.tables import flash_takes
+from engine.sampler.tokens import Response
 from engine.training import fsdp
 from framework.algorithms.losses import Loss, actor_loss, critic_loss
 from framework.algorithms.offline_losses import cross_entropy_loss, pair_loss
 from framework.algorithms.policy_losses import POLICY_LOSSES
 from framework.batch import Batch
 from framework.models.sources import find_model
-from framework.planning.memory import GIB, MicroBatchPlan, ModelMemory, Work
-from framework.sampling import GroupRequest, SamplingParams
+from framework.planning.memory import MicroBatchPlan, ModelMemory, Work
+from framework.sampling import Request, SamplingParams
+
+pytestmark = pytest.mark.long
 
 RECORDS = {"cuda": CUDA, "xpu": XPU, "xpu without flash": XPU}
 WINDOW = {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 0}
@@ -62,7 +66,7 @@ def experience(prompts, samples, prompt_tokens, response_tokens, *, is_ragged=Tr
         return rng.randint(limit // 8, limit) if is_ragged else limit
 
     texts = [[0] * 32 * is_ragged + [row + 1] * length(prompt_tokens - 32 * is_ragged) for row in range(prompts)]
-    batch = Batch.of(texts, [[[1] * length(response_tokens) for _ in range(samples)] for _ in texts])
+    batch = Batch.of(texts, [[[sample + 1] * length(response_tokens) for sample in range(samples)] for _ in texts])
     names = ("sampler_log_probs", "old_log_probs", "ref_log_probs", "values", "advantages", "returns", "loss_weights")
     return replace(batch, **{f"{name}_T": torch.zeros(len(batch.trained_T)) for name in names})
 
@@ -120,30 +124,51 @@ def test_those_checks_can_fail(engine_of, slip, fault):
         engine.update(experience(1, 1, 64, 8), lambda out, batch: Loss(slip(out[0], batch).sum(), {}, {}), 1e-6)
 
 
-@both
-def test_decoding_waits_only_to_read_its_tokens(kind, monkeypatch):
+@pytest.mark.parametrize(("kind", "by_table"), [("cuda", True), ("cuda", False), ("xpu", False)])
+def test_decoding_waits_only_to_read_its_tokens_and_copies_no_cache(kind, by_table, monkeypatch):
     if kind == "cuda":
         pytest.importorskip("torch.nn.attention.varlen")
     use_sdpa_of(kind, monkeypatch)
     attention.use_fast_attention(model := Unloaded(2).stored)
-    steps, step = [], batched._step
+    if by_table and not flash_takes(Layers.of(model), torch.bfloat16):
+        pytest.skip("this version of torch takes no block table")
+    step, largest = steps._step, []
 
     def without_waits(*arguments):
         watch.may_wait = False
-        steps.append(step(*arguments))
+        with Allocations() as made:
+            logits = step(*arguments)
         watch.may_wait = True
-        return steps[-1]
+        largest.append(max(made.sizes))
+        return logits
 
-    monkeypatch.setattr(batched, "_step", without_waits)
-    record = replace(RECORDS[kind], capture=RECORDS[kind].capture and (lambda call: call))
+    monkeypatch.setattr(steps, "_step", without_waits)
+    monkeypatch.setattr(tiers, "_has_fp32_results", lambda device: kind == "cuda")
+    record = replace(RECORDS[kind], capture=RECORDS[kind].capture and (lambda call: call), reads_block_tables=by_table)
     params = SamplingParams(2 * record.tokens_between_syncs, 0.7, top_p=0.9, top_k=50)
-    requests = [GroupRequest([0] * 32 + [row + 1] * (300 * row + 1), list(range(8))) for row in range(4)]
-    responses = Responses(requests, params, None)
     with watched() as watch, torch.no_grad():
         watch.may_wait = True
-        list(batched.BatchedDecoding(model, responses.unfinished(), params, 40 * GIB, record, lambda: None).run())
-    assert len(list(responses.newly_finished())) == 4
-    assert (len(steps), watch.waits) == (params.max_new_tokens - 1, 2 * 2)  # ids and log-probs, once in 16 tokens
+        decoding = batched.BatchedDecoding(model, Layers.of(model), record, batched.Room(1000, 32, 0), lambda *_: None)
+        for key in range(32):
+            decoding.add(key, Response(Request([0] * 32 + [key // 8 + 1] * 1500 * (key // 8 + 1), key, params), None))
+        assert [len(decoding.advance(0)) for _ in range(2)] == [0, 32]
+    assert (len(largest), watch.waits) == (params.max_new_tokens, 2 * 2)  # ids and log-probs, once in 16 tokens
+    one_layers_keys = 8 * sum(1500 * row for row in range(1, 5)) * 8 * 128 * 2  # were they gathered for each sequence
+    assert max(largest) < one_layers_keys / 8
+
+
+class Allocations(TorchDispatchMode):
+    """Notes the bytes of each result that is neither a view nor written in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not any(part.alias_info for part in function._schema.returns):
+            self.sizes.append(result.nbytes)
+        return result
 
 
 def saved_over_planned(engine, tmp_path, samples, prompt_tokens, response_tokens, is_ragged=False):

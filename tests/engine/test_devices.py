@@ -26,6 +26,8 @@ from workers.inline import InlinePool
 from workers.pool import broadcast
 from workers.process import claims
 
+pytestmark = pytest.mark.long
+
 
 def test_each_device_has_a_process_group_that_torch_reads_for_it_and_for_the_host_and_an_engine():
     for device in registry.known_devices():
@@ -111,7 +113,7 @@ def test_workers_use_no_fp64_and_no_empty_mask_row(pool, model, tmp_path, monkey
         masks.append(visible(*arguments))
         return masks[-1]
 
-    for module in ("engine.attention.interface", "engine.sampler.native.cache"):
+    for module in ("engine.attention.interface", "engine.sampler.native.tiers"):
         monkeypatch.setattr(f"{module}.visible", spy)
     assert fp64_in_a_step(pool, model("qwen3"), tmp_path, monkeypatch) == []
     assert masks and all(mask.any(-1).all() for mask in masks)
@@ -125,7 +127,7 @@ def test_fp64_in_the_sampler_or_in_the_update_is_noticed(pool, model, tmp_path, 
 
         return changed
 
-    monkeypatch.setattr("engine.sampler.native.batched.choose", with_fp64(choose, torch.hann_window))
+    monkeypatch.setattr("engine.sampler.tokens.choose", with_fp64(choose, torch.hann_window))
     monkeypatch.setattr(torch.Tensor, "backward", with_fp64(torch.Tensor.backward, torch.eye))
     faults = " ".join(fp64_in_a_step(pool, model("qwen3"), tmp_path, monkeypatch))
     assert "hann_window" in faults and "eye" in faults

@@ -18,7 +18,16 @@ from framework.batch import Batch
 from framework.planning.memory import MicroBatchPlan
 from workers.roles.model import ModelRole
 
-_WAYS = ("attention", "decodes_by_prompt", "pack_linear", "tokens_between_syncs", "head_chunk_logits")
+pytestmark = pytest.mark.long
+
+_WAYS = (
+    "attention",
+    "decodes_by_prompt",
+    "pack_linear",
+    "tokens_between_syncs",
+    "head_chunk_logits",
+    "cache_block_tokens",
+)
 
 
 @pytest.fixture(scope="module")

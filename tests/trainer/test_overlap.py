@@ -150,7 +150,7 @@ def test_the_next_step_is_sampled_and_scored_while_this_one_trains(pool, overrid
 
 
 def test_a_group_is_scored_while_others_are_still_sampled(pool, overrides):
-    with recipe_on(pool, [*overrides, "rollout.stop=[a,b,c,d,e,f]", "rollout.max_new_tokens=60"]) as (recipe, _, _):
+    with recipe_on(pool, [*overrides, "rollout.stop=[a,b,c]", "rollout.max_new_tokens=60"]) as (recipe, _, _):
         function, events = recipe._scorer.functions.running["function"], []
         submit, pool.worker.world.device = function.submit, replace(pool.device, tokens_between_syncs=1)
         function.submit = lambda call: events.append("reward") or submit(call)

@@ -10,6 +10,7 @@ import tiny
 import torch
 import transformers
 from harness import ROOT, role_on, run_trainer, settings_of
+from meta_device import QWEN3_8B
 
 from engine.model.footprint import measure
 from framework.batch import Batch
@@ -21,6 +22,8 @@ from framework.sampling import Backend
 from trainer.commands.forecast import Forecaster
 from trainer.commands.plan import plan
 from trainer.startup.compose import compose
+
+pytestmark = pytest.mark.long
 
 SHAPE = ROOT / "docs" / "llama-3.2-1b"
 PRESET = ["recipe=ppo_1b", f"model.path={SHAPE}", f"reward.model.path={SHAPE}"]
@@ -96,7 +99,7 @@ def test_a_plan_that_fits_still_does_with_more_memory_and_keeps_what_was_set(lla
         verdicts.add(fit.fits)
         assert fit_pool(settings, footprints, more, NATIVE, trains=True).fits >= fit.fits
         assert fit.choices["critic"].budget_tokens == 3000 and not fit.choices["actor"].checkpointing
-        assert fit.cache_bytes >= fit.sampler.slot_bytes
+        assert fit.cache_bytes >= fit.sampler.sequence_bytes
     assert verdicts == {True, False}
 
 
@@ -167,10 +170,29 @@ def test_the_cache_holds_a_sequence_and_grows_for_validation(llama):
         )
 
     plain, validating = fit(), fit("data.val_share=0.1")
-    assert plain.cache_bytes == 8 * plain.sampler.slot_bytes
+    assert plain.cache_bytes == 8 * plain.sampler.sequence_bytes
     assert validating.cache_bytes > 5 * plain.cache_bytes and validating.peak_bytes == plain.peak_bytes
     assert fit("data.val_share=0.1", trains=False).cache_bytes > 35 * GIB
     assert not fit("rollout.cache_gib=0.001").fits
+
+
+def test_long_responses_share_the_cache_by_their_lengths(report, tmp_path, capsys):
+    transformers.Qwen3Config(**QWEN3_8B, num_hidden_layers=36).save_pretrained(tmp_path)
+    overrides = [
+        f"model.path={tmp_path}",
+        "model.lora.rank=16",
+        "rollout.max_new_tokens=16384",
+        "rollout.backend=native",
+    ]
+    overrides += ["data.rows_per_step=16", "cluster.device=cuda", "cluster.device_memory_gib=80"]
+    found = report(*overrides)
+    cache, limit = found["pools"][0]["cache"], found["batch"]["tokens_per_sequence"]
+    assert found["fits"] and cache["tokens"] * 36 * 2 * 8 * 128 * 2 == pytest.approx(cache["gib"] * GIB, rel=0.02)
+    assert cache["most_sequences"] == 128 and 10 < cache["sequences_at_the_limit"] == cache["tokens"] // limit < 32
+    plan(compose(overrides, "plan"), as_json=False)
+    text = " ".join(capsys.readouterr().out.split())
+    assert f"holds {cache['tokens']:,} tokens" in text
+    assert f"{cache['sequences_at_the_limit']} sequence(s) at the length limit. Up to 128 run" in text
 
 
 def test_ranks_share_the_state_and_a_pool_has_only_its_roles(report, model):

@@ -125,8 +125,11 @@ def test_operations_are_within_5_percent_of_torchs_count(pool, model, rows, fami
     assert ours == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 
-def test_so_are_those_of_sampling(pool, model, rows):
+def test_so_are_those_of_sampling(pool, model, rows, monkeypatch):
     """With plain weights, since torch does not count products with packed ones."""
+    monkeypatch.setattr(
+        "engine.attention.interface.causal_lower_right", lambda q, k: torch.ones(q, k).tril(k - q).bool()
+    )
     with recipe_on(pool, tiny_run(model(hidden_size=128), rows)) as (recipe, _, _):
         pool.worker.world.device = windlass.Device(
             **vars(pool.device) | {"tokens_between_syncs": 1, "pack_linear": None}

@@ -21,7 +21,7 @@ from harness import (
 from meta_device import watched
 
 from engine.devices import offload
-from engine.sampler.native import batched
+from engine.sampler.native import steps
 from framework.errors import RunError
 from framework.packing import halved_budget, pack
 from framework.sampling import SamplingParams
@@ -108,21 +108,24 @@ def test_halving_ends_with_micro_batches_that_cannot_be_divided():
         assert max(len(part.prompt_ids) + len(part.response_ids_T) for part in parts) == longest
 
 
-def test_sampling_is_redone_with_fewer_sequences_at_a_time(pool, model, monkeypatch):
-    sampler, step, sizes = sampler_on(pool, model()), batched._step, []
+def test_sampling_goes_on_with_fewer_sequences_at_a_time(pool, model, monkeypatch):
+    sampler, step, sizes = sampler_on(pool, model()), steps._step, []
     arguments = [Group([3, 4, 5], list(range(8)))], SamplingParams(6)
     expected = generate(sampler, *arguments)[0]
 
-    def limited(network, cache, tokens, *others):
-        sizes.append(len(tokens))
-        if len(tokens) > 2:
+    def limited(network, cache, tiers, inputs, tables):
+        sizes.append(inputs.shape[1])
+        if sizes[-1] > 2:
             raise torch.OutOfMemoryError
-        return step(network, cache, tokens, *others)
+        return step(network, cache, tiers, inputs, tables)
 
-    monkeypatch.setattr(batched, "_step", limited)
+    monkeypatch.setattr(steps, "_step", limited)
     for _ in range(2):
         assert [found.ids for found in generate(sampler, *arguments)[0]] == [found.ids for found in expected]
     assert [size for size in sizes if size > 2] == [8, 4]
+    monkeypatch.setattr(steps, "_step", lambda *_: torch.empty(2**60))
+    with pytest.raises(RunError, match="Sampling does not fit"):
+        generate(sampler, *arguments)
 
 
 def test_offloaded_tensors_of_any_size_come_back_from_full_slabs(monkeypatch):

@@ -147,6 +147,10 @@ def _host_bytes(settings: Settings, shape: PoolShape, fit: Fit) -> dict[str, int
     workers, actor = shape.devices_per_node, fit.models.get("actor")
     batch = work_of("actor", settings, shape.nodes, is_update=False).tokens(False) * _BATCH_BYTES_PER_TOKEN
     relays = settings.algorithm.is_online and (actor is None) != (fit.sampler is None)
+    bucket = BUCKET_BYTES
+    if fit.sampler:  # a bucket is never less than one layer
+        model = fit.sampler.model
+        bucket = max(bucket, fit.hardware.itemsize * max(model.vocabulary * model.width, model.largest_layer))
     staging = workers * sum(model.saved_bytes for model in fit.models.values())
     return {
         "workers": workers * (fit.peak_bytes if fit.hardware.is_host else WORKER_BYTES),
@@ -154,7 +158,8 @@ def _host_bytes(settings: Settings, shape: PoolShape, fit: Fit) -> dict[str, int
         "offload": workers * fit.offloaded_bytes,
         "checkpoint_staging": staging,
         "export_beyond_staging": max(export_bytes(settings, fit) - staging, 0) if actor else 0,
-        "object_store": (batch + relays * BUCKETS_IN_FLIGHT * BUCKET_BYTES) * (settings.cluster.launcher == "ray"),
+        "weight_slots": BUCKETS_IN_FLIGHT * bucket if actor is None and fit.sampler else 0,
+        "object_store": (batch + relays * BUCKETS_IN_FLIGHT * bucket) * (settings.cluster.launcher == "ray"),
     }
 
 

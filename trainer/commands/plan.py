@@ -8,7 +8,7 @@ from typing import Any
 
 from framework.data.mixing import planned, planned_lines
 from framework.models.sources import quiet_transformers
-from framework.planning.fitting import USABLE_SHARE, work_of
+from framework.planning.fitting import USABLE_SHARE, Fit, work_of
 from framework.planning.memory import GIB, KINDS
 from framework.settings.schema import Settings
 from trainer.commands.forecast import Forecast, Forecaster, PoolForecast, export_bytes
@@ -71,12 +71,25 @@ def _pool_report(pool: PoolForecast) -> dict[str, Any]:
         "peak_gib": _gib(fit.peak_bytes),
         "memory_gib": _gib(fit.hardware.memory_bytes),
         "choices": fit.settings(),
+        "cache": _cache_report(fit),
         "guessed_roles": [role for role, model in fit.models.items() if model.model.is_guess],
         "phases": {
             phase.name: {role: {kind: _gib(size) for kind, size in held.items()} for role, held in phase.held.items()}
             for phase in fit.phases
         },
         "host_gib_per_node": {part: _gib(size) for part, size in pool.host_bytes.items()},
+    }
+
+
+def _cache_report(fit: Fit) -> dict[str, Any] | None:
+    if (sampler := fit.sampler) is None or not sampler.has_blocks:
+        return None
+    tokens = sampler.cache_tokens(fit.cache_bytes)
+    return {
+        "gib": _gib(fit.cache_bytes),
+        "tokens": tokens,
+        "sequences_at_the_limit": tokens // sampler.sequence_tokens,
+        "most_sequences": sampler.most_sequences(fit.cache_bytes),
     }
 
 
@@ -124,6 +137,14 @@ def _pool_lines(pool: dict[str, Any]) -> list[str]:
             lines.append(row(title, [f"{size:.2f}" if size else "" for size in (*sizes, sum(sizes))]))
     for role in pool["guessed_roles"]:
         lines.append(f"The {role}'s model does not run without data, so its activations are a guess.")
+    if cache := pool["cache"]:
+        lines += [
+            "",
+            f"Each sampler's cache holds {cache['tokens']:,} tokens in {cache['gib']:.1f} GiB, and a sequence takes "
+            "only what it has so far.",
+            f"That is {cache['sequences_at_the_limit']} sequence(s) at the length limit. Up to "
+            f"{cache['most_sequences']} run at a time, and they share the prefixes that they have in common.",
+        ]
     host = pool["host_gib_per_node"]
     return [
         *lines,

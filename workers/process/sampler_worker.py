@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from engine.devices.meter import Usage, metered
 from engine.devices.world import World
 from engine.model.spec import ModelSpec
-from engine.sampler.adapter import Opened
 from engine.sampler.interface import Bucket, Sampler
 from engine.sampler.native.sampler import NativeSampler
 from engine.sampler.vllm.sampler import VllmSampler
@@ -27,10 +26,9 @@ class SamplerWorker:
         with residency.holding():
             if backend.name == "vllm":
                 world.device.empty_cache()
-                self.sampler = Opened(VllmSampler(world, pretrained, dtype, cache, backend), world, pretrained)
+                self.sampler = VllmSampler(world, pretrained, dtype, cache, backend)
             else:
-                native = NativeSampler(world, pretrained, self._tokenizer, dtype, cache.total_bytes, spec.fast_path)
-                self.sampler = Opened(native, world, pretrained)
+                self.sampler = NativeSampler(world, pretrained, self._tokenizer, dtype, cache, spec.fast_path)
         residency.offload.add("rollout", self.sampler.weight_tensors, "never" if backend.drops_weights else "always")
         residency.rest_sampler = self.rest
         self._drops_weights = backend.drops_weights and (backend.sleeps or residency.offload.is_on)

@@ -12,7 +12,7 @@ from engine.model.spec import ModelSpec
 from engine.registry import register_device
 from engine.sampler.backend import vllm_version
 from engine.sampler.interface import Bucket
-from engine.sampler.vllm.sampler import close_vllm
+from engine.sampler.vllm.startup import close_vllm
 from engine.training.rows import own_rows
 from framework.models.sources import ModelSource, quiet_transformers
 from framework.planning.memory import Footprint, Hardware

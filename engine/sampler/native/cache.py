@@ -1,110 +1,91 @@
-"""Keys and values for decoding. Layers are told apart by the order in which they call attention."""
+"""The keys and values of all sequences, in blocks. Layers are told apart by the order in which they call attention."""
 
-from itertools import accumulate, pairwise
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn.functional import pad
 
-from engine.attention.interface import Attender, LayerAttention, masked_attention, visible
-from engine.attention.kernels import KERNELS
-from engine.attention.segments import Segment
+from engine.attention.interface import LayerAttention, fast_inputs
 from framework.batch import sent_to
 
-States = tuple[Tensor, ...]  # a prompt's keys and values, layer by layer, as (heads, tokens, size)
+
+def longs(values: ArrayLike, device: torch.device) -> Tensor:
+    return sent_to(torch.from_numpy(np.ascontiguousarray(values, np.int64)), device)
 
 
-class Prefill:
-    """Attention over prompts laid end to end, which keeps their keys and values.
+@dataclass
+class Layers:
+    """What a model's layers hand to attention."""
 
-    If the states of an opening that they all have are given, the prompts come without it.
+    shapes: list[tuple[int, int]] = field(default_factory=list)  # (heads, size) of each layer's keys, then its values
+    kinds: list[LayerAttention] = field(default_factory=list)
+    numbers_per_token: int = 0
+
+    @classmethod
+    def of(cls, model: Any) -> "Layers":
+        """Find out by a pass over one token."""
+        layers, token = cls(), torch.zeros(1, 1, dtype=torch.long, device=model.device)
+        model(**fast_inputs(token, token, layers))
+        return layers
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
+        self.shapes += [(states.shape[1], states.shape[3]) for states in (key, value)]
+        self.kinds.append(layer)
+        self.numbers_per_token += key.numel() + value.numel()
+        return query.new_zeros(1, 1, query.shape[1], value.shape[3])
+
+
+class KvCache:
+    """Has a tensor of (slots, heads, block_tokens, size) for each layer's keys, and one for its values.
+
+    The last slot belongs to no block: the rows that only pad a batch write there.
     """
 
-    def __init__(self, lengths: list[int], kernel: str, opening: States) -> None:
-        self._lengths, self._opening, self._skipped = lengths, opening, opening[0].shape[1] if opening else 0
-        context = (range(self._skipped),) if opening else ()
-        own = [Segment(range(*ends), context) for ends in pairwise(accumulate(lengths, initial=self._skipped))]
-        self._attention = KERNELS[kernel]([*map(Segment, context), *own])
-        self._states: list[list[Tensor]] = []  # in the order of `States`, each by prompt
+    def __init__(self, layers: Layers, block_tokens: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.block_tokens, self.device, self.slots = block_tokens, device, 1
+        self.states = [
+            torch.zeros(1, heads, block_tokens, size, dtype=dtype, device=device) for heads, size in layers.shapes
+        ]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
-        key, value = self._kept(key), self._kept(value)
-        query = pad(query, (0, 0, self._skipped, 0)) if self._opening else query  # a kernel wants a query per key
-        return self._attention.attend(query, key, value, layer)[:, self._skipped :]
+    def grow(self, slots: int) -> None:
+        """Enlarge one tensor at a time. New slots hold zeros, because a NaN survives being masked."""
+        for index, old in enumerate(self.states):
+            new = self.states[index] = old.new_empty(slots, *old.shape[1:])
+            new[: len(old)], new[len(old) :] = old, 0
+        self.slots = slots
 
-    def _kept(self, new: Tensor) -> Tensor:
-        """Keeps copies, since views could keep the queries alive. Returns the new states after the opening's."""
-        before = [self._opening[len(self._states)]] if self._opening else []
-        self._states.append([torch.cat([*before, own], 1) for own in new[0].split(self._lengths, 1)])
-        return torch.cat([*before, new[0]], 1)[None] if before else new
-
-    def per_prompt(self) -> list[States]:
-        return list(zip(*self._states, strict=True))
-
-
-class Cache(Protocol):
-    """A slot per running sequence. Those in use are always the first ones, so a decoding step gathers nothing."""
-
-    def place(self, prompt: int, states: States, slots: range) -> None:
-        """Start sequences of the prompt with this number in the next free slots."""
-
-    def keep(self, slots: list[int], longest: int) -> None:
-        """These become the first slots, in this order. Most stay where they are."""
-
-    def step(self, positions_B: Tensor, longest: int) -> Attender:
-        """Attention for one new token in each of the first B slots."""
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        """Copy whole blocks, given the old and the new slot of each."""
+        if moves:
+            sources, targets = longs(np.transpose(moves), self.device)
+            for cached in self.states:
+                cached.index_copy_(0, targets, cached.index_select(0, sources))
 
 
-def new_rows(like: States, rows: int, tokens: int, dtype: torch.dtype) -> list[Tensor]:
-    """Zeros, because a NaN survives being masked."""
-    return [state.new_zeros(rows, state.shape[0], tokens, state.shape[2], dtype=dtype) for state in like]
+class Places:
+    """Tokens of the cache, each given as its slot times the block size plus its offset in the block."""
 
+    def __init__(self, places_T: Tensor, block_tokens: int) -> None:
+        self._places_T, self._block_tokens = places_T, block_tokens
+        self._rows: dict[int, Tensor] = {}  # by the number of heads
 
-def move_rows(states: list[Tensor], order: list[int], tokens: int) -> None:
-    if moves := [(source, target) for target, source in enumerate(order) if source != target]:
-        sources, targets = sent_to(torch.tensor(moves), states[0].device).T
-        for cached in states:
-            cached[targets, :, :tokens] = cached[sources, :, :tokens]
+    def read(self, cached: Tensor) -> Tensor:
+        """Return the tokens as (tokens, heads, size)."""
+        _, heads, _, size = cached.shape
+        return cached.view(-1, size).index_select(0, self._rows_of(heads)).view(-1, heads, size)
 
+    def write(self, cached: Tensor, states: Tensor) -> None:
+        """Store states that are ordered by token and then by head."""
+        _, heads, _, size = cached.shape
+        cached.view(-1, size).index_copy_(0, self._rows_of(heads), states.to(cached.dtype).reshape(-1, size))
 
-class SlotCache:
-    """Each slot has a copy of its prompt. A step's operations then depend on sizes alone, so it can be captured."""
-
-    def __init__(self, like: States, slots: int, tokens: int) -> None:
-        self._states, self._tokens = new_rows(like, slots, tokens, like[0].dtype), tokens
-
-    def place(self, prompt: int, states: States, slots: range) -> None:
-        for cached, state in zip(self._states, states, strict=True):
-            cached[slots.start : slots.stop, :, : state.shape[1]] = state
-
-    def keep(self, slots: list[int], longest: int) -> None:
-        move_rows(self._states, slots, longest)
-
-    def step(self, positions_B: Tensor, longest: int) -> Attender:
-        return _Step(self._states, positions_B, min(longest, self._tokens))
-
-
-class _Step:
-    def __init__(self, states: list[Tensor], positions_B: Tensor, longest: int) -> None:
-        self._states = iter(states)
-        self._positions_B, self._longest = positions_B, longest
-        self._slots_B = torch.arange(len(positions_B), device=positions_B.device)
-        self._masks: dict[int | None, Tensor] = {}
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
-        if layer.window not in self._masks:
-            self._masks[layer.window] = visible(self._positions_B[:, None], self._longest, layer.window)
-        keys, values = self._append(key), self._append(value)
-        return masked_attention(query, keys, values, self._masks[layer.window], layer).transpose(1, 2)
-
-    def _append(self, new: Tensor) -> Tensor:
-        cached = next(self._states)
-        cached[self._slots_B, :, self._positions_B] = new[:, :, 0]
-        return cached[: len(new), :, : self._longest]
-
-
-def filling_gaps(live: list[int]) -> list[int]:
-    """An order of these rows in which the last ones take the places of those that are missing."""
-    kept, movers = set(live), [row for row in live if row >= len(live)]
-    return [row if row in kept else movers.pop(0) for row in range(len(live))]
+    def _rows_of(self, heads: int) -> Tensor:
+        if heads not in self._rows:
+            places, size = self._places_T[:, None], self._block_tokens
+            head = torch.arange(heads, device=places.device)
+            self._rows[heads] = ((places // size * heads + head) * size + places % size).flatten()
+        return self._rows[heads]

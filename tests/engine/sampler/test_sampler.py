@@ -18,7 +18,7 @@ REQUESTS = [
     Group(prompt.tolist(), [sample_seed(0, 1, row, sample) for sample in range(4)])
     for row, prompt in enumerate(random_batch(0, prompts=5).prompts())
 ]
-THREE_SLOTS_BYTES = 32_000
+SMALL_CACHE_BYTES = 32_000  # about three sequences
 
 
 def ids_of(groups):
@@ -27,7 +27,7 @@ def ids_of(groups):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "gpt_oss", "lfm2"])
 def test_log_probs_are_the_models_at_the_temperature(pool, model, family):
-    sampler = sampler_on(pool, model(family), THREE_SLOTS_BYTES)
+    sampler = sampler_on(pool, model(family), SMALL_CACHE_BYTES)
     assert sampler_is_batched(pool) == (family != "lfm2")
     for opening in ([], list(range(13, 24))):
         requests = [Group(opening + request.prompt_ids, request.seeds) for request in REQUESTS]
@@ -51,12 +51,12 @@ def test_samples_depend_on_their_seeds_alone(pool, model):
     expected = ids_of(generate(sampler_on(pool, model("qwen3")), REQUESTS, PARAMS))
     assert all(len({tuple(ids) for ids in group}) > 2 for group in expected)
     assert (
-        ids_of(generate(sampler_on(pool, model("qwen3"), THREE_SLOTS_BYTES), REQUESTS[::-1], PARAMS)) == expected[::-1]
+        ids_of(generate(sampler_on(pool, model("qwen3"), SMALL_CACHE_BYTES), REQUESTS[::-1], PARAMS)) == expected[::-1]
     )
     assert ids_of(generate(sampler_on(pool, model("qwen3"), fast_path=False), REQUESTS, PARAMS)) == expected
     for tokens_between_syncs in (1, 7):
         pool.worker.world.device = replace(pool.device, tokens_between_syncs=tokens_between_syncs)
-        assert ids_of(generate(sampler_on(pool, model("qwen3"), THREE_SLOTS_BYTES), REQUESTS, PARAMS)) == expected
+        assert ids_of(generate(sampler_on(pool, model("qwen3"), SMALL_CACHE_BYTES), REQUESTS, PARAMS)) == expected
 
 
 def test_decoding_ahead_stays_within_the_models_context(pool, model):
@@ -80,17 +80,15 @@ def test_the_models_generation_config_does_not_shape_sampling(pool, model, tmp_p
     assert ids_of(generate(sampler_on(pool, tmp_path, fast_path=fast_path), REQUESTS, PARAMS)) == expected
 
 
-def test_prompts_are_computed_once_and_waiting_sequences_take_freed_slots(pool, model):
-    sampler, shapes = sampler_on(pool, model(), THREE_SLOTS_BYTES), []
-    pool.worker.world.device = replace(pool.device, tokens_between_syncs=1, decodes_by_prompt=True)  # no rounding
-    pool.worker.rollout.sampler.model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, ids: shapes.append(ids[0].shape)
-    )
-    responses = [ids for group in ids_of(generate(sampler, REQUESTS, PARAMS)) for ids in group]
-    decoded = sum(len(ids) - 1 for ids in responses)
-    assert sum(shape.numel() for shape in shapes) == sum(len(request.prompt_ids) for request in REQUESTS) + decoded
-    assert max(rows for rows, _ in shapes) == 3
-    assert len(shapes) <= len(REQUESTS) + (decoded + len(responses)) / 3 + 20
+@pytest.mark.parametrize("family", ["lfm2", "bloom", "llama4_text"])
+def test_the_plain_path_keeps_the_models_cache_between_advances(pool, model, family):
+    sampler, shapes = sampler_on(pool, model(family)), []
+    embeddings = pool.worker.rollout.sampler.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
+    (group,) = generate(sampler, [Group([3, 4, 5], [1, 2])], SamplingParams(40))
+    assert shapes == [(2, 3), *[(2, 1)] * 39]
+    expected = plain.log_probs(tiny.eager(model(family)), [([3, 4, 5], one.ids) for one in group], 1.0)
+    assert_near([log_prob for one in group for log_prob in one.log_probs], expected)
 
 
 def test_the_host_reads_nothing_between_syncs(pool, model, monkeypatch):

@@ -10,9 +10,10 @@ import tiny
 import torch
 from harness import Group, assert_near, generate, load, random_batch, role_on, sampler_on, weights_of
 
+from engine.sampler.interface import complete
 from framework.errors import InputError
 from framework.models.adapters import find_adapter
-from framework.sampling import SamplingParams, sample_seed
+from framework.sampling import Request, SamplingParams, sample_seed
 from framework.settings.schema import LoraSettings
 from workers.pool import broadcast
 from workers.process.worker import Worker
@@ -25,6 +26,7 @@ REQUESTS = [
 LONG = [Group([(7 * place) % 40 for place in range(300)], [1, 2])]  # of over two cache blocks
 
 both = pytest.mark.parametrize("backend", ["native", pytest.param("vllm", marks=pytest.mark.vllm)])
+all_three = pytest.mark.parametrize("backend", ["native", "plain", pytest.param("vllm", marks=pytest.mark.vllm)])
 
 
 @pytest.fixture
@@ -97,6 +99,101 @@ def test_a_sample_depends_on_its_seed_alone_and_a_greedy_one_on_nothing(pool, ti
     assert greedy == [whole[0, prompt.shape[1] :].tolist()] * 4
 
 
+def own_sampler(pool, folder, backend):
+    """Return a back end itself. The name "plain" stands for the native one without its fast path."""
+    sampler_on(pool, folder, backend="native" if backend == "plain" else backend, fast_path=backend != "plain")
+    return pool.worker.rollout.sampler
+
+
+def until_ended(sampler, count):
+    ended = {}
+    while len(ended) < count:
+        ended.update(sampler.advance())
+    return ended
+
+
+@all_three
+def test_requests_that_come_and_go_change_no_others_tokens(pool, tied, backend):
+    sampler = own_sampler(pool, tied, backend)
+    ways = [{}, {"temperature": 0.5, "top_k": 9}, {"temperature": 0}, {"temperature": 1.3, "top_p": 0.9}]
+    requests = [
+        Request(REQUESTS[key // 2].prompt_ids, key, SamplingParams((60, 40, 3, 25)[key % 4], **ways[key % 4]))
+        for key in range(8)
+    ]
+    expected = [complete(sampler, [request])[0] for request in requests]
+    for key in range(4):
+        sampler.add(key, requests[key])
+    ended = dict(sampler.advance())
+    assert ended.keys() == (set() if backend == "plain" else {2})  # a short response does not wait for long ones
+    for key in range(4, 8):
+        sampler.add(key, requests[key])
+    for key in (1, 5, 99):  # one that runs, one that waits, and one that is unknown
+        sampler.abort(key)
+    ended.update(sampler.advance())
+    sampler._sleeps = True  # as vLLM does on an accelerator
+    sampler.rest()
+    ended |= until_ended(sampler, 6 - len(ended))
+    sampler.abort(0)
+    assert ended.keys() == {0, 2, 3, 4, 6, 7} and sampler.advance() == []
+    for key, completion in ended.items():
+        assert completion.ids == expected[key].ids
+        assert_near(completion.log_probs, expected[key].log_probs, 1e-3)
+
+
+@all_three
+def test_new_weights_come_between_two_tokens_and_no_new_request_gets_the_old_cache(pool, model, tied, backend):
+    sampler, (prompt,) = own_sampler(pool, tied, backend), (group.prompt_ids for group in LONG)
+    old, new = tiny.eager(tied), tiny.eager(model(**tiny.WIDE, tie_word_embeddings=True, seed=1))
+    sampler.add(0, Request(prompt, 0, SamplingParams(40)))
+    assert sampler.advance() == []
+    sampler.add(1, Request(prompt, 1, SamplingParams(8)))
+    sampler.load_weights([[(name, weight.detach()) for name, weight in new.named_parameters()]], 5, is_last=True)
+    ended = until_ended(sampler, 2)
+    (start, (change, version)), ids = ended[0].versions, ended[0].ids
+    assert (start, version) == ((0, 0), 5) and 8 < change <= 17 and ended[1].versions == ((0, 5),)
+
+    with torch.no_grad():  # the running response goes on from the keys and values of the old weights
+        before = old(torch.tensor([prompt + ids[: change - 1]]), use_cache=True)
+        cache = {name: value for name, value in before.items() if name != "logits"}
+        after = new(torch.tensor([ids[change - 1 : -1]]), **cache)
+    logits = torch.cat([before.logits[0, len(prompt) - 1 :], after.logits[0]])
+    assert_near(ended[0].log_probs, logits.log_softmax(-1)[range(40), ids], 1e-3)
+    (turn,) = complete(sampler, [Request(prompt + ids, 2, SamplingParams(8))])
+    pairs = [(prompt, ended[1].ids), (prompt + ids, turn.ids)]
+    assert_near(ended[1].log_probs + turn.log_probs, plain.log_probs(new, pairs, 1.0), 1e-3)
+
+
+@both
+def test_a_second_turn_takes_little_of_the_first_ones_work(pool, tied, backend):
+    sampler, world, prompt, costs = own_sampler(pool, tied, backend), pool.worker.world, LONG[0].prompt_ids[:250], []
+    for _ in range(2):
+        before = world.flops.useful
+        (completion,) = complete(sampler, [Request(prompt, 0, SamplingParams(10))])
+        costs.append(world.flops.useful - before)
+        assert_near(completion.log_probs, plain.log_probs(tiny.eager(tied), [(prompt, completion.ids)], 1.0), 1e-3)
+        prompt = prompt + completion.ids + [5, 6]
+    assert 0 < costs[1] < costs[0] / 10
+
+
+@both
+def test_an_interrupted_advance_goes_on_after_a_rest(pool, tied, backend, monkeypatch):
+    sampler, steps = own_sampler(pool, tied, backend), iter(range(10**6))
+
+    def interrupt():
+        if next(steps) == 5:
+            raise KeyboardInterrupt
+
+    for module in ("native.batched", "vllm.sampler"):
+        monkeypatch.setattr(f"engine.sampler.{module}.note_progress", interrupt)
+    sampler.add(0, Request([5, 6, 7], 0, SamplingParams(20)))
+    with pytest.raises(KeyboardInterrupt):
+        sampler.advance()
+    sampler.rest()
+    completion = until_ended(sampler, 1)[0]
+    assert len(completion.ids) == 20
+    assert_near(completion.log_probs, plain.log_probs(tiny.eager(tied), [([5, 6, 7], completion.ids)], 1.0), 1e-3)
+
+
 def difference_after_a_change(pool, folder, sampler, adapter=None):
     """Between the sampler and transformers, once the cache holds a long prompt and the weights have moved far."""
     actor = role_on(pool, folder, adapter=adapter)
@@ -129,15 +226,17 @@ def test_new_weights_reach_the_tied_head_and_the_cached_prompt(pool, tied, backe
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("left_out", ["head", "cache reset"])
-def test_that_test_fails_without_the_head_or_the_cache_reset(pool, tied, left_out):
+@pytest.mark.parametrize("left_out", ["head", "salt"])
+def test_that_test_fails_without_the_head_or_the_caches_salt(pool, tied, left_out, monkeypatch):
     if left_out == "head" and pool.device.name != "cpu":
         pytest.skip("only the CPU's head has a copy of its own")
     sampler = sampler_on(pool, tied, backend="vllm")
     if left_out == "head":
         pool.worker.rollout.sampler._weights._tied = {}
     else:
-        pool.worker.rollout.sampler._llm.reset_prefix_cache = lambda: True
+        engine = pool.worker.rollout.sampler._engine
+        add = engine.add_request
+        monkeypatch.setattr(engine, "add_request", lambda name, text, how: add(name, text | {"cache_salt": "1"}, how))
     assert difference_after_a_change(pool, tied, sampler) > 0.1
 
 
@@ -181,7 +280,9 @@ def test_a_sampler_that_drops_its_weights_gets_them_again_before_it_samples(pool
     if backend == "vllm":
         sleep, own._sleeps = own._llm.sleep, True
         monkeypatch.setattr(
-            own._llm, "sleep", lambda level: (levels.append(level), own._llm.apply_model(wipe), sleep(level))
+            own._llm,
+            "sleep",
+            lambda level, mode: (levels.append(level), own._llm.apply_model(wipe), sleep(level, mode)),
         )
     for _ in range(2):  # the actor's weights never change
         assert difference(tiny.eager(tied), REQUESTS, generate(sampler, REQUESTS, PARAMS), 0.8) < 1e-3

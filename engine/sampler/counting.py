@@ -1,0 +1,20 @@
+"""Counting a sampler's floating-point operations."""
+
+from engine.devices.world import World
+from engine.sampler.tokens import Response
+from framework.planning.flops import Extent, Flops, Shape
+
+
+def count_flops(world: World, shape: Shape, response: Response, positions: range, is_decoded: bool) -> None:
+    """Add what these positions of a response took. Those that were computed before, and then lost, are no useful work.
+
+    Decoded tokens go through the head, and see only those before them. In prefill, masked pairs count too.
+    """
+
+    def flops(span: range) -> float:
+        pairs = len(span) * ((span.start + span.stop + 1) / 2 if is_decoded else positions.stop)
+        return shape.forward(Extent(len(span), pairs, len(span) * is_decoded))
+
+    redone = max(response.computed - positions.start, 0)
+    response.computed = max(response.computed, positions.stop)
+    world.flops = world.flops.plus(Flops(flops(positions[redone:]), flops(positions[:redone])))
