@@ -41,7 +41,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def wrong_collectives(world: World, dtype_setting: str) -> list[str]:
-    """Every collective that training uses, on small integers, for which any correct sum is exact."""
+    """Run each collective that training uses on small integers, whose sums are exact, and describe the wrong ones."""
     wrong = [] if world.gather(world.rank) == list(range(world.size)) else ["all-gather between hosts"]
     dtype, device = world.compute_dtype(dtype_setting), world.torch_device
 
@@ -74,7 +74,7 @@ def _error(found: Tensor, expected: Tensor) -> float:
 
 
 def attention_error(world: World, dtype_setting: str) -> float:
-    """The largest relative error in output or gradients: for a prompt, a response after one, and a sliding window."""
+    """Return the largest relative error of outputs and gradients, for a prompt, a response and a sliding window."""
     dtype, generator = world.compute_dtype(dtype_setting), torch.Generator().manual_seed(0)
     errors: list[float] = []
     for queries, keys, window in ((70, 70, None), (33, 70, None), (33, 70, 16)):
@@ -110,7 +110,7 @@ def long_attention_bytes(world: World, dtype_setting: str) -> tuple[int, int]:
 
 
 def _small_model(family: str, **options: Any) -> tuple[Any, Pretrained]:
-    """The same on every rank: on the host with eager attention, and as a run would read it."""
+    """Return a model that is the same on every rank: once with eager attention, and once as a run would read it."""
     torch.manual_seed(0)
     options |= {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.AutoConfig.for_model(
@@ -124,7 +124,7 @@ def _small_model(family: str, **options: Any) -> tuple[Any, Pretrained]:
 
 
 def sampling_error(world: World, dtype_setting: str) -> tuple[float, list[str]]:
-    """Decoding with a small Gemma 2, which has a window and soft caps. Also returns the probe's notes.
+    """Decode with a small Gemma 2, which has a window and soft caps. Return the error and the probe's notes.
 
     The error is that of the log-probs relative to their spread, or the share of draws that differ from the host's.
     """
@@ -146,7 +146,7 @@ def sampling_error(world: World, dtype_setting: str) -> tuple[float, list[str]]:
 
 
 def update_error(world: World, dtype_setting: str, training: TrainingSettings) -> tuple[float, list[str]]:
-    """One FSDP2 update of a small Llama, against plain torch on the host. Also returns the probe's notes.
+    """Compare an FSDP2 update of a small Llama with plain torch on the host. Return the error and the probe's notes.
 
     The error is the largest relative one of the gradient, its norm, and the step that AdamW takes on that gradient.
     """
@@ -181,6 +181,6 @@ def _flat(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def all_reduce_gb_per_s(world: World) -> float:
-    """Bytes reduced per second over all ranks, in a message of 64 MiB."""
+    """Return the gigabytes that all ranks reduce per second, in a message of 64 MiB."""
     message = torch.zeros(2**24, device=world.torch_device)
     return message.nbytes / mean_seconds(world, partial(dist.all_reduce, message), repeats=3) / 1e9

@@ -35,9 +35,9 @@ class Request:
 
 
 class Completion:
-    """The ids include the token that ended the response. Log-probs are at the temperature, before top-k and top-p.
+    """A finished response, with the token that ended it. Log-probs are at the temperature, before top-k and top-p.
 
-    Both are kept as arrays: a step may have 10^8 tokens, and as lists they take ten times the memory.
+    Ids and log-probs are kept as arrays: a step may have 10^8 tokens, and as lists they take ten times the memory.
     """
 
     def __init__(

@@ -14,7 +14,7 @@ _MOST_THREADS = 16  # the host only converts and copies weights, for which more 
 
 
 def _namespace(name: str) -> Any:
-    """`torch.<name>`, which a plug-in package called `torch_<name>` may have to add first."""
+    """Return `torch.<name>`, which a plug-in package called `torch_<name>` may have to add first."""
     if not hasattr(torch, name) and importlib.util.find_spec(f"torch_{name}"):
         importlib.import_module(f"torch_{name}")
     return getattr(torch, name, None)
@@ -26,7 +26,7 @@ def _count(name: str) -> int:
 
 
 def _bind(name: str, index: int, workers_on_node: int) -> torch.device:
-    """A worker sees all of its node's devices, since a mask per rank can hang oneCCL (uxlfoundation/oneCCL 217)."""
+    """Select a device. All stay visible, since a mask per rank can hang oneCCL (uxlfoundation/oneCCL 217)."""
     torch.set_num_threads(min(max(usable_cores() // workers_on_node, 1), _MOST_THREADS))  # Ray gives an actor one
     _namespace(name).set_device(index)
     _namespace(name).init()  # or a device mesh picks a device of its own

@@ -41,7 +41,7 @@ def _cpu_has_bf16() -> bool:
 
 
 def _pack_cpu_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """Given a plain weight, oneDNN rearranges it in each product, which at few rows takes as long as the product."""
+    """Pack a weight once. oneDNN would rearrange a plain one in each product, doubling its time at few rows."""
     is_bf16 = weight.dtype == torch.bfloat16
     if not torch.backends.mkldnn.is_available() or (is_bf16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return lambda rows: torch.nn.functional.linear(rows, weight, bias)

@@ -95,7 +95,7 @@ def _capture(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 @cache
 def _capturing_stream() -> Any:
-    """cuBLAS keeps a workspace for each stream that it has seen."""
+    """Return the one stream for all captures, since cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream()
 
 

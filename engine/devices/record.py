@@ -34,10 +34,10 @@ class Device:
     tokens_between_syncs: int = 16  # how many the sampler decodes before the host looks at them
     head_chunk_logits: int = 2**27  # how many logits exist at a time
     fused_optimizer: bool = True
-    attention: str = "segments"  # which of engine/kernels computes it for packed tokens
+    attention: str = "segments"  # which of engine/attention's kernels computes it for packed tokens
     compiles: bool = False  # whether torch.compile makes a model's blocks faster
-    # Whether the sampler's cache is in fp32 and its steps have exact sizes. A CPU multiplies fp32 of any shape without
-    # generating code. The name is from when such a cache was the only one that kept a prompt once for all its samples.
+    # Whether the sampler's cache is in fp32 and its steps have exact sizes, as suits a CPU, which multiplies fp32 of
+    # any shape without generating code. Whatever the name suggests, all devices keep a prompt once for its samples.
     decodes_by_prompt: bool = False
     pack_linear: Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]] | None = None  # for few rows at a time
     capture: Callable[[Callable[[], Tensor]], Callable[[], Tensor]] | None = None  # records a call as a graph

@@ -47,7 +47,7 @@ class Seat:
 
 
 def describe_hardware(seat: Seat, settings: Settings, itemsize: int, *, is_here: bool = True) -> Hardware:
-    """A CPU worker counts on its share of all memory, not of what is free, so that a resumed run chooses alike."""
+    """Describe a device for the plan. A CPU's memory is its share of the total, so a resumed run chooses alike."""
     device, gib = seat.device, settings.cluster.device_memory_gib
     is_host = not device.ray_resources
     host_bytes = max(host_memory_bytes() - driver_bytes(settings), 0) // seat.workers_on_node if is_here else None
@@ -109,7 +109,7 @@ class World:
             dist.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's small value, on every rank. It travels between hosts, so devices only ever have to sum."""
+        """Return every rank's small value. It travels between hosts, so devices only ever have to sum."""
         values = [value] * self.size
         if self.size > 1:
             began = time.perf_counter()

@@ -19,7 +19,7 @@ _EXECUTION_UNITS_PER_TILE = 512  # of a Max 1550
 
 
 def _free_bytes(workers_on_node: int) -> int:
-    """On Battlemage the driver's figure never falls (pytorch 161381), and some other drivers give none."""
+    """Return the free memory. On Battlemage the driver's figure never falls (pytorch 161381), and some give none."""
     total, allocated = torch.xpu.get_device_properties().total_memory, torch.xpu.memory_allocated()
     try:
         return min(_COMMON.free_bytes(workers_on_node), total - allocated)
@@ -28,7 +28,7 @@ def _free_bytes(workers_on_node: int) -> int:
 
 
 def _peak_factor(index: int) -> float:
-    """A Max 1550 shows as two tiles or as one whole card, and some have units turned off."""
+    """Return a device's size in tiles. A Max 1550 shows as two tiles or as one card, and some have units off."""
     properties = torch.xpu.get_device_properties(index)
     return properties.gpu_eu_count / _EXECUTION_UNITS_PER_TILE if "Max 1550" in properties.name else 1.0
 

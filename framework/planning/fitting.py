@@ -105,7 +105,7 @@ class Fit:
 
     @property
     def drops_sampler_weights(self) -> bool:
-        """An actor in the same pool that trains all weights sends them all, so the sampler's need no host copy."""
+        """Whether the sampler's weights need no host copy, because an actor in its pool trains and sends them all."""
         actor = self.models.get("actor")
         sends_all = actor is not None and actor.trained == actor.model.parameters
         return sends_all and self._sampler_leaves
@@ -156,7 +156,7 @@ class Fit:
         return self.sampler.cache_size(self.cache_bytes)
 
     def settings(self) -> list[str]:
-        """The choices, as the overrides that would make them."""
+        """Return the choices as the overrides that would make them."""
         lines = []
         for role, choice in self.choices.items():
             if role != "reference":
@@ -189,7 +189,7 @@ def work_of(role: str, settings: Settings, ranks: int, *, is_update: bool) -> Wo
 def fit_pool(
     settings: Settings, footprints: Mapping[str, Footprint], hardware: Hardware, backend: Backend, *, trains: bool
 ) -> Fit:
-    """For the roles that have these footprints. If nothing fits, the plan that needs least."""
+    """Return the fastest plan that fits the roles with these footprints, or else the one that needs least memory."""
     models, sampler = {}, None
     for role, footprint in footprints.items():
         is_trained = trains and ROLES[role].is_trained
@@ -248,7 +248,7 @@ def _budgets(model: ModelMemory) -> Iterator[int]:
 
 
 def _cutting_is_costly(model: ModelMemory) -> bool:
-    """The plain path repeats the prompt for every sample anyway, and a loss's own groups are never cut."""
+    """Return whether cutting a group repeats a long prompt that would otherwise be computed once."""
     return model.model.is_packed and not model.work.whole_groups and model.work.prompt_tokens > _SHORT_PROMPT_TOKENS
 
 
@@ -287,7 +287,7 @@ def _cache_bytes(fit: Fit, setting: float | Literal["auto"]) -> int:
 
 
 def _lasting_cache_bytes(fit: Fit, settings: Settings) -> int:
-    """A cache that stays through the other roles' phases gets at most half of what their weights leave."""
+    """Return the size of a cache that stays through other roles' phases: at most half of what their weights leave."""
     assert fit.sampler is not None
     if settings.rollout.cache_gib != "auto":
         return _cache_bytes(fit, settings.rollout.cache_gib)

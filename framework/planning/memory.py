@@ -20,7 +20,7 @@ Bytes = Counter[str]  # by kind
 
 
 def driver_bytes(settings: Settings) -> int:
-    """With Ray's own processes and the reward function's, as measured with small data and a plain function."""
+    """Return the host memory of the driver, Ray and the reward processes, as measured with small data."""
     with_ray = GIB * (settings.cluster.launcher == "ray")
     return with_ray + len(settings.reward.terms) * settings.algorithm.is_online * settings.reward.processes * GIB // 16
 
@@ -111,7 +111,7 @@ class MicroBatchPlan:
 
 @dataclass(frozen=True)
 class ModelMemory:
-    """Of the actor, the critic, the reference or the reward model."""
+    """The memory of the actor, the critic, the reference or the reward model on one device."""
 
     model: Footprint
     hardware: Hardware
@@ -139,7 +139,7 @@ class ModelMemory:
         return min(max(choice.budget_tokens, self.work.smallest_micro_batch), self.work.tokens(self.model.is_packed))
 
     def busy(self, choice: MicroBatchPlan) -> Bytes:
-        """What comes on top in an update, or for a frozen model in a forward pass."""
+        """Return what comes on top in an update, or for a frozen model in a forward pass."""
         model, itemsize, shards = self.model, self.hardware.itemsize, self.hardware.shards
         tokens = self.pass_tokens(choice)
         stays_whole = shards == 1 and self.trained == model.parameters
@@ -171,7 +171,7 @@ class ModelMemory:
         return int(tokens * (model.saved_bytes_per_token + state + copied + padding))
 
     def _attention_block(self, tokens: int) -> int:
-        """Beyond a window, and with a soft cap, the scores of one block of queries exist at a time."""
+        """Return the bytes of one block of queries' scores, which exist beyond a sliding window and with a soft cap."""
         length = self.work.sequence_tokens
         is_in_blocks = self.model.is_packed and length > self.model.plain_tokens
         return 16 * min(BLOCK_SCORES, self.model.heads * tokens * length) * is_in_blocks
@@ -196,7 +196,7 @@ class SamplerMemory:
 
     @property
     def has_blocks(self) -> bool:
-        """The plain path has none: it decodes a group at a time, with the model's own cache."""
+        """Whether the cache is in blocks. The plain path decodes a group at a time, with the model's own cache."""
         return self.is_vllm or self.model.is_packed
 
     @property
@@ -209,7 +209,7 @@ class SamplerMemory:
 
     @property
     def _token_bytes(self) -> int:
-        """Ranks share out the heads that have keys of their own. Beyond that, each keeps a copy."""
+        """The bytes of a token on one rank. Ranks share out the key heads, and keep copies if those are too few."""
         if self.hardware.decodes_in_fp32 and self.model.is_packed and not self.is_vllm:
             return 4 * self.model.cached_bytes_per_token // self.hardware.itemsize
         return self.model.cached_bytes_per_token // min(self.backend.tensor_parallel_size, self.model.cached_heads)

@@ -54,7 +54,7 @@ class Forecast:
 
 
 class Forecaster:
-    """For these settings, and for others with the same models and kind of device."""
+    """Forecasts memory for these settings, and for others with the same models and kind of device."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, cluster = settings, settings.cluster
@@ -100,7 +100,7 @@ class Forecaster:
         return measure(spec.source, spec.head, dtype, spec.adapter, spec.fast_path)
 
     def remedies(self) -> list[list[str]]:
-        """Sets of overrides, each of which fits. Settings that `auto` could choose go back to it where they have to."""
+        """Return sets of overrides, each of which fits. They give settings back to `auto` where that is needed."""
         settings, found = self._settings, []
         automatic = {key: "auto" for key in _AUTOMATIC if value_of(settings, key) != "auto"}
         automatic = {key: "auto" for key in automatic if "critic" in roles_of(settings) or not key.startswith("critic")}
@@ -121,14 +121,14 @@ class Forecaster:
 
 
 def _device(settings: Settings) -> Device:
-    """On a machine without an accelerator, a size with no kind of device means the preferred accelerator."""
+    """Return the device to plan for. Without an accelerator here, a size alone means the preferred accelerator."""
     device = find_device(settings.cluster.device)
     is_absent = settings.cluster.device == "auto" and settings.cluster.device_memory_gib and not device.ray_resources
     return known_devices()[0] if is_absent else device
 
 
 def _backend(settings: Settings, device: Device, shape: PoolShape) -> Backend:
-    """`auto` goes by this machine. Settings that need vLLM are taken to find it where they will run."""
+    """Choose the back end as on this machine, except that settings that need vLLM are taken to find it."""
     rollout = settings.rollout
     if "rollout" not in shape.roles:
         return Backend("native")
@@ -164,7 +164,7 @@ def _host_bytes(settings: Settings, shape: PoolShape, fit: Fit) -> dict[str, int
 
 
 def _trials(settings: Settings, forecast: Forecast) -> Iterator[list[dict[str, Any]]]:
-    """For each kind of remedy, ever stronger changes."""
+    """Yield, for each kind of remedy, a list of ever stronger changes."""
     shape, hardware = forecast.pools[0].shape, forecast.pools[0].fit.hardware
     if not settings.model.fast_path:
         yield [{"model.fast_path": True}]

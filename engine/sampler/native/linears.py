@@ -14,7 +14,7 @@ Pack = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
 
 
 def linear_groups(model: nn.Module, forward: Callable[[], object]) -> list[list[str]]:
-    """The names of the linear layers that this pass calls once. Those that it gives the same tensor are together."""
+    """Return the names of the linear layers that this pass calls once, grouped by the tensor that they are given."""
     calls: list[tuple[str, Tensor]] = []  # which keeps the tensors, and so their ids
     with ExitStack() as hooks:
         for name, layer in model.named_modules():
@@ -29,7 +29,7 @@ def linear_groups(model: nn.Module, forward: Callable[[], object]) -> list[list[
 
 @contextmanager
 def packed_linears(model: nn.Module, groups: list[list[str]], pack: Pack) -> Iterator[None]:
-    """The packed weights are a copy, which lasts only while the model's own can't change."""
+    """Replace these layers by packed copies of their weights, which do not follow changes to the model's own."""
     with ExitStack() as undo:
         for names in groups:
             layers = [model.get_submodule(name) for name in names]

@@ -178,7 +178,7 @@ class NativeSampler:
 
     @property
     def _fewest_blocks(self) -> int:
-        """With so many blocks, any request can run alone."""
+        """The number of blocks with which any request so far can run alone."""
         return -(-self._longest // self._world.device.cache_block_tokens) + SPARE_BLOCKS - 1
 
     def _find_what_works(self, dtype: torch.dtype) -> None:

@@ -80,13 +80,18 @@ def test_the_models_generation_config_does_not_shape_sampling(pool, model, tmp_p
     assert ids_of(generate(sampler_on(pool, tmp_path, fast_path=fast_path), REQUESTS, PARAMS)) == expected
 
 
-@pytest.mark.parametrize("family", ["lfm2", "bloom", "llama4_text"])
-def test_the_plain_path_keeps_the_models_cache_between_advances(pool, model, family):
+@pytest.mark.parametrize("family", ["lfm2", "bloom", "mamba", "recurrent_gemma"])
+def test_the_plain_path_keeps_the_models_cache_between_advances(pool, model, monkeypatch, family):
+    """RecurrentGemma returns no cache, so it computes all its tokens in each step."""
+    monkeypatch.setitem(tiny.CONFIGS, "mamba", {"vocab_size": 48, "hidden_size": 16, "num_hidden_layers": 2})
+    monkeypatch.setitem(
+        tiny.CONFIGS, "recurrent_gemma", tiny.CONFIGS["qwen2"] | {"num_hidden_layers": 3, "lru_width": 32}
+    )
     sampler, shapes = sampler_on(pool, model(family)), []
     embeddings = pool.worker.rollout.sampler.model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
-    (group,) = generate(sampler, [Group([3, 4, 5], [1, 2])], SamplingParams(40))
-    assert shapes == [(2, 3), *[(2, 1)] * 39]
+    (group,) = generate(sampler, [Group([3, 4, 5], [1, 2])], SamplingParams(20))
+    assert shapes == [(2, 3), *((2, length if family == "recurrent_gemma" else 1) for length in range(4, 23))]
     expected = plain.log_probs(tiny.eager(model(family)), [([3, 4, 5], one.ids) for one in group], 1.0)
     assert_near([log_prob for one in group for log_prob in one.log_probs], expected)
 

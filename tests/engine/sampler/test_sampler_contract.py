@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import plain
 import pytest
@@ -11,7 +12,8 @@ import torch
 from harness import Group, assert_near, generate, load, random_batch, role_on, sampler_on, weights_of
 
 from engine.sampler.interface import complete
-from framework.errors import InputError
+from engine.sampler.vllm.temperatures import Temperatures
+from framework.errors import InputError, RunError
 from framework.models.adapters import find_adapter
 from framework.sampling import Request, SamplingParams, sample_seed
 from framework.settings.schema import LoraSettings
@@ -290,6 +292,36 @@ def test_a_sampler_that_drops_its_weights_gets_them_again_before_it_samples(pool
         assert pool.worker.rollout.is_empty()
     assert levels == [2, 2] * (backend == "vllm")
     assert pool.worker.residency.offload._sets["rollout"]._slabs == []
+
+
+@pytest.mark.vllm
+def test_temperatures_follow_the_rows_of_the_runner_that_vllm_has_for_accelerators():
+    """That runner needs Triton, so a stand-in has the signature of its `sample`."""
+    from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+    class Head(LogitsProcessor):
+        __init__ = torch.nn.Module.__init__
+
+        def forward(self, states):
+            return states
+
+    head, runner = (
+        Head(),
+        SimpleNamespace(sample=lambda hidden_states, input_batch, grammar_output: head(hidden_states)),
+    )
+    worker = SimpleNamespace(model_runner=runner, get_model=lambda: head)
+    temperatures = Temperatures(SimpleNamespace(collective_rpc=lambda function: function(worker)))
+    temperatures.add("a", 0.5)
+    temperatures.add("b", 0.25)
+    assert runner.sample(torch.ones(3, 1), SimpleNamespace(req_ids=["b", "gone", "a"]), None).tolist() == [
+        [4],
+        [1],
+        [2],
+    ]
+    with pytest.raises(RunError, match="several temperatures"):
+        runner.sample(torch.ones(3, 1), None, None)
+    temperatures.remove("b")
+    assert runner.sample(torch.ones(1, 1), None, None).tolist() == [[2]]
 
 
 @pytest.mark.vllm
