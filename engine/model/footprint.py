@@ -12,11 +12,11 @@ import transformers
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
+from engine.attention.heads import attention_heads
 from engine.attention.interface import LayerAttention, fast_inputs, plain_tokens, use_fast_attention
 from engine.model.lora import Adapter, is_adapter_weight
 from engine.model.networks import backbone, blocks
 from engine.model.pretrained import model_class, plain_attention, separate_text_class
-from engine.model.shape import attention_heads
 from framework.models.adapters import AdapterSpec
 from framework.models.sources import ModelSource
 from framework.planning.memory import Footprint

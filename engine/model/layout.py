@@ -1,12 +1,13 @@
-"""Laying a batch out as a model's input: packed with shared prompts, or padded.
+"""Laying a batch out as a model's input: packed as a prefix tree, or padded.
 
-Token j of a response is scored from the position before it. So a response's last token is never an input, and its
-prompt's last position scores the first token of all its responses.
+Token j of a response is scored from the position before it. So a response's last token is never an input, and the
+position before a fork scores the first token of every branch.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -14,50 +15,70 @@ from torch.nn.utils.rnn import pad_sequence
 from engine.attention.interface import fast_inputs
 from engine.attention.kernels import KERNELS
 from engine.attention.segments import Segment
-from framework.batch import Batch, ranges, sent_to
-from framework.packing import opening_tokens
+from framework.batch import Batch, joined, ranges, sent_to
+from framework.prefix_tree import Node, PrefixTree
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Suffix N: the batch's trained tokens, in order."""
+    """A model's inputs, and where its head is applied.
+
+    The suffix N is for the head's rows. Trained tokens that have the same position and the same id share a row.
+    """
 
     inputs: dict[str, Any]
-    positions_N: Tensor  # the input position that scores each, with the input's rows laid end to end
+    positions_N: Tensor  # the input position that each row reads, with a padded input's sequences laid end to end
     targets_N: Tensor
+    rows_T: Tensor  # the row of each response token, or N if the token is not trained
     pairs: int  # of a query and a key, in one layer
 
     def scored(self, per_position: Tensor) -> Tensor:
         return per_position.flatten(0, 1).index_select(0, self.positions_N)
 
+    def per_token(self, values_N: Tensor) -> Tensor:
+        """Give each response token the value of its row, or 0 if it is not trained."""
+        return torch.cat([values_N, values_N.new_zeros(1, *values_N.shape[1:])]).index_select(0, self.rows_T)
+
 
 def packed_layout(batch: Batch, device: torch.device, kernel: str = "segments") -> Layout:
-    """One row: each prompt once, followed by all its responses. An opening that all prompts have is there once."""
-    prompts, responses = batch.prompts(), batch.responses()
-    ids, positions, segments = [], [], list[Segment]()
-    scoring = [torch.empty(0)] * len(batch)
-    used, opening = 0, range(opening_tokens(prompts))
-    for prompt, group in zip(prompts, batch.groups(), strict=True):
-        skipped, before = (len(opening), (opening,)) if opening and segments else (0, ())
-        ids.append(prompt[skipped:])
-        positions.append(torch.arange(skipped, len(prompt)))
-        shared = range(used, used := used + len(prompt) - skipped)
-        for sequence in group:
-            own = range(used, used := used + len(responses[sequence]) - 1)
-            ids.append(responses[sequence][:-1])
-            positions.append(torch.arange(len(own)) + len(prompt))
-            scoring[sequence] = torch.cat([torch.tensor([shared[-1]]), torch.arange(own.start, own.stop)])
-            if sequence == group[0]:
-                segments.append(Segment(range(shared.start, own.stop), before))
-            elif own:
-                segments.append(Segment(own, (*before, shared)))
-    attention = KERNELS[kernel](segments)
-    inputs = fast_inputs(sent_to(torch.cat(ids)[None], device), sent_to(torch.cat(positions)[None], device), attention)
-    return _layout(batch, inputs, torch.cat(scoring), attention.pairs, device)
+    """Lay the nodes of the batch's prefix tree end to end in one row."""
+    nodes = PrefixTree.of(batch).nodes
+    paths = _paths(nodes)
+    stored = [prompt.numpy() for prompt in batch.prompts()]
+    prompts = [stored[prompt] for prompt in batch.prompt_of_S.tolist()]
+    responses = [response.numpy() for response in batch.responses()]
+    ids, scoring = [], {}
+    for node, path in zip(nodes, paths, strict=True):
+        prompt = prompts[node.sequence]
+        in_response = slice(max(node.start - len(prompt), 0), max(node.stop - len(prompt), 0))
+        ids += [prompt[node.start : node.stop], responses[node.sequence][in_response]]
+        for sequence in node.ending:
+            places = np.concatenate([np.arange(run.start, run.stop) for run in path])
+            scoring[sequence] = places[len(prompts[sequence]) - 1 :]
+    # A first child extends its parent's run, so attention has a segment per leaf and not per node.
+    parents = {node.parent for node in nodes}
+    attention = KERNELS[kernel]([Segment(path[-1], path[:-1]) for i, path in enumerate(paths) if i not in parents])
+    positions = joined([np.arange(node.start, node.stop) for node in nodes], np.int64)
+    inputs = fast_inputs(sent_to(joined(ids, np.int64)[None], device), sent_to(positions[None], device), attention)
+    positions_T = joined([scoring[sequence] for sequence in range(len(batch))], np.int64)
+    return _layout(batch, inputs, positions_T, attention.pairs, device)
+
+
+def _paths(nodes: list[Node]) -> list[tuple[range, ...]]:
+    """Return for each node the runs of the packed row that lead from its root to its last token."""
+    paths: list[tuple[range, ...]] = []
+    used = 0
+    for node in nodes:
+        own = range(used, used := used + node.stop - node.start)
+        above = () if node.parent is None else paths[node.parent]
+        if above and above[-1].stop == own.start:
+            above, own = above[:-1], range(above[-1].start, own.stop)
+        paths.append((*above, own))
+    return paths
 
 
 def padded_layout(batch: Batch, device: torch.device, pad_id: int = 0) -> Layout:
-    """One row per sequence. The padding is on the right, where a causal layer of any kind cannot see it."""
+    """Give each sequence a row. The padding is on the right, where a causal layer of any kind cannot see it."""
     prompts = batch.prompts()
     rows = [
         torch.cat([prompts[prompt], response[:-1]])
@@ -71,5 +92,16 @@ def padded_layout(batch: Batch, device: torch.device, pad_id: int = 0) -> Layout
 
 
 def _layout(batch: Batch, inputs: dict[str, Any], positions_T: Tensor, pairs: int, device: torch.device) -> Layout:
-    positions_N, targets_N = positions_T[batch.trained_T], batch.response_ids_T[batch.trained_T]
-    return Layout(inputs, sent_to(positions_N, device), sent_to(targets_N, device), pairs)
+    trained_T = batch.trained_T.numpy()
+    positions, targets = positions_T.numpy()[trained_T], batch.response_ids_T.numpy()[trained_T]
+    keys = positions * (targets.max(initial=0) + 1) + targets
+    _, firsts, rows = np.unique(keys, return_index=True, return_inverse=True)
+    rows_T = np.full(len(trained_T), len(firsts))
+    rows_T[trained_T] = rows
+
+    def sent(index: np.ndarray) -> Tensor:
+        return sent_to(torch.from_numpy(index), device)
+
+    return Layout(
+        inputs, positions_N=sent(positions[firsts]), targets_N=sent(targets[firsts]), rows_T=sent(rows_T), pairs=pairs
+    )

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from engine.attention.heads import key_value_share
 from engine.attention.interface import Declined, plain_tokens, use_fast_attention
 from engine.attention.kernels import KERNELS
 from engine.model.layout import Layout, packed_layout, padded_layout
@@ -25,14 +26,14 @@ from framework.rewards.classifier import ScoreScale
 class FastPaths:
     """Which parts of a network are on the fast path."""
 
-    packed: bool = False  # our attention over unpadded tokens and shared prompts; else the model's own, padded
+    packed: bool = False  # our attention over an unpadded prefix tree; else the model's own, padded
     chunked_head: bool = False  # our head on the trained positions; else the model's own logits
     kernel: str = "segments"  # of packed attention
     compiled: bool = False  # the blocks, but for attention
 
 
 class Network(nn.Module):
-    """Maps a layout to a named tuple of tensors, each with a row per trained token. The first is the role's result."""
+    """Maps a layout to a named tuple of tensors, each with the layout's N rows. The first is the role's result."""
 
     has_chunked_head: ClassVar[bool] = False
     must_be_causal: ClassVar[bool] = True
@@ -77,9 +78,10 @@ class Network(nn.Module):
     def micro_batches(self, batch: Batch, budget_tokens: int) -> list[list[int]]:
         if not self.path.packed:
             return packing.pack_padded(batch, budget_tokens)
-        longest = max(batch.sequence_lengths().tolist(), default=0)
-        copies = KERNELS[self.path.kernel].copies_context or longest > plain_tokens(self.model.config)
-        return packing.pack(batch, budget_tokens, 0 if copies else packing.opening_tokens(batch.prompts()))
+        kernel, config = KERNELS[self.path.kernel], self.model.config.get_text_config()
+        copies = kernel.copies_context or max(batch.sequence_lengths().tolist(), default=0) > plain_tokens(config)
+        copy_cost = (1 + kernel.most_padding) * key_value_share(config) if copies else 0.0
+        return packing.pack(batch, budget_tokens, copy_cost)
 
     def layout(self, batch: Batch, device: torch.device) -> Layout:
         return packed_layout(batch, device, self.path.kernel) if self.path.packed else padded_layout(batch, device)

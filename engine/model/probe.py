@@ -16,15 +16,15 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from engine.attention.heads import attention_heads
 from engine.attention.interface import Declined, has_fused_kernel
 from engine.devices import is_device_lost, is_out_of_memory
 from engine.devices.world import World
 from engine.model.networks import FastPaths, Network, blocks
-from engine.model.shape import attention_heads
 from framework.batch import Batch
 from framework.errors import InputError, brief
 from framework.models.sources import ModelSource
-from framework.packing import SHORTEST_OPENING
+from framework.prefix_tree import SHORTEST_SHARED_PREFIX
 
 log = logging.getLogger("windlass")
 
@@ -143,11 +143,12 @@ def probe(
 
 
 def _probe_batch(config: Any, has_responses: bool) -> Batch:
-    """Return sequences of unequal lengths with all kinds of sharing, and a response that has no input of its own."""
+    """Return sequences that fork within their prompts and responses, and some that have no input of their own."""
     if has_responses:
-        opening, first, second, *responses = probe_tokens(config, [SHORTEST_OPENING, 4, 3, 7, 7, 1, 7, 7])
-        return Batch.of([opening + first, opening + second], [responses[:3], responses[3:]])
-    opening, *rests = probe_tokens(config, [SHORTEST_OPENING, 12, 10, 13, 9, 11, 12])
+        opening, first, second, *responses = probe_tokens(config, [SHORTEST_SHARED_PREFIX, 4, 3, 7, 7, 1, 7, 7, 4])
+        forked, cut_short = responses[4][:3] + responses[5], responses[1][:5]
+        return Batch.of([opening + first, opening + second], [[*responses[:3], cut_short], [*responses[3:5], forked]])
+    opening, *rests = probe_tokens(config, [SHORTEST_SHARED_PREFIX, 12, 10, 13, 9, 11, 12])
     return Batch.of([opening + rest for rest in rests], [[[0]]] * 6)
 
 

@@ -1,38 +1,16 @@
 """Reading off a model how many operations a token takes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
+from engine.attention.heads import attention_heads
 from engine.model.networks import blocks
 from framework.planning.flops import Shape
 
 
-class Heads(NamedTuple):
-    """The numbers of query and key heads in a layer's attention, and the size of one."""
-
-    queries: int
-    keys: int
-    size: int
-
-
-def attention_heads(config: Any) -> list[Heads]:
-    """Return an entry for each layer that attends, given a text model's config. Gemma 4's layers differ."""
-    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * len(kinds)
-    return [
-        Heads(
-            queries,
-            getattr(layer, "num_key_value_heads", None) or queries,
-            getattr(layer, "head_dim", None) or layer.hidden_size // queries,
-        )
-        for kind, layer in zip(kinds, layers, strict=True)
-        if "attention" in kind and "linear" not in kind and (queries := getattr(layer, "num_attention_heads", 0))
-    ]
-
-
 def shape_of(model: Any) -> Shape:
-    """Of its text model. Only the experts that a token goes to count."""
+    """Count the multiply-adds of the text model. Only the experts that a token is routed to count."""
     config, head = model.config.get_text_config(), model.get_output_embeddings()
     text_model = model if config is model.config else model.get_decoder()
     chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)

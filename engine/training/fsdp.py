@@ -25,7 +25,7 @@ from engine.model.spec import ModelSpec
 from engine.progress import note_progress
 from engine.training.sharding import adopt, fill, shard, sharded_modules, stays_whole
 from framework.algorithms.losses import Loss
-from framework.batch import Batch, sent_to
+from framework.batch import Batch
 from framework.models.buckets import layer_of
 from framework.planning.flops import Extent, Flops
 from framework.planning.memory import MicroBatchPlan
@@ -126,7 +126,7 @@ class FsdpEngine:
     def outputs(self, batch: Batch, count: int | None = None) -> list[Tensor]:
         """Return the first `count` outputs, or all. The host reads them only after the last pass."""
         passes = self._passes(batch)
-        outputs = [self._forward(self.network, batch.select(own) if own else _FILLER)[:count] for own in passes]
+        outputs = [self._first_outputs(batch.select(own) if own else _FILLER, count) for own in passes]
         for module in sharded_modules(self.network):
             module.reshard()
         columns = [torch.zeros(len(batch.response_ids_T), *part.shape[1:]) for part in outputs[0]]
@@ -134,6 +134,10 @@ class FsdpEngine:
             for column, part in zip(columns, output, strict=True) if sequences else ():
                 column[batch.tokens_of(sequences)] = part.float().cpu()
         return columns
+
+    def _first_outputs(self, micro_batch: Batch, count: int | None) -> list[Tensor]:
+        output, layout = self._forward(self.network, micro_batch)
+        return [layout.per_token(part) for part in output[:count]]
 
     def update(
         self, batch: Batch, loss_function: LossFunction, lr: float, stepping: AbstractContextManager[None] | None = None
@@ -149,10 +153,13 @@ class FsdpEngine:
                 root.set_reshard_after_backward(number == len(passes) or not stays_whole(root, self._world))
             root.set_requires_all_reduce(number == len(passes))  # hybrid sharding crosses nodes once per update
             if not sequences:
-                (self._forward(self.network, _FILLER)[0].sum() * 0).backward()
+                output, _ = self._forward(self.network, _FILLER)
+                (output[0].sum() * 0).backward()
                 continue
             micro_batch = batch.select(sequences)
-            output = self._forward(self.network, micro_batch)
+            output, layout = self._forward(self.network, micro_batch)
+            # Losses read no hidden states, of which a copy for each token could be far larger than the prefix tree.
+            output = type(output)(*(layout.per_token(part) if part.ndim == 1 else part for part in output))
             micro_batch = micro_batch.to(self._world.torch_device)
             loss = loss_function(output, micro_batch)
             loss.total.backward()
@@ -229,18 +236,13 @@ class FsdpEngine:
         count = max(1, *self._world.gather(len(micro_batches)))
         return micro_batches + [[]] * (count - len(micro_batches))
 
-    def _forward(self, network: Network, batch: Batch) -> Any:
-        """The network's output with a row for every response token."""
-        device = self._world.torch_device
-        output = network(layout := network.layout(batch, device))
+    def _forward(self, network: Network, batch: Batch) -> tuple[Any, Layout]:
+        """Return the network's output, and the layout that maps its rows to the response tokens."""
+        output = network(layout := network.layout(batch, self._world.torch_device))
         note_progress()
         if batch is not _FILLER:
             self._count(layout, network.path.chunked_head)
-        if batch.trained_T.all():
-            return output
-        rows = sent_to(batch.trained_T.nonzero()[:, 0], device)
-        tokens = len(batch.trained_T)
-        return type(output)(*(part.new_zeros(tokens, *part.shape[1:]).index_copy(0, rows, part) for part in output))
+        return output, layout
 
     def _count(self, layout: Layout, has_chunked_head: bool) -> None:
         tokens = layout.inputs["input_ids"].numel()

@@ -49,7 +49,7 @@ def test_untrained_stretches_are_context_but_are_not_scored(pool, model, fast_pa
     assert_near(found, plain.log_probs(tiny.eager(model()), pairs_of(batch)) * trained)
 
 
-@pytest.mark.parametrize(("family", "passes"), [("llama", 1), ("gemma2", 4)])
+@pytest.mark.parametrize(("family", "passes"), [("llama", 1), ("gemma2", 2)])
 def test_an_opening_is_free_only_where_attention_keeps_one_copy_of_it(pool, model, family, passes):
     pool.worker.world.device = replace(pool.device, attention="tiles")
     role_on(pool, model(family))
@@ -58,10 +58,10 @@ def test_an_opening_is_free_only_where_attention_keeps_one_copy_of_it(pool, mode
 
 
 def test_a_prompt_is_computed_once_and_nothing_is_padded():
-    layout = packed_layout(Batch.of([[1, 2, 3], [4]], [[[5, 6], [7, 8, 9]], [[10]]]), torch.device("cpu"))
-    assert layout.inputs["input_ids"].tolist() == [[1, 2, 3, 5, 7, 8, 4]]
-    assert layout.inputs["position_ids"].tolist() == [[0, 1, 2, 3, 3, 4, 0]]
-    assert layout.positions_N.tolist() == [2, 3, 2, 4, 5, 6]
+    layout = packed_layout(Batch.of([[1] * 8, [4]], [[[5, 6], [7, 8, 9]], [[10]]]), torch.device("cpu"))
+    assert layout.inputs["input_ids"].tolist() == [[*[1] * 8, 5, 7, 8, 4]]
+    assert layout.inputs["position_ids"].tolist() == [[*range(8), 8, 8, 9, 0]]
+    assert layout.per_token(layout.positions_N).tolist() == [7, 8, 7, 9, 10, 11]
 
 
 @pytest.mark.parametrize(("softcap", "has_bias"), list(itertools.product([None, 2.0], [False, True])))

@@ -168,7 +168,7 @@ def test_padded_takes_few_calls_and_little_padding_at_real_lengths(limit, monkey
         rng, calls[:] = random.Random(seed), []
         prompts = [[1] * 40 + [row + 2] * rng.randint(20, 900) for row in range(16384 // limit)]
         lengths = [[min(2 + int(rng.lognormvariate(0, 0.7) * limit / 4), limit) for _ in range(8)] for _ in prompts]
-        batch = Batch.of(prompts, [[[1] * length for length in group] for group in lengths])
+        batch = Batch.of(prompts, [[[s] * length for s, length in enumerate(group)] for group in lengths])
         kernel = packed_layout(batch, torch.device("cpu"), "padded").inputs["windlass_attender"]
         tokens = torch.arange(kernel.segments[-1].own.stop).view(1, 1, -1, 1)
         assert torch.equal(kernel.attend(tokens, tokens, tokens, PLAIN).flatten(), tokens.flatten())
@@ -256,7 +256,7 @@ def test_compiled_blocks_give_the_same_gradient_and_are_not_compiled_again(pool,
     tokens, expected = compiling_with(monkeypatch, backend), trained_on(pool, model())[2]
     choice = MicroBatchPlan(128, checkpointing=True)
     role = role_on(pool, model(), training=settings_of().actor, compiles=True, micro_batch=choice, tuning_tokens=128)
-    assert tokens and min(tokens) >= 126  # the probe's own batch has 39
+    assert tokens and min(tokens) >= 126  # the probe's own batch has 42
     assert pool.worker.models["actor"].engine.network.path.compiled
     with torch.compiler.set_stance("fail_on_recompile"):
         norm = role.update(random_batch(0), lambda output, _: Loss(output[0].sum(), {}, {}), 0.0).grad_norm
