@@ -22,7 +22,7 @@ SHORTEST_OPENING = SHORTEST_SHARED_PREFIX
 
 
 class _Units(NamedTuple):
-    """A batch's sequences in its tree's order, as runs that can't be divided: single sequences, or whole groups."""
+    """A unit is what can't be divided: a sequence, or a whole group. Units that begin alike are neighbours."""
 
     tree: PrefixTree
     places: np.ndarray  # in the tree's order, from which a whole group's sequences are moved next to each other
@@ -121,7 +121,7 @@ def _cost(tokens: Any) -> Any:
 
 @dataclass
 class _Piece:
-    """Sequences that go into one micro-batch, with upper bounds of what they take there."""
+    """These sequences go into one micro-batch. The counts are upper bounds of what they take there."""
 
     sequences: list[int]
     tokens: int  # the inputs that are computed, and each sequence's last token
@@ -129,7 +129,7 @@ class _Piece:
     planned_tokens: int  # as the memory plan counts, for which only a group's prompt is shared
     prompts: dict[int, int]  # the tokens that each prompt's sequences share
 
-    def with_another(self, other: "_Piece", shared: int) -> tuple[int, int, int]:
+    def counts_with(self, other: "_Piece", shared: int) -> tuple[int, int, int]:
         """Return the three counts for both pieces together, given how many tokens they share."""
         forks = all(piece.tokens - len(piece.sequences) > shared for piece in (self, other))
         repeated = sum(self.prompts[prompt] for prompt in self.prompts.keys() & other.prompts.keys())
@@ -140,7 +140,7 @@ class _Piece:
         )
 
     def add(self, other: "_Piece", shared: int) -> None:
-        self.tokens, self.copied_tokens, self.planned_tokens = self.with_another(other, shared)
+        self.tokens, self.copied_tokens, self.planned_tokens = self.counts_with(other, shared)
         self.sequences += other.sequences
         self.prompts |= other.prompts
 
@@ -173,7 +173,7 @@ def pack(batch: Batch, budget_tokens: int, copy_cost: float = 1.0) -> list[list[
         bins: list[_Piece] = []
         for piece in sorted(pieces, key=lambda piece: -piece.tokens):
             room = budget_tokens - piece.tokens + shared
-            roomy = (found for found in bins if found.tokens <= room and fits(*found.with_another(piece, shared)))
+            roomy = (found for found in bins if found.tokens <= room and fits(*found.counts_with(piece, shared)))
             if (target := next(roomy, None)) is None:
                 bins.append(piece)
             else:

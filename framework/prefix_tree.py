@@ -24,7 +24,7 @@ _END = -1  # stands for the token after a sequence's last
 
 
 class Node(NamedTuple):
-    """A run of tokens inside which no sequence forks or ends. It is `start:stop` of every sequence through it."""
+    """A node is a run of tokens in which no sequence forks or ends: `start:stop` of every sequence through it."""
 
     parent: int | None  # the index of the node that ends at `start`
     start: int
@@ -35,7 +35,7 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """The sequences in an order in which those of every subtree are neighbours. The arrays follow that order."""
+    """The sequences are put in an order in which those of every subtree are neighbours. The arrays follow it."""
 
     order: np.ndarray
     lengths: np.ndarray
@@ -85,7 +85,7 @@ class PrefixTree:
 
 
 class _Inputs:
-    """Reads each sequence's input from where the batch stores its prompt and its response."""
+    """This reads each sequence's input from where the batch stores its prompt and its response."""
 
     def __init__(self, batch: Batch) -> None:
         self.prompts: list[int] = batch.prompt_of_S.tolist()

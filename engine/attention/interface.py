@@ -22,7 +22,7 @@ from framework.planning.memory import BLOCK_SCORES
 IMPLEMENTATION = "windlass"
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
-# Passed down from the model's forward call, and without meaning to attention.
+# These arguments are passed down from the model's forward call, and mean nothing to attention.
 _BYSTANDERS = {"position_ids", "cache_position", "return_dict", "output_router_logits"}
 
 
@@ -42,13 +42,13 @@ class LayerAttention:
 
 
 class Attender(Protocol):
-    """Knows which tokens may see which. Given (batch, heads, tokens, size), returns (batch, tokens, heads, size)."""
+    """An attender computes one input's attention, from (batch, heads, tokens, size) to (batch, tokens, heads, size)."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor: ...
 
 
 def use_fast_attention(model: Any) -> None:
-    """Make the model call us, or decline it for what its config and class reveal."""
+    """Make the model call our attention, or raise `Declined` if its config or its class rules that out."""
     config = model.config.get_text_config()
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise Declined(f"it has {' and '.join(sorted(others))} layers")
@@ -62,7 +62,7 @@ def use_fast_attention(model: Any) -> None:
 
 
 def plain_tokens(config: Any) -> float:
-    """Up to this length all layers' attention is only causal, as far as a config tells. For estimates of memory."""
+    """Return the length up to which no layer meets a window or a soft cap, as far as the config tells."""
     config = config.get_text_config()
     if getattr(config, "attn_logit_softcapping", None):
         return 0
@@ -81,7 +81,7 @@ def fast_inputs(ids: Tensor, positions: Tensor, attender: Attender) -> dict[str,
 
 
 class _CausalMask:
-    """Travels through the model in place of a mask. It is the mask, not an argument, that eager attention obeys."""
+    """This passes through the model in place of a mask, and carries the window that eager attention would obey."""
 
     def __init__(self, *, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> None:
         if use_vmap:  # transformers sets this when the model lays a pattern of its own over the causal one
@@ -89,7 +89,7 @@ class _CausalMask:
         self.window = local_size
 
     def __getitem__(self, index: Any) -> "_CausalMask":
-        """Gemma 4 slices its masks before the layers that reuse keys, even when it keeps all positions."""
+        """Accept a slice that keeps all positions, which Gemma 4 takes before the layers that reuse keys."""
         if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
             raise Declined("it cuts its attention mask")
         return self
@@ -132,7 +132,7 @@ AttentionMaskInterface.register(IMPLEMENTATION, _CausalMask)
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
-    """Attention in sequences of one length, whose last tokens are the queries. Backward keeps no scores."""
+    """Attend within sequences of one length, whose last tokens are the queries. Backward keeps no scores."""
     is_square, sizes = query.shape[2] == key.shape[2], (query.shape[1], key.shape[1], key.shape[3], value.shape[3])
     if layer.is_plain_within(key.shape[2]) and has_fused_kernel(query.device, query.dtype, *sizes, is_square):
         return _sdpa(query, key, value, layer.scale)
@@ -140,7 +140,10 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, layer: LayerAtte
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Flash kernels take no mask tensor, and XPU's of torch 2.10 and 2.11 only inputs that are contiguous alike."""
+    """Call SDPA in the way that flash kernels need: without a mask tensor, and with all inputs in one memory layout.
+
+    XPU's kernel in torch 2.10 and 2.11 takes no other inputs.
+    """
     query, key, value = (states.transpose(1, 2).contiguous().transpose(1, 2) for states in (query, key, value))
     queries, keys = query.shape[2], key.shape[2]
     bias = causal_lower_right(queries, keys) if queries < keys else None
@@ -159,7 +162,7 @@ def has_fused_kernel(
     value_size: int,
     is_square: bool,
 ) -> bool:
-    """Find out by a trial whether SDPA does without a tensor of all scores, which it otherwise makes without a word."""
+    """Test whether SDPA has a fused kernel for these sizes. Without one, it silently keeps a tensor of all scores."""
     queries, keys, saved = 19 if is_square else 11, 19, list[torch.Size]()
     shapes = [(heads, queries, key_size), (key_heads, keys, key_size), (key_heads, keys, value_size)]
     noting = torch.autograd.graph.saved_tensors_hooks(
@@ -195,13 +198,13 @@ def _block(query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> 
 
 
 def visible(positions_BQ: Tensor, keys: int, window: int | None) -> Tensor:
-    """Which keys the queries at these positions see. Each sees itself, so no row is empty."""
+    """Return a mask of the keys that the queries at these positions see. Each sees itself, so no row is empty."""
     distance = positions_BQ[:, None, :, None] - torch.arange(keys, device=positions_BQ.device)
     return (distance >= 0) & (distance < window) if window else distance >= 0
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask_B1QK: Tensor, layer: LayerAttention) -> Tensor:
-    """The query heads that share a key head are folded into one, so keys and values are never repeated."""
+    """Attend under a mask. Query heads that share a key head are folded into one, so keys are never repeated."""
     batch, heads, queries, size = query.shape
     folded = query.reshape(batch, key.shape[1], -1, size)
     if queries > 1:
@@ -214,7 +217,7 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask_B1QK: Tenso
 
 
 def attention_weights(scores_BHQK: Tensor, mask: Tensor, layer: LayerAttention) -> Tensor:
-    """From scaled scores in fp32, whose query heads are folded."""
+    """Apply the soft cap, the mask, the sinks and the softmax to scaled fp32 scores with folded query heads."""
     batch, heads, rows, keys = scores_BHQK.shape
     if layer.softcap is not None:
         scores_BHQK = (scores_BHQK / layer.softcap).tanh() * layer.softcap

@@ -26,12 +26,12 @@ class _OneCall(SegmentAttention):
 
     @property
     def pairs(self) -> int:
-        """Flash kernels skip what is masked, and padding is no useful work."""
+        """Count only the pairs that are seen, since flash kernels skip masked ones and padding is no useful work."""
         return sum(len(s.own) * s.context_tokens + len(s.own) * (len(s.own) + 1) // 2 for s in self.segments)
 
 
 class VarlenAttention(_OneCall):
-    """Flash attention for sequences of any lengths. Each segment gets a copy of its context's keys and values."""
+    """This kernel is one call of flash attention, in which each segment has a copy of its context's keys and values."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
         if query.dtype == torch.float32 or layer.softcap is not None or layer.sinks is not None:
@@ -58,7 +58,7 @@ class VarlenAttention(_OneCall):
 
 @cache
 def _takes_gqa_flag(varlen_attn: Any) -> bool:
-    """torch 2.11 shares key heads without being asked, and later versions refuse to."""
+    """Return whether grouped-query attention has to be asked for, as it has after torch 2.11."""
     return "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
@@ -84,7 +84,7 @@ class _Bucket:
 
 
 class PaddedAttention(_OneCall):
-    """Pads segments of about one length into a batch, for a flash kernel that takes neither lengths nor a mask.
+    """This kernel pads segments of about one length into a batch, for flash attention without lengths or a mask.
 
     Only attention sees the padding.
     """

@@ -1,4 +1,4 @@
-"""Attention over packed tokens with one call per sequence. It can do whatever a layer asks for."""
+"""Attention over a packed prefix tree, with one call per leaf. It can do whatever a layer asks for."""
 
 from typing import ClassVar, NamedTuple
 
@@ -24,19 +24,19 @@ class Segment(NamedTuple):
 
 
 class SegmentAttention:
-    """The segments follow each other without gaps."""
+    """This kernel joins each segment to its context, and calls SDPA. The segments follow each other without gaps."""
 
-    copies_context: ClassVar[bool] = True  # whether backward keeps its keys and values once per segment
+    copies_context: ClassVar[bool] = True  # whether backward keeps a context's keys and values once per segment
     most_padding: ClassVar[float] = 0.0  # as a share of the tokens
 
     def __init__(self, segments: list[Segment]) -> None:
         self.segments = segments
-        # Over all layers so far, in segments that went in blocks: the pairs computed, and those a window left out.
+        # For attention in blocks, these count the pairs computed and those that a window left out, over all layers.
         self.block_pairs = self.skipped_pairs = 0
 
     @property
     def pairs(self) -> int:
-        """Of a query and a key that are computed, masked or not."""
+        """Count the pairs of a query and a key that one layer computes, masked or not."""
         return sum(len(segment.own) * segment.keys for segment in self.segments)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention) -> Tensor:
@@ -61,5 +61,5 @@ class SegmentAttention:
                 self.skipped_pairs += len(segment.own) * (keys - seen)
 
     def is_plain(self, layer: LayerAttention) -> bool:
-        """Whether this layer's attention is only causal here."""
+        """Return whether no segment meets a window, a soft cap or sinks in this layer."""
         return layer.is_plain_within(max(segment.keys for segment in self.segments))

@@ -36,7 +36,7 @@ class _Tile(NamedTuple):
         return torch.cat([*(states[:, run.start : run.stop] for run in self.context), own], 1)
 
     def put(self, per_token: Tensor, result: Tensor) -> None:
-        """Later tiles overwrite what this one writes beyond its queries."""
+        """Store the tile's result. Later tiles overwrite what this one writes beyond its queries."""
         self.padded_queries(per_token).copy_(result)
 
     def add(self, sums: Tensor, per_key: Tensor) -> None:
@@ -46,6 +46,8 @@ class _Tile(NamedTuple):
 
 
 class TiledAttention(SegmentAttention):
+    """This kernel gathers a tile's keys when it needs them, so backward keeps one copy of a shared prefix's."""
+
     copies_context = False
 
     def _tiles(self, row_multiple: int, column_multiple: int) -> Iterator[_Tile]:
@@ -77,7 +79,7 @@ class TiledAttention(SegmentAttention):
 
 
 def _with_room(per_token: Tensor) -> Tensor:
-    """A contiguous copy, and zeros for the last tile to run into."""
+    """Return a contiguous copy, followed by zeros for the last tile to run into."""
     heads, tokens, *rest = per_token.shape
     roomy = per_token.new_empty(heads, tokens + _COLUMN_MULTIPLE, *rest)
     roomy[:, :tokens], roomy[:, tokens:] = per_token, 0
@@ -85,7 +87,7 @@ def _with_room(per_token: Tensor) -> Tensor:
 
 
 def _future(query: Tensor) -> Tensor:
-    """Masks the keys from a tile's first query on."""
+    """Return the additive causal mask for the keys from a tile's first query on."""
     mask = query.new_full((_TILE_TOKENS, _TILE_TOKENS + _COLUMN_MULTIPLE), -torch.inf).triu_(1)
     return mask.repeat_interleave(query.shape[2], 0)
 
@@ -97,7 +99,7 @@ def _masked(tile: _Tile, scores: Tensor, future: Tensor) -> Tensor:
 
 
 def _weights(tile: _Tile, queries: Tensor, keys: Tensor, scale: float, future: Tensor, offset: Tensor) -> Tensor:
-    """The offset is added before the product is rounded."""
+    """Return the tile's attention weights. The offset is added to the scores before they are rounded."""
     return _masked(tile, torch.baddbmm(offset, queries, keys.mT, alpha=scale), future).softmax(-1)
 
 

@@ -31,7 +31,7 @@ logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)  # it wo
 def measure(
     source: ModelSource, head: str, dtype: torch.dtype, adapter: AdapterSpec | None, fast_path: bool
 ) -> Footprint:
-    """Several roles often have one model, which is then run once."""
+    """Return the model's footprint. It is cached, since several roles often have the same model."""
     key = (source.fingerprint, head == "policy", dtype, adapter and repr(adapter.config), fast_path)
     if key not in _MEASURED:
         found = _measure(source, head, dtype, adapter, fast_path)
@@ -108,7 +108,7 @@ def _count(parameters: Iterable[Tensor]) -> int:
 
 
 class _Attender:
-    """Keeps for backward what a flash kernel does, and counts what a cache would hold."""
+    """This stand-in keeps for backward what a flash kernel does, and counts what a cache would hold."""
 
     cached_bytes = 0
     scores = 0
@@ -129,7 +129,7 @@ class _Flash(torch.autograd.Function):
 
 
 def _saved_bytes(model: Any, attender: _Attender | None) -> int:
-    """Per token, of what autograd keeps from a forward pass."""
+    """Return the bytes per token that autograd keeps from a forward pass."""
     storages: dict[int, Any] = {}
 
     def note(tensor: Tensor) -> None:

@@ -12,7 +12,7 @@ _ALIGNMENT = 256  # of a chunk's width
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What happens to logits after the output layer: a factor, a soft cap, and the sampling temperature."""
+    """After the output layer, logits get a factor, a soft cap and the sampling temperature."""
 
     factor: float
     softcap: float | None
@@ -20,12 +20,12 @@ class LogitTransform:
 
     @classmethod
     def of(cls, config: Any, temperature: float) -> "LogitTransform":
-        """The names are Cohere's, Granite's and Gemma's. The probe catches a model that has others."""
+        """Read Cohere's, Granite's and Gemma's settings. The probe catches a model that has others."""
         factor = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(factor, getattr(config, "final_logit_softcapping", None), temperature)
 
     def apply(self, logits: Tensor) -> tuple[Tensor, Tensor | float]:
-        """The result in fp32, and its derivative. May overwrite `logits`."""
+        """Return the transformed logits in fp32, and their derivative. This may overwrite `logits`."""
         logits, slope = logits.float(), self.factor / self.temperature
         if self.softcap is None:
             return (logits if slope == 1 else logits.mul_(slope)), slope
@@ -41,7 +41,7 @@ def log_probs_and_entropy(logits_NV: Tensor, targets_N: Tensor) -> tuple[Tensor,
 
 
 class ChunkedHead(torch.autograd.Function):
-    """`log_probs_and_entropy` of a linear layer's transformed output. Backward computes each chunk's logits again."""
+    """This fuses a linear layer with `log_probs_and_entropy`. Backward computes each chunk's logits again."""
 
     @staticmethod
     def forward(
@@ -103,7 +103,7 @@ class ChunkedHead(torch.autograd.Function):
 
 
 def _places(targets_N: Tensor, first: int, columns: int) -> tuple[Tensor, Tensor]:
-    """A column of the chunk for each token, and whether that is its target's."""
+    """Return a column of the chunk for each token, and whether that is its target's."""
     wanted = targets_N[:, None] - first
     places = wanted.clamp(0, columns - 1)
     return places, places == wanted

@@ -24,7 +24,7 @@ from framework.rewards.classifier import ScoreScale
 
 @dataclass(frozen=True)
 class FastPaths:
-    """Which parts of a network are on the fast path."""
+    """These fields say which parts of a network are on the fast path."""
 
     packed: bool = False  # our attention over an unpadded prefix tree; else the model's own, padded
     chunked_head: bool = False  # our head on the trained positions; else the model's own logits
@@ -33,7 +33,7 @@ class FastPaths:
 
 
 class Network(nn.Module):
-    """Maps a layout to a named tuple of tensors, each with the layout's N rows. The first is the role's result."""
+    """A network maps a layout to a named tuple of tensors with the layout's N rows. The first is the role's result."""
 
     has_chunked_head: ClassVar[bool] = False
     must_be_causal: ClassVar[bool] = True
@@ -53,7 +53,7 @@ class Network(nn.Module):
         return self.adapter is None or is_adapter_weight(name) or name in self.own_head
 
     def initial_weights(self, stored: Any) -> dict[str, Tensor]:
-        """By parameter name, from the model as it was read and from the adapter."""
+        """Return each parameter's first value by its name, from the stored model and from the adapter."""
         weights = self._stored_weights(stored)
         if self.adapter is not None:
             weights |= {f"model.{name}": weight for name, weight in self.adapter.initial_weights().items()}
@@ -91,13 +91,13 @@ class Network(nn.Module):
 
 
 def backbone(model: Any) -> Any:
-    """All but the head. Some classes, such as Llama 4's, name it wrongly."""
+    """Return the model without its head. Some classes, such as Llama 4's, give a wrong `base_model`."""
     parts = [model.base_model, model.get_decoder(), getattr(model, "model", model)]
     return next((part for part in parts if part is not model), model)
 
 
 def blocks(model: Any) -> list[nn.Module]:
-    """The text model's repeated layers. All else, tied embeddings included, is sharded with the root."""
+    """Return the text model's repeated layers. All else, tied embeddings included, is sharded with the root."""
     names = set(model._no_split_modules or ())
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
@@ -115,7 +115,7 @@ def _named(prefix: str, module: nn.Module) -> dict[str, Tensor]:
 
 
 class Policy(Network):
-    """Log-probs of the response tokens, and entropies, at the sampling temperature."""
+    """A policy gives the response tokens' log-probs and entropies at the sampling temperature."""
 
     has_chunked_head = True
 
@@ -139,7 +139,7 @@ class Policy(Network):
 
 
 class Value(Network):
-    """A value for the state before each response token. The head starts at 0, or as a reward model's own."""
+    """A critic values the state before each response token. Its head starts at 0, or as a reward model's own."""
 
     own_head = ("head.weight", "head.bias")
 
@@ -168,7 +168,7 @@ class Value(Network):
 
 
 class RewardHead(Network):
-    """A reward model in training: transformers' classifier with one label, read before each trained token."""
+    """A reward model in training is transformers' classifier with one label, read before each trained token."""
 
     own_head = ("model.score.weight",)
 
@@ -187,7 +187,7 @@ class ClassifierOutput(NamedTuple):
 
 
 class Classifier(Network):
-    """A sequence classifier's logits for each text. A text is a prompt with a placeholder for its response."""
+    """A sequence classifier gives logits for each text. A text is a prompt with a placeholder for its response."""
 
     must_be_causal = False
 

@@ -61,7 +61,7 @@ def require_close(found: Tensor, expected: Tensor, dtype: torch.dtype, *, strict
 
 
 def objection(world: World, trial: Callable[[], None]) -> str | None:
-    """Run the trial on every rank. Returns the first rank's reason for failing, so that all decide alike."""
+    """Run the trial on every rank. Return the first rank's reason for failing, so that all decide alike."""
     reason = None
     try:
         trial()
@@ -85,7 +85,7 @@ def objection(world: World, trial: Callable[[], None]) -> str | None:
 def probe(
     engine: Probed, source: ModelSource, world: World, fast_path: bool, compiles: bool, tuning_tokens: int
 ) -> list[str]:
-    """Put the engine's network on the fastest path that passes. Returns a note for each part that gave way.
+    """Put the engine's network on the fastest path that passes. Return a note for each part that gave way.
 
     The compiler tunes its kernels for the first sizes that it sees, so it first sees `tuning_tokens` in one pass.
     """
@@ -166,7 +166,7 @@ def _has_flash(config: Any, device: torch.device) -> bool:
 
 
 def _compile_something(device: torch.device) -> None:
-    """Without collectives, in which the other ranks would be left waiting if one node lacked a compiler."""
+    """Try the compiler without a collective, in which the other ranks would wait for a node that lacks one."""
     with torch.enable_grad():
         torch.compile(lambda x: x.sin().sum())(torch.ones(8, device=device, requires_grad=True)).backward()
 
@@ -191,7 +191,7 @@ def _pattern(like: Tensor) -> Tensor:
 
 
 def _require_causal(states: Tensor, batch: Batch, dtype: torch.dtype) -> None:
-    """Responses to one prompt start from the same state, whatever follows."""
+    """Check that the responses to one prompt start from the same state, whatever follows."""
     firsts = states[[int(batch.tokens_of([sequence])[0]) for sequence in batch.groups()[0]]].float()
     if (firsts - firsts[0]).abs().mean() > _TOLERANCE[dtype] * (states.float().std(0).mean() + 1e-2):
         raise Declined("not causal")

@@ -8,7 +8,7 @@ from framework.sampling import Completion
 
 
 class Extent(NamedTuple):
-    """Of one forward pass."""
+    """These sizes decide the operations of one forward pass."""
 
     tokens: int
     pairs: float  # of a query and a key in the average layer, masked or not
@@ -26,7 +26,7 @@ class Flops(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
-    """Multiply-adds of a forward pass."""
+    """A model's forward pass takes these multiply-adds for each unit of an `Extent`."""
 
     per_token: float
     per_token_trained: float  # the part whose weights get a gradient
@@ -40,7 +40,7 @@ class Shape:
         return self._layers(extent) + 2.0 * extent.head_rows * self.per_head_row
 
     def training(self, extent: Extent, *, redoes_layers: bool, redoes_head: bool) -> Flops:
-        """Backward makes a product for each input's gradient, and one for each trained weight's."""
+        """Count both passes. Backward has a product for each input's gradient, and one for each trained weight's."""
         head = 2.0 * extent.head_rows * self.per_head_row
         weights = 2.0 * extent.tokens * self.per_token_trained + head * self.is_head_trained
         useful = 2 * self.forward(extent) + weights + 2.0 * extent.pairs * self.per_pair
