@@ -38,7 +38,7 @@ _FILLER = Batch.of([[0, 0]], [[[0]]])
 
 @dataclass(frozen=True)
 class UpdateResult:
-    """One rank's part of an update. Its sums add up over ranks."""
+    """This is one rank's part of an update. Its sums add up over ranks."""
 
     grad_norm: float  # before clipping, and the same on all ranks; if it is not finite, no weight changed
     terms: dict[str, float]
@@ -104,12 +104,12 @@ class FsdpEngine:
         return [tensor for state in self.optimizer.state.values() for tensor in state.values()] if self.trains else []
 
     def infer(self, batch: Batch) -> Tensor:
-        """The network's result for each response token, on the host; 0 where a token is not trained."""
+        """Return the network's result for each response token on the host, with 0 where a token is not trained."""
         return self.outputs(batch, count=1)[0]
 
     @torch.no_grad()
     def infer_at_start(self, batch: Batch) -> Tensor:
-        """`infer` with the adapter as it was before training. A new one was 0, which leaves the base model."""
+        """Run `infer` with the adapter as it was before training. A new one was 0, which leaves the base model."""
         shards = self._adapter_shards()
         present = [shard.clone() for shard in shards]
         torch._foreach_copy_(shards, self._starting_adapter)
@@ -142,7 +142,7 @@ class FsdpEngine:
     def update(
         self, batch: Batch, loss_function: LossFunction, lr: float, stepping: AbstractContextManager[None] | None = None
     ) -> UpdateResult:
-        """One optimizer step on the gradient of the loss, summed over all ranks' micro-batches."""
+        """Take one optimizer step on the gradient of the loss, summed over all ranks' micro-batches."""
         terms: dict[str, Any] = defaultdict(float)
         token_sums: dict[str, Any] = defaultdict(float)
         passes = self._passes(batch)
@@ -194,7 +194,7 @@ class FsdpEngine:
         return grad_norm
 
     def changing_weights(self, whole_layers: bool) -> dict[str, int]:
-        """The weights of the plain transformers model that training changes, with their sizes."""
+        """Return the names and sizes of the plain transformers model's weights that training changes."""
         sizes = {name: weight.numel() for name, weight in self._parameters().items() if not is_adapter_weight(name)}
         if (adapter := self.network.adapter) is None:
             return sizes
@@ -221,7 +221,7 @@ class FsdpEngine:
                 yield name, rounded_without_bias(name, adapter.merged(name, whole(name), whole), self.dtype)
 
     def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The model's parameters that the optimizer has, gathered one at a time."""
+        """Gather the model's trained parameters one at a time."""
         for name, parameter in self._parameters().items():
             if parameter.requires_grad:
                 yield name, parameter.detach().full_tensor()
@@ -231,7 +231,7 @@ class FsdpEngine:
         return {plain_name(name): parameter for name, parameter in self.network.model.named_parameters()}
 
     def _passes(self, batch: Batch) -> list[list[int]]:
-        """This rank's micro-batches, then empty ones up to the most that any rank has, and at least one."""
+        """Return this rank's micro-batches, then empty ones up to the most that any rank has, and at least one."""
         micro_batches = self.network.micro_batches(batch, self._spec.micro_batch.budget_tokens)
         count = max(1, *self._world.gather(len(micro_batches)))
         return micro_batches + [[]] * (count - len(micro_batches))

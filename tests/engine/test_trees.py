@@ -17,7 +17,7 @@ from engine.attention.interface import use_fast_attention
 from engine.attention.kernels import KERNELS
 from engine.devices import CUDA, XPU
 from engine.model.layout import packed_layout
-from engine.model.networks import Policy
+from engine.model.spec import ModelSpec
 from framework.algorithms.losses import Loss
 from framework.batch import Batch
 from framework.planning.memory import MicroBatchPlan
@@ -81,7 +81,7 @@ def test_so_it_has_with_varlen(model, family, varlen_calls):
 def test_an_update_in_micro_batches_has_the_plain_gradient(pool, model, head, family):
     role = role_on(pool, model(family), head, budget_tokens=60, training=settings_of("actor.max_grad_norm=1e9").actor)
     recorded, batch = record_updates(pool, "actor"), random_tree(3, prompts=8)
-    assert 1 < len(pool.worker.engines["actor"].network.micro_batches(batch, 60)) < len(batch) / 2
+    assert 1 < len(pool.worker.models["actor"].engine.network.micro_batches(batch, 60)) < len(batch) / 2
 
     def loss(values_T, batch):
         return ((values_T - batch.response_ids_T / 10).square() * batch.trained_T).sum()
@@ -106,7 +106,7 @@ def test_a_classifier_scores_texts_that_are_prefixes_and_copies_of_each_other(po
     texts = [prompt + response for prompt, response in pairs_of(random_tree(0))]
     texts += [texts[0], texts[1][:-1]]
     found = role_on(pool, folder, "classifier").infer(Batch.of(texts, [[[0]]] * len(texts)))
-    assert pool.worker.engines["actor"].network.path.packed
+    assert pool.worker.models["actor"].engine.network.path.packed
     assert_near(found[:, 0], plain.scores(tiny.eager(folder, transformers.AutoModelForSequenceClassification), texts))
 
 
@@ -115,7 +115,7 @@ def test_the_operations_of_a_tree_are_counted_as_torch_counts_them(pool, model):
     role, world = role_on(pool, model()), pool.worker.world
     before = world.flops.useful
     with FlopCounterMode(display=False) as counter:
-        pool.worker.engines[role.name].infer(random_tree(0))
+        pool.worker.models[role.name].engine.infer(random_tree(0))
     assert world.flops.useful - before == pytest.approx(counter.get_total_flops(), rel=0.002)
 
 
@@ -127,9 +127,9 @@ def test_a_forked_episode_keeps_no_more_for_backward_than_a_sequence_that_fills_
     """At Qwen3-8B's shape, with kernels that copy each branch's context."""
     pytest.importorskip("torch.nn.attention.varlen")
     use_sdpa_of(record.name, monkeypatch)
-    policy = partial(Policy, temperature=1.0, chunk_logits=record.head_chunk_logits)
-    pretrained, choice = Unloaded(1, num_key_value_heads=key_heads), MicroBatchPlan(16384)
-    engine = engine_on_meta(record, pretrained, policy, choice, settings_of().actor, monkeypatch)
+    plan, training = MicroBatchPlan(16384), settings_of().actor
+    spec = ModelSpec(source=None, head="policy", dtype="bf16", micro_batch=plan, training=training)
+    engine = engine_on_meta(record, Unloaded(1, num_key_value_heads=key_heads), spec, monkeypatch)
     batch = forked_episode(50, prompt_tokens=500, turn_tokens=150, dropped_tokens=lambda turn: 100)
     parts = engine.network.micro_batches(batch, 16384)
     assert len(parts) <= (3 if key_heads == 8 else 7)  # unshared, its responses would fill 12
