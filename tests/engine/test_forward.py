@@ -163,11 +163,13 @@ def test_a_forward_pass_is_sent_bare_tokens_a_share_at_a_time(pool, model):
     role, batch, sent = role_on(pool, model()), random_batch(0, prompts=6), []
     expected = role.infer(batch)
 
-    def in_turn(method, calls):
+    def in_turn(method, calls, role):
+        answers = []
         for call in calls:
-            assert call[2].values_T is None and all(share() is None for share in sent)
-            sent.append(weakref.ref(call[2]))
-            yield from pool.map(method, [call])
+            assert call[0].values_T is None and all(share() is None for share in sent)
+            sent.append(weakref.ref(call[0]))
+            answers += pool.map(method, [call], role=role)
+        return answers
 
     role.pool = SimpleNamespace(size=3, map=in_turn)
     assert_near(role.infer(replace(batch, values_T=expected)), expected)
