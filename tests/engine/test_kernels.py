@@ -23,6 +23,8 @@ from framework.algorithms.losses import Loss
 from framework.batch import Batch
 from framework.planning.memory import MicroBatchPlan
 
+pytestmark = pytest.mark.long
+
 PLAIN = LayerAttention(0.3, None, None, None)
 
 

@@ -23,6 +23,8 @@ from framework.batch import Batch
 from framework.planning.memory import MicroBatchPlan
 from framework.prefix_tree import PrefixTree
 
+pytestmark = pytest.mark.long
+
 
 def one_by_one(compute, batch):
     return torch.cat([compute([pair]) for pair in pairs_of(batch)]) * batch.trained_T
