@@ -4,13 +4,12 @@ Both divisions follow the batch's prefix tree, since every part has to compute t
 """
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from torch import Tensor
 
 from framework.batch import Batch
 from framework.prefix_tree import SHORTEST_SHARED_PREFIX, PrefixTree
@@ -18,7 +17,6 @@ from framework.prefix_tree import SHORTEST_SHARED_PREFIX, PrefixTree
 # Attention's share of a token's cost matches that of the weights at about this context length.
 _BREAK_EVEN_TOKENS = 16384
 _CLOSE_ENOUGH = 1.002  # the ratio of two ranks' costs that is not worth cutting a subtree for
-SHORTEST_OPENING = SHORTEST_SHARED_PREFIX
 
 
 class _Units(NamedTuple):
@@ -218,12 +216,3 @@ def pack_padded(batch: Batch, budget_tokens: int) -> list[list[int]]:
             bins.append(unit)
             width = longest
     return bins
-
-
-def opening_tokens(prompts: Sequence[Tensor | list[int]]) -> int:
-    """Count the tokens that all these prompts begin with. Each keeps its last one to itself."""
-    shared = min(map(len, prompts)) - 1 if len(prompts) > 1 else 0
-    for prompt in prompts[1:]:
-        if len(unequal := np.flatnonzero(np.not_equal(np.asarray(prompt[:shared]), np.asarray(prompts[0][:shared])))):
-            shared = int(unequal[0])
-    return shared if shared >= SHORTEST_OPENING else 0

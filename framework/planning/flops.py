@@ -1,10 +1,7 @@
 """Counting the floating-point operations of a model's matrix products. docs/watching.md has the rules."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
-
-from framework.sampling import Completion
 
 
 class Extent(NamedTuple):
@@ -49,14 +46,3 @@ class Shape:
 
     def _layers(self, extent: Extent) -> float:
         return 2.0 * (extent.tokens * self.per_token + extent.pairs * self.per_pair)
-
-
-def sampling_extent(prompt_tokens: int, completions: Iterable[Completion], known_tokens: int = 0) -> Extent:
-    """The prompt counts once, without its first `known_tokens`, which another has computed.
-
-    A response's last token is never an input.
-    """
-    decoded = [len(completion.tokens) - 1 for completion in completions]
-    new = prompt_tokens - known_tokens
-    pairs = new * prompt_tokens + sum(tokens * prompt_tokens + tokens * (tokens + 1) // 2 for tokens in decoded)
-    return Extent(new + sum(decoded), pairs, 1 + sum(decoded))
