@@ -156,7 +156,12 @@ def test_the_fast_path_can_be_turned_off(pool, model, rows):
 
 
 def test_bf16_differs_from_fp32_by_rounding_only(pool, model, rows):
-    step = second_step(pool, model(), rows, "grpo", "model.dtype=bf16", "actor.tokens_per_micro_batch=60")
-    assert compare(model(), *step, tolerance=0.1) > 1e-3
+    """The plain side gets the rounded weights that the engine computes with, so only the arithmetic differs."""
+    folder = model(dtype=torch.bfloat16)
+    overrides = ["model.dtype=bf16", "actor.tokens_per_micro_batch=60", "rollout.samples_per_prompt=16"]
+    samples, metrics, updates, settings = second_step(pool, folder, rows, "grpo", *overrides)
+    ((weights, gradients),) = updates["actor"]
+    rounded = {name: weight.bfloat16().float() for name, weight in weights.items()}
+    assert compare(folder, samples, metrics, {"actor": [(rounded, gradients)]}, settings, tolerance=0.1) > 1e-3
     assert paths_of(pool, "actor") == (True, True)
     assert sampler_is_batched(pool)

@@ -90,7 +90,8 @@ def test_a_pairs_prompt_is_computed_once(pool, model, tmp_path, recipe):
         embeddings.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].numel()))
         offline.step(1, [1])
     (prompt, chosen), (_, rejected) = offline_rows.side(1)[1], offline_rows.side(2)[1]
-    assert inputs == [len(prompt) + len(chosen) + len(rejected) - 2 * (recipe == "dpo")]  # it predicts the end tokens
+    tree_tokens = len(prompt) + len(chosen) + len(rejected) - len("yes it ")  # with which both answers begin
+    assert inputs == [tree_tokens - 2 * (recipe == "dpo")]  # it predicts the end tokens
 
 
 def test_validation_computes_a_ranked_answer_once(model, tmp_path):
