@@ -160,4 +160,4 @@ class Loop:
         self._saver.finish()
         if self._saver.saved_step < self.step:
             raise RunError(f"The run stopped at step {self.step}, which could not be saved.")
-        log.info("To resume, run the same command with run.dir=%s", self._directory.path)
+        log.info("To resume, run the same command or call with run.dir=%s", self._directory.path)

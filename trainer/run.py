@@ -43,7 +43,7 @@ def run(settings: Settings, callbacks: Sequence[Callback] = ()) -> Path:
             log.info("The run is finished. Its model is in %s", directory.path / "model")
             return directory.path
         if settings.run.dir is None:
-            log.info("To resume it, run the same command with run.dir=%s", directory.path)
+            log.info("To resume it, run the same command or call with run.dir=%s", directory.path)
         with watching_the_driver(stop, settings.cluster.stall_timeout_s, directory.path / "log.txt"):
             _train_with_restarts(session, start, display, added)
         return directory.path

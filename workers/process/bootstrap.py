@@ -56,7 +56,7 @@ class WorkerProcess:
             index = self._claim.index
         self._torch_device = device.bind(index, seat.workers_on_node)
         warnings = device.check(self._torch_device, seat.size)
-        if seat.size > 1 and device.leaks_when_emptied and any(self._cluster.cache_choices.values()):
+        if seat.size > 1 and device.leaks_when_emptied and self._cluster.optimize_device_cache:
             warnings.append(
                 f"On several {device.name} devices, cluster.optimize_device_cache=true loses memory at every step. "
                 "Leave it off."
@@ -81,7 +81,7 @@ class WorkerProcess:
 
     def join(self) -> None:
         world = World(self._seat, self._torch_device, self._store or dist.HashStore(), self._cluster.stall_timeout_s)
-        self.worker = Worker(world, frees_cache=any(self._cluster.cache_choices.values()))
+        self.worker = Worker(world, frees_cache=bool(self._cluster.optimize_device_cache))
 
     def run(self, role: str | None, method: Callable[..., T], *arguments: Any) -> T:
         """Call a method of a role's part of the worker, or of the worker itself."""
