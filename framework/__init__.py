@@ -1,1 +1,1 @@
-"""The plain library: settings, batches, algorithms, data and rewards. No Ray, no device."""
+"""Settings, batches, algorithms, data and rewards, none of which depends on Ray or on a device."""

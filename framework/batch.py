@@ -1,7 +1,7 @@
-"""The one value that travels between the driver and the workers.
+"""The batch that travels between the driver and the workers.
 
-Suffixes give shapes: P prompts, S sequences, E episodes, T response tokens, V vocabulary, H hidden units.
-The driver's batch may have 10^8 tokens. So on the host, NumPy does what torch would build an index per token for.
+Suffixes give shapes: P prompts, S sequences, E episodes, T response tokens, V vocabulary, H hidden units. The driver's
+batch may have 10^8 tokens, so host operations use NumPy where torch would build an index per token.
 """
 
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ Ids = Sequence[int] | np.ndarray
 
 
 def starts(lengths: Tensor) -> Tensor:
-    """Where each of a run of consecutive stretches begins."""
+    """Return the offset of each of several consecutive segments with these lengths."""
     return lengths.cumsum(0) - lengths
 
 
 def ranges(firsts: Tensor, lengths: Tensor) -> Tensor:
-    """The concatenation of `arange(first, first + length)` for each pair."""
+    """Concatenate `arange(first, first + length)` for each pair of `firsts` and `lengths`."""
     return torch.arange(int(lengths.sum())) + (firsts - starts(lengths)).repeat_interleave(lengths)
 
 
@@ -31,7 +31,7 @@ def joined(parts: Sequence[Any], dtype: type) -> Tensor:
 
 
 def sent_to(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a host tensor to the device. A plain copy would first wait for all the work that is queued there."""
+    """Copy a host tensor to the device without blocking. A blocking copy would wait for all work queued there."""
     return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
@@ -40,7 +40,7 @@ def _is_plain(values: Tensor) -> bool:
 
 
 def given(column: Tensor | None) -> Tensor:
-    """A column that an earlier phase of the step has to have filled."""
+    """Return an optional column, or raise an error if no earlier phase of the step has filled it."""
     if column is None:
         raise ValueError("this column of the batch has not been computed")
     return column
@@ -67,11 +67,13 @@ class Batch:
     # Without these two, each sequence is an episode and each prompt a group. An episode's sequences are adjacent.
     episode_of_S: Tensor | None = None
     group_of_S: Tensor | None = None
-    whole_groups: bool = False  # a loss needs all of a prompt's sequences in one micro-batch
+    whole_groups: bool = False  # whether the loss needs all of a prompt's sequences in one micro-batch
 
     @classmethod
     def of(cls, prompts: Sequence[Ids], groups: Sequence[Sequence[Ids]]) -> Self:
-        """A batch in which `groups[i]` holds the responses to `prompts[i]`, with every response token trained."""
+        """Build a batch in which `groups[i]` holds the responses to `prompts[i]` and all response tokens are
+        trained.
+        """
         responses = list(chain.from_iterable(groups))
         response_ids = joined(responses, np.int64)
         return cls(
@@ -93,11 +95,11 @@ class Batch:
         return self.response_ids_T.split(self.response_lengths_S.tolist())
 
     def sequence_lengths(self) -> Tensor:
-        """Of each response together with its prompt."""
+        """Return the length of each sequence, counting both prompt and response."""
         return self.prompt_lengths_P[self.prompt_of_S] + self.response_lengths_S
 
     def groups(self) -> list[list[int]]:
-        """For each prompt, the indices of its sequences."""
+        """Return the indices of each prompt's sequences."""
         groups: list[list[int]] = [[] for _ in range(len(self.prompt_lengths_P))]
         for sequence, prompt in enumerate(self.prompt_of_S.tolist()):
             groups[prompt].append(sequence)
@@ -106,7 +108,7 @@ class Batch:
     def by_episode(self) -> "Batch":
         """Return a view for advantages and loss weights, with a sequence per episode and an empty prompt per group.
 
-        The per-token columns are the same as here.
+        The view shares this batch's per-token columns.
         """
         if self.episode_of_S is None:
             return self
@@ -130,14 +132,14 @@ class Batch:
         return list(groups.values())
 
     def spread(self, values_S: Tensor) -> Tensor:
-        """Each sequence's value on each of its tokens."""
+        """Repeat each sequence's value for each of its response tokens."""
         if _is_plain(values_S):
             return torch.from_numpy(values_S.numpy().repeat(self.response_lengths_S.numpy()))
         # Without the size, torch would wait for the device to add up the lengths.
         return values_S.repeat_interleave(self.response_lengths_S, output_size=len(self.response_ids_T))
 
     def totals(self, values_T: Tensor) -> Tensor:
-        """Each sequence's sum over its tokens, or its count of those that are true."""
+        """Sum a per-token column over each sequence. For a boolean column, count the true entries."""
         dtype = torch.long if values_T.dtype == torch.bool else values_T.dtype
         if _is_plain(values_T):
             sums = [part.sum() for part in np.split(values_T.numpy(), self.response_lengths_S.cumsum(0).numpy())[:-1]]
@@ -149,18 +151,18 @@ class Batch:
         return values_T if self.trained_T.all() else values_T[self.trained_T]
 
     def spans_of(self, sequences: Sequence[int] | Tensor) -> list[slice]:
-        """Where these sequences' tokens are in a per-token column."""
+        """Return the slice that each of these sequences takes in a per-token column."""
         index = _longs(sequences)
         firsts = starts(self.response_lengths_S)[index]
         return list(map(slice, firsts.tolist(), (firsts + self.response_lengths_S[index]).tolist()))
 
     def tokens_of(self, sequences: Sequence[int] | Tensor) -> Tensor:
-        """The indices of these sequences' tokens in a per-token column."""
+        """Return the indices of these sequences' tokens in a per-token column."""
         index = _longs(sequences)
         return ranges(starts(self.response_lengths_S)[index], self.response_lengths_S[index])
 
     def select(self, sequences: Sequence[int] | Tensor) -> "Batch":
-        """These sequences in this order, with the prompts that they need."""
+        """Return a batch of these sequences, in this order, with only the prompts that they need."""
         index = _longs(sequences)
         is_all = torch.equal(index, torch.arange(len(self))) and len(self.prompt_of_S.unique()) == len(
             self.prompt_lengths_P
@@ -183,12 +185,12 @@ class Batch:
         )
 
     def without_columns(self) -> "Batch":
-        """The tokens alone, which is all that a forward pass reads."""
+        """Return the batch without its optional columns, since a forward pass reads only the tokens."""
         empty: dict[str, Any] = {field.name: None for field in fields(self) if field.default is None}
         return replace(self, **empty)
 
     def distinct(self) -> tuple["Batch", Tensor]:
-        """Equal prompts and equal sequences once each, and for each of this batch's tokens its index in that one."""
+        """Return a batch without duplicate prompts or sequences, and the index in it of each of this batch's tokens."""
 
         def firsts(keys: list[Any]) -> list[int]:
             seen: dict[Any, int] = {}

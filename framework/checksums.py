@@ -1,4 +1,4 @@
-"""Telling whether a file is still what was written."""
+"""Checksums that show whether a file has changed since it was written."""
 
 import zlib
 from pathlib import Path

@@ -14,7 +14,7 @@ def value_of(group: Any, key: str) -> Any:
 
 
 def changed(group: Group, changes: Mapping[str, Any]) -> Group:
-    """Return a copy with these values, which are not checked."""
+    """Return a copy of the settings with these values, without validating them."""
     for key, value in changes.items():
         name, _, rest = key.partition(".")
         group = group.model_copy(update={name: changed(getattr(group, name), {rest: value}) if rest else value})

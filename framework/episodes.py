@@ -1,4 +1,4 @@
-"""Episodes: what comes of playing a row once, and how a step's episodes become a batch."""
+"""Episodes, each one rollout of a row, and the conversion of a step's episodes into a batch."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,8 +24,8 @@ class TokenSequence:
     prompt_ids: list[int]
     ids_T: np.ndarray  # exactly as they were sampled or observed
     trained_T: np.ndarray  # false for tokens that the model did not write, or that another sequence trains
-    log_probs_T: np.ndarray  # the sampler's
-    versions_T: np.ndarray  # of the weights that wrote each token
+    log_probs_T: np.ndarray  # as the sampler reported them
+    versions_T: np.ndarray  # the version of the weights that sampled each token
 
     @classmethod
     def sampled(cls, prompt_ids: list[int], completion: Completion) -> Self:
@@ -36,19 +36,19 @@ class TokenSequence:
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """One play of a row. It counts once in its group and in the loss, however many sequences it has."""
+    """One rollout of a row. It counts once in its group and in the loss, however many sequences it has."""
 
     prompt: Prompt
     sequences: tuple[TokenSequence, ...]  # several, if a later turn rewrote the history
     text: str  # the response, without special tokens
     text_with_special_tokens: str
     finish_reason: FinishReason
-    rewards: Mapping[str, float] = field(default_factory=dict)  # that the play itself gave, which add to the score
-    shows_special_tokens: bool = False  # as reward.keep_special_tokens says
+    rewards: Mapping[str, float] = field(default_factory=dict)  # given during the rollout, and added to the score
+    shows_special_tokens: bool = False  # the value of reward.keep_special_tokens
     group: int = 0  # the row's place in the step
     index: int = 0  # the episode's place in the group
     scored: Score | None = None  # None before scoring, and if a reward function failed
-    greedy_score: float | None = None  # of the row's greedy episode, if the algorithm needs one
+    greedy_score: float | None = None  # the score of the row's greedy episode, if the algorithm needs one
 
     @property
     def score(self) -> float | None:
@@ -56,7 +56,7 @@ class Episode:
 
     @property
     def shown_text(self) -> str:
-        """The response as files and the terminal show it, which is how reward functions get it."""
+        """Return the response as reward functions get it, which is also how files and the terminal show it."""
         return self.text_with_special_tokens if self.shows_special_tokens else self.text
 
     @property
@@ -69,7 +69,7 @@ class Episode:
 
     @property
     def oldest_version(self) -> int | None:
-        """The version of the oldest weights that wrote a trained token, or None if no token is trained."""
+        """Return the version of the oldest weights that sampled a trained token, or None if no token is trained."""
         trained = (s.versions_T if s.trained_T.all() else s.versions_T[s.trained_T] for s in self.sequences)
         return min((int(versions.min()) for versions in trained if len(versions)), default=None)
 
@@ -85,7 +85,7 @@ Play = Callable[[Prompt, Generate], Awaitable[Episode]]
 
 
 async def single_turn(prompt: Prompt, generate: Generate) -> Episode:
-    """Play a row by sampling one response to its prompt."""
+    """Run an episode that consists of one response to the row's prompt."""
     completion = await generate(prompt.ids, continues_text=prompt.messages is None or bool(prompt.prefill))
     return Episode(
         prompt=prompt,
@@ -147,9 +147,9 @@ def to_batch(groups: Sequence[Sequence[Episode]], settings: AlgorithmSettings) -
 
 
 def token_rewards(batch: Batch, scores_S: Tensor) -> Tensor:
-    """Put each score on its response's last trained token, since returns step over the others.
+    """Put each score on its response's last trained token, since returns skip untrained tokens.
 
-    A response without a trained token has the score on its last one, where it still counts in its group.
+    A response without a trained token has the score on its last token, so that it still counts in its group.
     """
     rewards_T, trained_T = np.zeros(len(batch.trained_T)), batch.trained_T.numpy()
     last_tokens = [span.stop - 1 - trained_T[span][::-1].argmax() for span in batch.spans_of(range(len(batch)))]

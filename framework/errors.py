@@ -17,7 +17,7 @@ class RunError(Exception):
 
 
 class WorkerLost(RunError):
-    """A worker died or hangs, which new workers may well not."""
+    """A worker has died or hangs. Restarting the workers may fix it."""
 
 
 class OutOfMemory(RunError):
@@ -36,14 +36,14 @@ class Failure:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to `name`, or nothing if none is near."""
+    """Return a sentence that suggests the known name closest to `name`, or an empty string if none is close."""
     nearest = difflib.get_close_matches(name, list(known), n=5, cutoff=0.5)
-    nearest.sort(key=lambda other: sorted(other) != sorted(name))  # swapped letters first
+    nearest.sort(key=lambda other: sorted(other) != sorted(name))  # prefer a name with the same letters
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def brief(error: BaseException) -> str:
-    """Another library's error on one line, for use inside one of ours."""
+    """Format another library's error on one line, to quote it in a message."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:400]}"
 

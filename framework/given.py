@@ -21,7 +21,7 @@ def is_given(name: Any) -> bool:
 
 
 def name_of(function: Any) -> str:
-    """Return a name for a function, a partial or a callable object that is fit for a setting and a metric."""
+    """Return a name for a function, partial or callable object that can be used in a setting and a metric."""
     function = getattr(function, "func", function)
     return re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__)) or "function"
 

@@ -26,15 +26,15 @@ class Guardian:
     """The guardian ends every process that was started with `mark` in its environment, and their descendants."""
 
     def __init__(self, scratch: Path | None = None, signals: socket.socket | None = None) -> None:
-        """`scratch` is a folder that it removes afterwards.
+        """Start the guardian process. `scratch` is a folder that it removes at the end.
 
         `signals` is the socket from which the driver reads the numbers of the signals that it gets. A stop signal that
-        stays unread there means that no Python code can run in the driver, and the guardian then kills it.
+        stays unread there means that no Python code can run in the driver, and the guardian then kills the driver.
         """
         name = f"WINDLASS_GUARDED_{uuid.uuid4().hex}"
         self.mark = {name: "1"}
         descriptors = [signals.fileno()] if signals else []
-        # It inherits the blocked signals, and so outlives a scheduler that signals every process of a job.
+        # The guardian inherits the blocked signals, so it survives a scheduler that signals every process of a job.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._process = subprocess.Popen(
@@ -71,14 +71,17 @@ def _has_stop_signal(signals: socket.socket) -> bool:
 
 
 def _kill_marked(name: str) -> bool:
-    """Return whether there were any. Descendants and process groups cover those that cleared their environment."""
+    """Kill the processes that have this environment variable, and return whether there were any.
+
+    Their descendants and process groups are killed too, which covers processes that cleared their environment.
+    """
     marked = [process for process in psutil.process_iter(["environ"]) if name in (process.info["environ"] or ())]
     doomed = set(marked)
     for process in marked:
         with suppress(psutil.Error):
             doomed.update(process.children(recursive=True))
     for process in doomed:
-        with suppress(OSError):  # unless it leads a group
+        with suppress(OSError):  # it may not lead a process group
             os.killpg(process.pid, signal.SIGKILL)
         with suppress(psutil.Error):
             process.kill()
@@ -97,7 +100,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 def _guard(driver: str, name: str, scratch: str, descriptor: str | None = None) -> None:
     _wait_for_the_end(int(driver), socket.socket(fileno=int(descriptor)) if descriptor else None)
-    for _ in range(3):  # one of them may have been starting another
+    for _ in range(3):  # a process may have been starting another when it was killed
         if not _kill_marked(name):
             break
     if scratch:

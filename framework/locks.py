@@ -53,7 +53,7 @@ class Lock:
         self._file = file.resolve()
         self._holder_file = self._file.with_name(f"{file.name}.holder")
         self._closing = threading.Event()
-        self.lost_to: Holder | None = None  # who took the lease over, as when this process was suspended for long
+        self.lost_to: Holder | None = None  # who took over the lease, as after a long suspension of this process
         if _HELD_HERE.setdefault(self._file, self) is not self:
             raise Held(_this_process())
         with ExitStack() as stack:
@@ -63,7 +63,8 @@ class Lock:
             stack.callback(os.close, self._descriptor)
             has_locks = self._try(fcntl.lockf, self._descriptor)
             holder = self._holder()
-            if holder and not (has_locks and holder.host == socket.gethostname()):  # here, it would hold the locks
+            # A live holder on this node would still have the file locks, so only other cases need the lease.
+            if holder and not (has_locks and holder.host == socket.gethostname()):
                 self._wait_out(holder)
             self._write()
             stack.callback(self._give_up)
@@ -88,7 +89,7 @@ class Lock:
         try:
             host, pid, renewed = Holder(**json.loads(self._holder_file.read_bytes()))
             return Holder(host, pid, float(renewed))
-        except (FileNotFoundError, ValueError, TypeError):  # a holder that ends in order leaves the file empty
+        except (FileNotFoundError, ValueError, TypeError):  # a clean release leaves the file empty
             return None
 
     def _wait_out(self, holder: Holder) -> None:
@@ -102,7 +103,7 @@ class Lock:
             raise Held(latest)
 
     def _write(self) -> None:
-        self._try(fcntl.lockf, self._descriptor)  # again, since reading the file has dropped it
+        self._try(fcntl.lockf, self._descriptor)  # Lock again, because reading the file has dropped the lock.
         os.pwrite(self._descriptor, json.dumps(_this_process()._asdict()).ljust(_RECORD_BYTES).encode(), 0)
         os.fsync(self._descriptor)
 
@@ -113,12 +114,13 @@ class Lock:
 
     def _renew(self) -> None:
         while not self._closing.wait(_RENEWAL_S) and self.lost_to is None:
-            with suppress(OSError, Held):  # the file system may be back, and a rival gone, by the next time
+            # By the next renewal, the file system may have recovered or the competing process may have gone.
+            with suppress(OSError, Held):
                 if self._is_ours():
                     self._write()
 
     def _give_up(self) -> None:
-        with suppress(OSError):  # the lease then runs out by itself
+        with suppress(OSError):  # if this fails, the lease expires by itself
             if self._is_ours():
                 os.ftruncate(self._descriptor, 0)
 

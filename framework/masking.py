@@ -7,7 +7,8 @@ from urllib.parse import quote
 
 MASK = "***masked***"
 
-# The endings of the groups in which users choose the names. A reward's or a pool's own name says nothing of its values.
+# Users choose the keys in groups whose names end like this. Only those keys can mark a secret, because the name of a
+# reward or a pool says nothing about its values.
 _USERS_GROUPS = ("kwargs", "vllm", "env_set")
 # Names are matched as lower-case words with underscores between them.
 _SURELY_SECRET = re.compile(
@@ -16,15 +17,15 @@ _SURELY_SECRET = re.compile(
     r"|(^|_)(auth|bearer|cookies?|creds?|jwt|pass(code)?|pwd?)$"
 )
 _KEY_OR_TOKEN = re.compile(r"key(?!word)|token(?!i[sz])")
-# In this field, most keys name a column, and most tokens belong to a tokenizer.
+# In machine learning, most keys name a column, and most tokens belong to a tokenizer.
 _ORDINARY = re.compile(
     r"(^|_)(answer|prompt|question|response|solution|label|truth|text|messages?|score|column|"
     r"bos|eos|eot|pad|unk|sep|mask|start|end|stop|special|think|thinking|image|max|min|per)_(key|token)s?(_|$)"
     r"|(^|_)(key|token)_(ids?|level|column|words?)$"
 )
-# ${oc.env:NAME} only says where a secret is, and a small number, as in {pass: 1, fail: 0}, is none.
+# ${oc.env:NAME} only says where a secret is, and a small number, as in {pass: 1, fail: 0}, is not a secret.
 _NEVER_SECRET = re.compile(r"\$\{[\w.:]+\}|\d{,2}|true|false|null")
-# Secrets that show by their form within a text. The first group stays, and the second is the secret.
+# These patterns recognise secrets within a text by their form. The first group is kept, and the second is masked.
 _IN_URL = (
     re.compile(r"(://[^\s/:@\[]*:)(?!\d{1,5}/)(\S+)(?=@)"),  # a password, but not a port with a path after it
     re.compile(r"(https?://)([^\s/:@?]+(?=:?@)|[^\s/:@?]{20,}(?=:[^\s/]+@))"),  # a token in place of the user
@@ -47,18 +48,18 @@ _NAMED_IN_TEXT = re.compile(
     ))""",
     re.IGNORECASE | re.VERBOSE,
 )
-_SHORTEST_IN_TEXT = 6  # a shorter value, such as vLLM's key EMPTY, would be found in texts that have nothing of it
+_SHORTEST_IN_TEXT = 6  # a shorter value, such as vLLM's key EMPTY, would match unrelated text
 
 _known: set[str] = set()
 
 
 def masked(tree: Any, key: str = "") -> Any:
-    """Return a copy of a tree of settings with MASK in place of each secret. `key` names a tree that is only a part."""
+    """Return a copy of a tree of settings with MASK in place of each secret. `key` is the dotted name of a subtree."""
     return _masked(tree, tuple(key.split(".")), [])
 
 
 def remember_secrets(tree: Any, key: str = "") -> None:
-    """From now on, `scrubbed` takes the secrets of these settings out of any text in this process."""
+    """Record the secrets in these settings, so that `scrubbed` removes them from any text in this process."""
     found: list[str] = []
     _masked(tree, tuple(key.split(".")), found)
     for secret in found:
@@ -75,7 +76,7 @@ def scrubbed(text: str) -> str:
 
 
 def masked_keys(tree: Any, key: str = "") -> Iterator[str]:
-    """Yield the dotted name of each value that has lost a secret to masking."""
+    """Yield the dotted name of each value in which a secret has been masked."""
     if isinstance(tree, dict):
         for name, value in tree.items():
             yield from masked_keys(value, f"{key}.{name}" if key else str(name))
@@ -117,21 +118,21 @@ def _without(patterns: Iterable[re.Pattern[str]], text: str, found: list[str]) -
 
 
 def _is_secret_by_name(value: Any, path: tuple[str, ...], found: list[str]) -> bool:
-    """Return whether a value's name marks it as a secret. If messages must lose it too, add it to `found`."""
+    """Return whether a value's name marks it as a secret. Add it to `found` if messages must hide it too."""
     if value is None or isinstance(value, bool | float) or _NEVER_SECRET.fullmatch(str(value)):
         return False
     names = _users_names(path)
     is_sure = any(map(_SURELY_SECRET.search, names))
-    # What a chat template gets goes into the prompts, and an export needs it, so only a sure name counts there.
+    # A chat template's arguments go into the prompts and an export needs them, so only unambiguous names count there.
     is_secret = is_sure or ("chat_template_kwargs" not in path and any(_may_be_secret(name, value) for name in names))
-    # A plain word under a doubtful name, as in rubric_key=solution, is left alone where messages use it.
+    # A plain word under an ambiguous name, as in rubric_key=solution, is not removed from messages.
     if is_sure or (is_secret and not re.fullmatch(r"[a-z_]{,15}", str(value))):
         found.append(str(value))
     return is_secret
 
 
 def _users_names(path: tuple[str, ...]) -> list[str]:
-    """Return the end of the path that a user named, each name as words."""
+    """Return the keys of the path that the user chose, each in snake_case."""
     first = next((index + 1 for index, name in enumerate(path) if name.endswith(_USERS_GROUPS)), len(path))
     return [re.sub(r"(?<=[a-z])(?=[A-Z0-9])|[\W_]+", "_", name).lower() for name in path[first:]]
 

@@ -16,7 +16,7 @@ class RoleSpec:
     head: Head
     trains_with: Callable[[Settings, Needs], bool]  # whether training needs the role
     evaluates_with: Callable[[Settings], bool]  # whether the `eval` command needs it
-    is_trained: bool = False  # its optimizer's settings are then the group that has its name
+    is_trained: bool = False  # if so, its optimizer's settings are in the group of the same name
     model_key: str | None = None  # the group of settings that may name a model other than the policy
     budget_key: str | None = None  # the setting that sizes its micro-batches
 
@@ -26,7 +26,7 @@ class RoleSpec:
 
 
 def _has_own_reference(settings: Settings, needs: Needs) -> bool:
-    """With LoRA, the actor can serve as its own reference."""
+    """Return whether the reference needs a model of its own. With LoRA, the actor can serve as its own reference."""
     return "reference" in needs and (settings.reference.model.path is not None or not settings.model.lora.is_on)
 
 

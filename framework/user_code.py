@@ -1,4 +1,7 @@
-"""What a setting names as `file.py:name` or `package.module:name`. Reward functions load in processes of their own."""
+"""Loading the code that a setting names as `file.py:name` or `package.module:name`.
+
+Reward functions do not use this loader, since they load in processes of their own.
+"""
 
 import importlib
 import inspect
@@ -61,7 +64,7 @@ class UserCode:
             raise InputError(
                 f"{self.key}: the {'module' if self._text is None else 'file'} has no function {self._name}."
             )
-        if self._text is None:  # a package may only pass the name on
+        if self._text is None:  # a package may only re-export the name
             modules = (inspect.getmodule(self.value), sys.modules[self._module_name])
             files = [file for module in modules if (file := getattr(module, "__file__", None))]
             self.file = Path(files[0] if files else os.devnull)
@@ -84,7 +87,8 @@ class UserCode:
 
     @contextmanager
     def _importing(self) -> Iterator[None]:
-        sys.path.append(self._folder)  # last, so that it hides nothing, and not for long: Ray passes it on
+        # The folder goes last, so that it shadows nothing. It is removed again because Ray passes sys.path to workers.
+        sys.path.append(self._folder)
         os.environ[IMPORTING] = self.key
         try:
             yield
@@ -99,9 +103,9 @@ class UserCode:
         return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
     def call(self, *, on_request: Mapping[str, Callable[[], Any]] | None = None, **offered: Any) -> Any:
-        """Call the function with those of these arguments that it names.
+        """Call the function with those of these arguments that its signature names.
 
-        An argument in `on_request` is made and passed only if the function has no default for it.
+        An argument in `on_request` is computed and passed only if the function has it without a default.
         """
         on_request, required = on_request or {}, self.required_parameters()
         if unknown := [name for name in required if name not in offered and name not in on_request]:

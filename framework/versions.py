@@ -20,7 +20,7 @@ _PACKAGES = (
 
 
 def versions() -> dict[str, str]:
-    """Of Python, and of those packages that are installed."""
+    """Return the versions of Python and of those listed packages that are installed."""
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
     installed = {name: package.version for name, package in found.items() if package}
-    return {"python": platform.python_version()} | installed | {"torch": str(torch.__version__)}  # which has the build
+    return {"python": platform.python_version()} | installed | {"torch": str(torch.__version__)}  # names the build

@@ -1,4 +1,4 @@
-"""From per-token rewards to advantages and returns. These run on the driver, over a whole step."""
+"""Estimators that turn per-token rewards into advantages and returns. They run on the driver, over a whole step."""
 
 from collections.abc import Callable
 
@@ -13,40 +13,40 @@ Advantage = Callable[[Batch, Tensor, AlgorithmSettings], Result]
 
 
 def grpo(batch: Batch, rewards_T: Tensor, settings: AlgorithmSettings) -> Result:
-    """A response's reward, standardised within its group (DeepSeekMath, Shao et al. 2024)."""
+    """Standardise each response's reward within its group (DeepSeekMath, Shao et al. 2024)."""
     return _within_groups(batch, rewards_T, lambda rewards: (rewards - rewards.mean()) / (rewards.std() + 1e-6))
 
 
 def dr_grpo(batch: Batch, rewards_T: Tensor, settings: AlgorithmSettings) -> Result:
-    """Its reward less the group's mean (Dr. GRPO, Liu et al. 2025)."""
+    """Subtract the group's mean from each response's reward (Dr. GRPO, Liu et al. 2025)."""
     return _within_groups(batch, rewards_T, lambda rewards: rewards - rewards.mean())
 
 
 def rloo(batch: Batch, rewards_T: Tensor, settings: AlgorithmSettings) -> Result:
-    """Its reward less the mean of the others in its group (Ahmadian et al. 2024)."""
+    """Subtract from each response's reward the mean of the others in its group (RLOO, Ahmadian et al. 2024)."""
     return _within_groups(batch, rewards_T, lambda rewards: rewards - (rewards.sum() - rewards) / (len(rewards) - 1))
 
 
 def reinforce_pp(batch: Batch, rewards_T: Tensor, settings: AlgorithmSettings) -> Result:
-    """The discounted reward still to come, whitened over the step (REINFORCE++, Hu 2025)."""
+    """Whiten the discounted returns over the step's tokens (REINFORCE++, Hu 2025)."""
     returns_T = discounted_returns(batch, rewards_T, settings.gamma)
     return _whitened(batch, returns_T), returns_T.float()
 
 
 def reinforce_pp_baseline(batch: Batch, rewards_T: Tensor, settings: AlgorithmSettings) -> Result:
-    """The reward less the group's mean, whitened over the step's tokens."""
+    """Subtract the group's mean from each response's reward, and whiten the result over the step's tokens."""
     advantages_T = _whitened(batch, dr_grpo(batch, rewards_T, settings)[0].double())
     return advantages_T, advantages_T
 
 
 def remax(batch: Batch, rewards_T: Tensor, settings: AlgorithmSettings) -> Result:
-    """The reward still to come, less the score of the prompt's greedy response (Li et al. 2024)."""
+    """Subtract the score of the prompt's greedy response from the undiscounted returns (ReMax, Li et al. 2024)."""
     returns_T = discounted_returns(batch, rewards_T, 1.0)
     return (returns_T - given(batch.greedy_scores_T) * batch.trained_T).float(), returns_T.float()
 
 
 def gae(batch: Batch, rewards_T: Tensor, settings: AlgorithmSettings) -> Result:
-    """Generalised advantage estimation (Schulman et al. 2016), whitened."""
+    """Compute generalised advantage estimates (Schulman et al. 2016), and whiten them."""
     trained, values_T = batch.trained_T, given(batch.values_T).double() * batch.trained_T
     next_values = values_T[trained].roll(-1)
     lengths = batch.totals(trained)
@@ -68,7 +68,7 @@ def _within_groups(batch: Batch, rewards_T: Tensor, compare: Callable[[Tensor], 
 
 
 def discounted_returns(batch: Batch, values_T: Tensor, discount: float) -> Tensor:
-    """For each trained token, the discounted sum from there to its response's end. Others are stepped over."""
+    """Return the discounted sum from each trained token to the end of its response, skipping untrained tokens."""
     sums, lengths = values_T[batch.trained_T].double(), batch.totals(batch.trained_T)
     firsts = starts(lengths)
     for position in reversed(range(1, int(lengths.max()))):

@@ -23,7 +23,10 @@ class Algorithm:
 
 
 def find_algorithm(settings: Settings) -> Algorithm:
-    """Return the algorithm that the settings name. A user's function is tried first, before any model loads."""
+    """Return the algorithm that the settings name.
+
+    A user's function is tested on a trial batch, so that it fails before any model loads.
+    """
     own, needs = settings.algorithm, needs_of(settings.algorithm)
     for complaint in unneeded_settings(settings, needs):
         raise InputError(complaint)
@@ -50,7 +53,10 @@ def _trial_batch() -> tuple[Batch, Tensor]:
 def _users_advantages(
     code: UserCode, batch: Batch, rewards_T: Tensor, settings: AlgorithmSettings
 ) -> tuple[Tensor, Tensor]:
-    """Call a user's advantage, whose arguments docs/extending.md lists. It gets copies, which it may change."""
+    """Call a user's advantage function with the arguments in docs/extending.md.
+
+    It gets copies of the tensors, so it may change them.
+    """
     result = code.call(
         on_request={
             "token_rewards": lambda: rewards_T.float().clone(),
@@ -69,7 +75,7 @@ def _users_advantages(
     advantages_T = _per_token(code, result, batch)
     if batch.values_T is None:
         return advantages_T, advantages_T
-    return advantages_T, discounted_returns(batch, rewards_T, settings.gamma).float()  # for the critic to learn
+    return advantages_T, discounted_returns(batch, rewards_T, settings.gamma).float()  # the critic's targets
 
 
 def _per_token(code: UserCode, result: object, batch: Batch) -> Tensor:

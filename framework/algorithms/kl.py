@@ -7,9 +7,9 @@ from framework.settings.schema import AlgorithmSettings
 
 
 def kl_estimate(log_probs_T: Tensor, ref_log_probs_T: Tensor, estimator: str) -> Tensor:
-    """Per token; the names are those of Schulman's "Approximating KL Divergence" (2020).
+    """Estimate the KL per token, with the estimators of Schulman's "Approximating KL Divergence" (2020).
 
-    With a + it keeps its value and takes k2's gradient, which is the unbiased one.
+    An estimator whose name ends in + keeps its value but takes k2's gradient, which is the unbiased one.
     """
     log_ratio = log_probs_T - ref_log_probs_T
     if estimator.endswith("+"):
@@ -43,7 +43,7 @@ class KlPenalty:
         self._settings, self.coef = settings, settings.kl_reward_coef
 
     def apply(self, batch: Batch, rewards_T: Tensor, metrics: dict[str, float]) -> Tensor:
-        """Return the rewards less the penalty at the present coefficient, and adapt that for the next step."""
+        """Subtract the penalty from the rewards, and then adapt the coefficient for the next step."""
         settings, coef = self._settings, self.coef
         if not settings.kl_reward_coef:
             return rewards_T

@@ -46,14 +46,14 @@ def loss_weights(batch: Batch, aggregation: Aggregation, scale_tokens: int = 1) 
 
 
 def importance_ratios(old_log_probs_T: Tensor, batch: Batch, level: str) -> Tensor:
-    """How much likelier the actor was to write each token, or its sequence, than the sampler (Yao et al. 2025)."""
+    """Return the ratio of the actor's probability to the sampler's, per token or per sequence (Yao et al. 2025)."""
     log_ratios = (old_log_probs_T - given(batch.sampler_log_probs_T)) * batch.trained_T
     return (batch.spread(batch.totals(log_ratios)) if level == "sequence" else log_ratios).clamp(-20, 20).exp()
 
 
 def actor_loss(settings: AlgorithmSettings, policy: PolicyLoss, output: PolicyOutput, batch: Batch) -> Loss:
     log_probs, weights = output.log_probs_T, given(batch.loss_weights_T)
-    # Without a pass of their own, the weights have not moved since sampling and this pass gives the old log-probs.
+    # The old log-probs are missing only when the weights have not changed since sampling, so this pass gives them.
     old_log_probs = log_probs.detach() if batch.old_log_probs_T is None else batch.old_log_probs_T
     policy_loss, per_token = policy(log_probs, old_log_probs, batch, settings)
     if settings.correction in ("token", "sequence"):
@@ -78,7 +78,7 @@ def actor_loss(settings: AlgorithmSettings, policy: PolicyLoss, output: PolicyOu
 
 
 def moves_actor(settings: AlgorithmSettings, batch: Batch) -> Tensor:
-    """For each sequence, whether `actor_loss` can have a gradient on it."""
+    """Return, for each sequence, whether it can contribute to the gradient of `actor_loss`."""
     counts_T = batch.trained_T
     if settings.loss in POLICY_LOSSES and not (settings.entropy_coef or settings.kl_loss_coef):
         counts_T = counts_T & (given(batch.advantages_T) != 0)
@@ -86,7 +86,7 @@ def moves_actor(settings: AlgorithmSettings, batch: Batch) -> Tensor:
 
 
 def critic_loss(settings: AlgorithmSettings, output: ValueOutput, batch: Batch) -> Loss:
-    """Squared error to the returns, clipped around the values that the step began with."""
+    """Return the squared error against the returns, with values clipped around those from the start of the step."""
     values, old_values, returns = output.values_T, given(batch.values_T), given(batch.returns_T)
     unclipped = (values - returns).square()
     clipped = (values.clamp(old_values - settings.value_clip, old_values + settings.value_clip) - returns).square()
@@ -96,5 +96,5 @@ def critic_loss(settings: AlgorithmSettings, output: ValueOutput, batch: Batch) 
 
 
 def moves_critic(batch: Batch) -> Tensor:
-    """For each sequence, whether `critic_loss` can have a gradient on it."""
+    """Return, for each sequence, whether it can contribute to the gradient of `critic_loss`."""
     return batch.totals(batch.trained_T) > 0

@@ -1,4 +1,4 @@
-"""What an algorithm needs beside rewards. The settings' checks use this, so it does not import torch."""
+"""What an algorithm needs besides rewards. The checks of the settings use this module, so it does not import torch."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -24,7 +24,7 @@ ADVANTAGE_NEEDS: dict[str, Needs] = {
     "remax": frozenset({"greedy"}),
     "gae": frozenset({"values"}),
 }
-# A user's function asks for these by having a parameter of the name, without a default.
+# A user's function requests one of these by having a parameter of that name without a default.
 _ASKED_FOR: dict[str, dict[str, Need]] = {
     "advantage": {"greedy_scores": "greedy", "old_log_probs": "old", "ref_log_probs": "reference", "values": "values"},
     "loss": {"ref_log_probs": "reference"},
@@ -32,7 +32,7 @@ _ASKED_FOR: dict[str, dict[str, Need]] = {
 
 
 def users_functions(settings: AlgorithmSettings) -> dict[str, str]:
-    """Return those of `advantage` and `loss` that name a user's function, each with its setting."""
+    """Map `advantage` and `loss` to their settings' values, where those name a user's function."""
     named = {part: getattr(settings, part) for part in _ASKED_FOR} if settings.is_online else {}
     return {part: setting for part, setting in named.items() if ":" in setting}
 
@@ -51,7 +51,7 @@ def needs_of(settings: AlgorithmSettings) -> Needs:
 
 
 def unneeded_settings(settings: Settings, needs: Needs) -> Iterator[str]:
-    """Yield a complaint for each setting that is for a role which the algorithm does not need."""
+    """Yield an error message for each setting that configures a role which the algorithm does not need."""
     if settings.critic.model.path is not None and "values" not in needs:
         yield "critic.model.path is set, but this recipe has no critic. Use recipe=ppo."
     if settings.algorithm.critic_only_steps and "values" not in needs:

@@ -1,4 +1,4 @@
-"""The losses of the offline recipes. Suffix P: pairs, whose sequences are the chosen and then the rejected response."""
+"""The losses of the offline recipes. Suffix P marks pairs, each a chosen response followed by a rejected one."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,17 +22,20 @@ class Pairs(NamedTuple):
     loss_P: Tensor
 
     def wins(self) -> Tensor:
-        """A tie counts half."""
+        """Return 1 for each pair whose chosen response ranks higher, 0 if it ranks lower, and 0.5 for a tie."""
         return ((self.chosen_P - self.rejected_P).detach().sign() + 1) / 2
 
 
 def _logistic(margin_P: Tensor, smoothing: float) -> Tensor:
-    """With smoothing, a label is taken to be wrong that often (Mitchell 2023)."""
+    """Return the logistic loss, where `smoothing` is the probability that a label is wrong (Mitchell 2023)."""
     return -(1 - smoothing) * logsigmoid(margin_P) - smoothing * logsigmoid(-margin_P)
 
 
 def bradley_terry(settings: AlgorithmSettings, scores_T: Tensor, batch: Batch) -> Pairs:
-    """The reward model's loss (Ouyang et al. 2022). A sequence has one trained token, which carries its score."""
+    """Return the reward model's loss (Ouyang et al. 2022).
+
+    Each sequence has one trained token, which carries its score.
+    """
     chosen, rejected = batch.totals(scores_T).view(-1, 2).T
     return Pairs(chosen, rejected, _logistic(chosen - rejected, settings.label_smoothing))
 
@@ -42,13 +45,13 @@ def _log_ratios(log_probs_T: Tensor, batch: Batch) -> Tensor:
 
 
 def sigmoid(settings: AlgorithmSettings, log_probs_T: Tensor, batch: Batch) -> Pairs:
-    """DPO (Rafailov et al. 2023)."""
+    """Return the DPO loss (Rafailov et al. 2023)."""
     chosen, rejected = settings.beta * _log_ratios(log_probs_T, batch).view(-1, 2).T
     return Pairs(chosen, rejected, _logistic(chosen - rejected, settings.label_smoothing))
 
 
 def ipo(settings: AlgorithmSettings, log_probs_T: Tensor, batch: Batch) -> Pairs:
-    """IPO (Azar et al. 2023), on log-ratios per token as in TRL."""
+    """Return the IPO loss (Azar et al. 2023), with log-ratios averaged over tokens as in TRL."""
     chosen, rejected = (_log_ratios(log_probs_T, batch) / batch.totals(batch.trained_T.float())).view(-1, 2).T
     loss = (chosen - rejected - 1 / (2 * settings.beta)).square()
     return Pairs(settings.beta * chosen, settings.beta * rejected, loss)
@@ -62,7 +65,10 @@ PAIR_LOSSES: dict[str, Callable[[AlgorithmSettings, Tensor, Batch], Pairs]] = {
 
 
 def pair_loss(settings: AlgorithmSettings, output: PolicyOutput | ValueOutput, batch: Batch) -> Loss:
-    """The mean over the update's pairs, given weights that add up to the same for every sequence."""
+    """Return this micro-batch's share of the mean loss over the update's pairs.
+
+    The loss weights have to add up to the same total for every sequence.
+    """
     pairs = PAIR_LOSSES[settings.loss](settings, output[0], batch)
     weights_P = batch.totals(given(batch.loss_weights_T)).view(-1, 2).sum(1)
     means = {"loss": pairs.loss_P, "accuracy": pairs.wins(), "chosen": pairs.chosen_P, "rejected": pairs.rejected_P}

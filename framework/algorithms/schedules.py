@@ -10,7 +10,10 @@ from framework.settings.schema import RunSettings, TrainingSettings
 
 
 def learning_rate(settings: TrainingSettings, step: int, total_steps: int) -> float:
-    """A linear warm-up, then a decay that would reach its floor one step after the last: no step is wasted at 0."""
+    """Return the step's learning rate: a linear warm-up, and then the scheduled decay.
+
+    The decay would reach its floor one step after the last, so that no step is wasted at a rate of 0.
+    """
     warmup_steps = settings.warmup_steps or int(settings.warmup_share * total_steps)
     if step <= warmup_steps:
         return settings.lr * step / warmup_steps
@@ -21,16 +24,16 @@ def learning_rate(settings: TrainingSettings, step: int, total_steps: int) -> fl
 
 @dataclass(frozen=True)
 class RowOrder:
-    """Every row once per epoch. An epoch's last step takes what is left."""
+    """The order of the training rows. Every row appears once per epoch, so an epoch's last step may be smaller."""
 
     rows: int
     rows_per_step: int
     shuffle: bool
     seed: int
-    # Where a resumed run goes on. Its steps so far may have had another size.
+    # A resumed run continues from here. Its earlier steps may have had a different size.
     start_step: int = 0
     start_rows: int = 0
-    is_stream: bool = False  # the rows are a Mixture, which has its own order and is numbered on through the epochs
+    is_stream: bool = False  # for a Mixture, which orders its own rows and keeps numbering them across epochs
 
     @property
     def steps_per_epoch(self) -> int:
@@ -44,7 +47,7 @@ class RowOrder:
         return min(self.start_step + steps_left, run.steps or self.start_step + steps_left)
 
     def rows_done(self, step: int) -> int:
-        """Over all epochs, once this step is finished."""
+        """Return how many rows have been used, over all epochs, by the end of this step."""
         if (steps := step - self.start_step) < self._steps_to_first_end:
             return self.start_rows + steps * self.rows_per_step
         epochs, steps = divmod(steps - self._steps_to_first_end, self.steps_per_epoch)

@@ -1,4 +1,4 @@
-"""What the driver knows of a LoRA adapter: its shape, and the weights that it starts from."""
+"""The driver's description of a LoRA adapter: its shape and its initial weights."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ KEY_PREFIX = "base_model.model."
 _DEFAULT_ALPHA = 32  # with one alpha for all ranks, one learning rate suits them all
 _SHAPE = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"}
 _SHAPE |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
-# Labels, dropout (which is always off), and what shows in the weights' names and is judged there.
+# These keys are labels, dropout (which is always off), and options that are checked through the weights' names.
 _WITHOUT_EFFECT = {"task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"}
 _WITHOUT_EFFECT |= {"lora_dropout", "megatron_core", "qalora_group_size", "modules_to_save"}
 _PLAIN: dict[str, list[Any]] = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian"]}
@@ -32,11 +32,13 @@ _PLAIN: dict[str, list[Any]] = {"peft_type": ["LORA"], "bias": ["none"], "init_l
 class AdapterSpec:
     config: dict[str, Any]  # for peft's LoraConfig
     seed: int
-    weights: dict[str, Tensor] = field(default_factory=dict)  # by the model's names; none: a new adapter
+    weights: dict[str, Tensor] = field(default_factory=dict)  # by the model's names; empty for a new adapter
     revision: str | None = None  # the Hub's commit of those weights
 
     def for_another_model(self) -> "AdapterSpec":
-        """A new one of this size, on all linear layers: the critic may name its layers differently."""
+        """Return a new adapter of this rank and alpha on all linear layers, since a critic may name them
+        differently.
+        """
         size = {key: value for key, value in self.config.items() if key in ("r", "lora_alpha", "use_rslora")}
         return AdapterSpec(size | {"target_modules": "all-linear"}, self.seed)
 
@@ -86,7 +88,7 @@ def find_base(settings: ModelSettings, *, weights: bool = True) -> ModelSource:
 
 
 def adapters_template(settings: LoraSettings) -> str | None:
-    """The chat template of a tokenizer that was saved with the adapter, as `model.chat_template` would name it."""
+    """Return the chat template that was saved with the adapter as a value for `model.chat_template`, or None."""
     if settings.path is None:
         return None
     files = [CONFIG_FILE, "chat_template.jinja", "tokenizer_config.json"]

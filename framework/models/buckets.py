@@ -15,7 +15,10 @@ def layer_of(name: str) -> str:
 
 
 def bucketed(sizes: Mapping[str, int]) -> list[list[str]]:
-    """Group weights by their bytes. A layer stays whole even above the limit, since a sampler may fuse its weights."""
+    """Group weight names into buckets of at most BUCKET_BYTES.
+
+    A layer stays whole even above that limit, since a sampler may fuse its weights.
+    """
     layers = defaultdict(list)
     for name in sizes:
         layers[layer_of(name)].append(name)

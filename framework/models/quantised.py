@@ -21,7 +21,10 @@ transformers.{reader}.from_pretrained(name, revision=revision).save_pretrained(f
 
 
 def require_unquantised(source: "ModelSource") -> None:
-    """transformers looks in a multimodal model's text config too."""
+    """Raise an error if the model is quantised.
+
+    Like transformers, this also checks a multimodal model's text config.
+    """
     config = source.config()
     text = config.get_text_config()
     if not (found := getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)):
@@ -36,7 +39,7 @@ def require_unquantised(source: "ModelSource") -> None:
         revision=source.revision,
         config=_DEQUANTISED_BY[str(method)],
         loader="AutoModelForSequenceClassification" if source.is_classifier() else loader,
-        # Otherwise transformers 5.17 saves the experts under wrong names. MXFP4's are the same in both formats.
+        # Otherwise transformers 5.17 saves the experts under wrong names. MXFP4 has the same names in both formats.
         saving=", save_original_format=False" if method == "mxfp4" else "",
         reader="AutoProcessor" if any(source.folder.glob("*processor*.json")) else "AutoTokenizer",
     )

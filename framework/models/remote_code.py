@@ -1,4 +1,4 @@
-"""Telling whether the code that comes with a model is code that this user has already chosen to run."""
+"""A check of whether the user has already chosen to run the code that comes with a model."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from transformers import dynamic_module_utils
 
 
 def has_run_before(folder: Path) -> bool:
-    """Return whether transformers, which keeps a copy of all the code that it runs, has each of this model's files."""
+    """Return whether all of this model's code is in the cache where transformers copies the code that it runs."""
     modules = set[str]()
 
     def note_modules(entries: dict[str, Any]) -> dict[str, Any]:
@@ -20,12 +20,12 @@ def has_run_before(folder: Path) -> bool:
     try:
         for config in [*folder.glob("config.json"), *folder.glob("tokenizer_config.json")]:
             json.loads(config.read_bytes(), object_hook=note_modules)
-        if not all(map(str.isidentifier, modules)):  # it names another repository or folder
+        if not all(map(str.isidentifier, modules)):  # the config refers to another repository or folder
             return False
         files = [folder / f"{module}.py" for module in modules] + list(folder.glob("custom_generate/*.py"))
         files += [Path(other) for file in files for other in dynamic_module_utils.get_relative_import_files(file)]
         return bool(files) and all(
             file.read_bytes() in (copy.read_bytes() for copy in copies.rglob(file.name)) for file in files
         )
-    except (OSError, ValueError, TypeError, AttributeError):  # what cannot be read cannot be vouched for
+    except (OSError, ValueError, TypeError, AttributeError):  # unreadable code is not trusted
         return False

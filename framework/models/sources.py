@@ -20,14 +20,17 @@ from framework.settings.schema import ModelSettings
 
 log = logging.getLogger("windlass")
 
-PROCESSORS_TEMPLATE = "chat_template.json"  # where older multimodal models keep theirs
+PROCESSORS_TEMPLATE = "chat_template.json"  # where older multimodal models keep their chat template
 _SMALL_FILES = ["config.json", "*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*"]
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
-_SAMPLES, _SAMPLE_BYTES = 256, 4096  # from all over a file, since a merged adapter changes only some layers
+_SAMPLES, _SAMPLE_BYTES = 256, 4096  # spread over a file, since a merged adapter changes only some layers
 
 
 def quiet_transformers() -> None:
-    """Its load reports and progress bars would be printed once per rank and role. We check what they say ourselves."""
+    """Silence the load reports and progress bars of transformers, which would appear once per rank and role.
+
+    Windlass checks the contents of those reports itself.
+    """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
@@ -40,13 +43,13 @@ class ModelSource:
     trust_remote_code: bool
     revision: str | None  # the Hub's commit; None for a folder
     fingerprint: str
-    max_position_embeddings: int | None = None  # in place of the config's
+    max_position_embeddings: int | None = None  # overrides the config's value
 
     def __str__(self) -> str:
         return f"{self.key}={self.name}"
 
     def on_this_node(self) -> "ModelSource":
-        """The driver's model as a worker reaches it: at the same path, in its working directory, or from the Hub."""
+        """Locate the driver's model from a worker: at the same path, in its working directory, or on the Hub."""
         for folder in (self.folder, Path(self.name).expanduser().absolute()):
             if _fingerprint(folder) == self.fingerprint:
                 return replace(self, folder=folder)
@@ -66,7 +69,7 @@ class ModelSource:
 
     @contextmanager
     def reading(self, part: str) -> Iterator[None]:
-        """Report a failure to read the user's files as the user's input, with the library's reason."""
+        """Turn a failure to read the model's files into an InputError that gives the library's reason."""
         try:
             yield
         except MemoryError:
@@ -88,7 +91,7 @@ class ModelSource:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 self.folder, trust_remote_code=self.trust_remote_code
             )
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # without files, transformers makes an empty one
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # without files, transformers makes an empty tokenizer
             raise InputError(f"{self} has no tokenizer files.")
         if tokenizer.chat_template is None and (file := self.folder / PROCESSORS_TEMPLATE).is_file():
             with self.reading(file.name):
@@ -96,12 +99,12 @@ class ModelSource:
         return tokenizer
 
     def context_tokens(self) -> int | None:
-        """The longest sequence whose log-probs don't depend on what else is in its batch."""
+        """Return the longest sequence length whose log-probs don't depend on the rest of the batch, or None."""
         config = self.config().get_text_config()
         limits = [getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len")]
         # LongRoPE changes the frequencies of a whole batch as soon as one position in it passes the original context.
         rope = getattr(config, "rope_parameters", None) or {}
-        for kind in (rope, *rope.values()):  # it may be given per type of layer
+        for kind in (rope, *rope.values()):  # the parameters may be given per type of layer
             if isinstance(kind, dict) and kind.get("rope_type") == "longrope":
                 limits.append(kind.get("original_max_position_embeddings"))
         return min((limit for limit in limits if limit and limit > 0), default=None)
@@ -113,7 +116,10 @@ class ModelSource:
         return any(name.endswith("ForSequenceClassification") for name in self.config().architectures or [])
 
     def language_model_class(self) -> Any:
-        """Return the Auto class that loads it with its output head. Many multimodal models have no causal class."""
+        """Return the Auto class that loads the model with its output head.
+
+        Many multimodal models have no causal LM class.
+        """
         config = self.config()
         own = getattr(config, "auto_map", ())
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own:
@@ -127,7 +133,7 @@ class ModelSource:
         )
 
     def end_ids(self, tokenizer: Any) -> frozenset[int]:
-        """Every token that the config, the generation config or the tokenizer calls the end."""
+        """Return every EOS token id in the config, the generation config and the tokenizer."""
         config = self.config()
         holders = [tokenizer, config, config.get_text_config()]
         if (self.folder / "generation_config.json").is_file():
@@ -143,7 +149,7 @@ def find_policy(settings: ModelSettings, *, weights: bool = True) -> ModelSource
         "model.path", str(settings.path), settings.trust_remote_code, revision=settings.revision, weights=weights
     )
     if not source.is_classifier():
-        source.language_model_class()  # so that it is refused before workers start
+        source.language_model_class()  # refuses an unsupported model before workers start
     if (positions := settings.max_position_embeddings) is None:
         return source
     if not getattr(source.config().get_text_config(), "rope_parameters", None):
@@ -156,7 +162,10 @@ def find_policy(settings: ModelSettings, *, weights: bool = True) -> ModelSource
 def find_model(
     key: str, name: str, trust_remote_code: bool = False, *, revision: str | None = None, weights: bool = True
 ) -> ModelSource:
-    """A folder as it is; a Hub name downloaded once, here, so that workers which share the cache need no network."""
+    """Find a model in a folder or on the Hub.
+
+    A Hub model is downloaded once, here, so that workers which share the cache need no network.
+    """
     folder, snapshot = find_folder(key, name, revision, _small_files(trust_remote_code))
     commit = snapshot.commit if snapshot else None
     source = ModelSource(key, name, folder.absolute(), trust_remote_code, commit, "")
@@ -166,13 +175,16 @@ def find_model(
         hint = f" Did you mean {name.rstrip('/')}/model?" if (folder / "model" / "config.json").is_file() else ""
         raise InputError(f"{source} has no config.json, so it is not a transformers model.{hint}")
     require_unquantised(source)
-    if weights:  # only now, since they may be hundreds of gigabytes
+    if weights:  # fetched last, since they may be hundreds of gigabytes
         _require_weights(source, snapshot)
     return replace(source, fingerprint=_fingerprint(folder))
 
 
 def find_folder(key: str, name: str, revision: str | None, files: list[str]) -> tuple[Path, Snapshot | None]:
-    """Return a folder as it is, or a folder with these files of a Hub name. The first of them has to exist there."""
+    """Return a local folder, or download these files of a Hub repository and return their folder and snapshot.
+
+    The first of the files has to exist in the repository.
+    """
     if is_folder(name):
         if revision is not None:
             setting = revision_key(key)
@@ -191,9 +203,9 @@ def is_folder(name: str) -> bool:
 
 
 def _fingerprint(folder: Path) -> str:
-    """Tells two models apart without reading them whole: by the size and by samples of the config and weights.
+    """Return a hash of the sizes and sampled bytes of the config and weights, to tell models apart cheaply.
 
-    Checkpoints store it, so the way that it is made must not change.
+    Checkpoints store this hash, so the way that it is computed must not change.
     """
     digest = hashlib.sha256()
     weights = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
@@ -213,7 +225,10 @@ def _small_files(with_code: bool) -> list[str]:
 
 
 def _require_weights(source: ModelSource, snapshot: Snapshot | None) -> None:
-    """Fetch them if they are on the Hub. An interrupted download or copy may have left only some of the files."""
+    """Fetch the weights if they are on the Hub, and check that they are complete.
+
+    An interrupted download or copy may have left only some of the files.
+    """
     why = snapshot.unlisted if snapshot else ""
     for pattern in _WEIGHT_FILES:
         if snapshot is not None:
