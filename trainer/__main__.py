@@ -1,4 +1,7 @@
-"""The entry of `python -m trainer` and of `windlass`. Our packages have common names, so it first clears their way."""
+"""The entry point of `python -m trainer` and of `windlass`.
+
+Our packages have common names, so it first checks that none of the user's modules shadows them.
+"""
 
 import atexit
 import gc
@@ -11,7 +14,7 @@ from pathlib import Path
 def main() -> None:
     root, here = Path(__file__).resolve().parents[1], Path.cwd().resolve()
     # `python -m` puts the working directory first on the import path. If it is in PYTHONPATH too, as in a Ray job,
-    # taking it off is no help: the workers would have it.
+    # removing it here does not help, because the workers would still have it.
     inherited = {Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry}
     if here != root and here not in inherited:
         sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
@@ -27,7 +30,7 @@ def main() -> None:
 
     from trainer import cli
 
-    atexit.register(gc.freeze)  # or Python takes a second to search torch's modules for garbage as it exits
+    atexit.register(gc.freeze)  # Without this, Python spends a second at exit collecting garbage in torch's modules.
     cli.main()
 
 

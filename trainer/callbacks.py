@@ -20,7 +20,7 @@ class Event:
     total_steps: int
     directory: Path
     settings: Mapping[str, Any]  # as in config.yaml
-    metrics: dict[str, float] = field(default_factory=dict)  # what a hook adds to them is recorded
+    metrics: dict[str, float] = field(default_factory=dict)  # metrics that a hook adds here are recorded
     samples: Sequence[Mapping[str, Any]] = ()  # as in a rollout's file
 
 
@@ -28,7 +28,7 @@ class Callback:
     """The driver calls these hooks during a run. Name a subclass in `run.callbacks`, or pass it to `train`."""
 
     def on_run_start(self, event: Event) -> None:
-        """Run at the start, and again after lost workers were replaced. The step is the last one that is done."""
+        """Run at the start, and again after lost workers are replaced. `event.step` is the last finished step."""
 
     def on_run_end(self, event: Event) -> None:
         """Run when the run or this set of workers ends, whether or not it succeeded."""
@@ -54,7 +54,7 @@ class Callback:
     def on_save_start(self, event: Event) -> None: ...
 
     def on_save_end(self, event: Event) -> None:
-        """Run once the checkpoint of that step is complete, which may be some steps later."""
+        """Run once the checkpoint of `event.step` is complete, which may be some steps later."""
 
 
 def users_callbacks(names: Sequence[str]) -> list[Callback]:
@@ -97,20 +97,20 @@ def _require_numbers(metrics: dict[str, Any]) -> None:
 
 def _is_metric(key: Any, value: Any) -> bool:
     try:
-        math.isnan(value)  # takes whatever stands for one number, and no text
+        math.isnan(value)  # accepts anything that converts to one number, but not text
     except (TypeError, ValueError, RuntimeError):
         return False
     return isinstance(key, str) and key != "step"
 
 
 class Hooks:
-    """Calls each callback in turn. One that fails does not keep the others from a hook, or the run from saving."""
+    """Calls each callback in turn. One that fails does not stop the other callbacks, or keep the run from saving."""
 
     def __init__(self, callbacks: Sequence[Callback] = (), event: Event | None = None) -> None:
         """Keep the callbacks. `event` has the fields that stay the same throughout the run."""
         self.callbacks, self.event = list(callbacks), event or Event(0, 0, Path(), {})
         self._failed: list[Callback] = []
-        self.was_interrupted = False  # within a callback
+        self.was_interrupted = False  # whether a KeyboardInterrupt arrived within a callback
 
     def fire(self, hook: str, **changes: Any) -> None:
         event, errors = replace(replace(self.event, metrics={}), **changes), list[Exception]()

@@ -26,7 +26,7 @@ from trainer.startup.sweeps import job_directory
 
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # an ignored signal stays ignored, as under nohup
             signal.signal(number, _terminate)
     statuses = [0]  # a sweep adds one for each job
     try:
@@ -87,7 +87,7 @@ def _run_under_hydra(name: str, flags: Flags, as_json: bool, statuses: list[int]
     masking = [] if only_shows or "shell-completion" in of_hydra else [MASKING_OVERRIDE]
     printing = masked_printing(is_yaml="cfg" in of_hydra, package=str(of_hydra.get("package", "")))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors instead of printing them
-    sys.argv[1:] = [*flags.for_hydra(), *overrides, *masking]  # hydra.main takes arguments in no other way
+    sys.argv[1:] = [*flags.for_hydra(), *overrides, *masking]  # hydra.main reads its arguments only from sys.argv
     with naming_the_file(), config_errors(), printing if only_shows else nullcontext():
         job()
 
@@ -109,4 +109,4 @@ def _reported(error: InputError | RunError) -> int:
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:
-    sys.exit(128 + number)  # unwinding is what ends Ray and the reward processes
+    sys.exit(128 + number)  # unwinding the stack shuts down Ray and the reward processes

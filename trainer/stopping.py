@@ -11,8 +11,8 @@ from types import FrameType
 from framework.errors import OutOfTime, RunError
 from framework.guardian import STOP_SIGNALS
 
-_SAVE_MARGIN_S = 30.0  # until a save has been timed
-_INTERRUPT = signal.SIGURG  # which does nothing while it has no handler
+_SAVE_MARGIN_S = 30.0  # the assumed duration of a save, until one has been timed
+_INTERRUPT = signal.SIGURG  # this signal is ignored while it has no handler
 
 
 class Stop:
@@ -20,21 +20,26 @@ class Stop:
         self._deadline = None if time_limit_s is None else time.monotonic() + time_limit_s
         self.signal: int | None = None
         self.longest_step_s = 0.0
-        # Stays set if an error ends such a phase: no weight has then changed since the last finished step.
+        # This stays set if an error ends an abandonable phase, since no weight has changed after the last finished
+        # step.
         self.is_abandonable = False
         self.is_training = False
         self.has_saved = False  # whether this process has added a checkpoint
-        self.was_stuck = False  # whether the driver was interrupted because it was stuck, and so may still save
+        self.was_stuck = False  # whether the watchdog interrupted a stuck driver, which may then still save
         self._is_interrupt_due = False
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:
-        """Within this, a signal waits for the end of the step. A KeyboardInterrupt leaves as what caused it."""
+        """Defer stop signals to the end of the step.
+
+        A KeyboardInterrupt is turned into the exit that its cause calls for.
+        """
         self.is_abandonable = False
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 for number in STOP_SIGNALS:
-                    if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):  # ignored, as under nohup
+                    # an ignored signal stays ignored, as under nohup
+                    if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):
                         stack.callback(signal.signal, number, handler)
                         signal.signal(number, self._on_signal)
                 stack.callback(signal.signal, _INTERRUPT, signal.signal(_INTERRUPT, self._on_interrupt))
@@ -52,7 +57,10 @@ class Stop:
 
     @contextmanager
     def abandonable(self) -> Iterator[None]:
-        """A phase that a signal ends at once, with KeyboardInterrupt: it is what Ray lets through a wait."""
+        """Mark a phase that a signal ends at once.
+
+        The signal raises KeyboardInterrupt, which Ray's waits let through.
+        """
         self.is_abandonable = True
         if self.signal is not None:
             raise KeyboardInterrupt
@@ -66,7 +74,10 @@ class Stop:
             signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
 
     def would_overrun(self, save_s: float) -> bool:
-        """Never before the first step, or a run with too short a limit would be requeued for ever."""
+        """Return whether another step and a save would exceed the time limit.
+
+        This is false before the first step, or a run with too short a limit would be requeued for ever.
+        """
         needed_s = 1.2 * self.longest_step_s + (save_s or _SAVE_MARGIN_S)
         return self._deadline is not None and self.longest_step_s > 0 and time.monotonic() + needed_s > self._deadline
 
@@ -75,7 +86,10 @@ class Stop:
         return self._deadline is not None and time.monotonic() > self._deadline
 
     def overtime_error(self, cause: str) -> RunError:
-        """Return how a run ends that hung past its time limit. It asks to be requeued only if it got somewhere."""
+        """Return the error for a run that hung past its time limit.
+
+        It asks to be requeued only if the run has saved a new checkpoint.
+        """
         if self.has_saved:
             return OutOfTime(f"{cause} run.time_limit_s has passed.")
         return RunError(f"{cause} run.time_limit_s has passed, and no new checkpoint was saved.")
@@ -84,12 +98,16 @@ class Stop:
         return os.EX_TEMPFAIL if self.has_saved else 1
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        """The watchdog judges whether a further SIGTERM or SIGHUP is a second request, since it knows when it came."""
+        """Record the first signal, and interrupt at once on a later SIGINT.
+
+        A later SIGTERM or SIGHUP is left to the watchdog, which can tell from its timing whether it is a second
+        request.
+        """
         if self.signal is None:
             self.signal = number
             if self.is_abandonable:
                 raise KeyboardInterrupt
-            with suppress(OSError):  # not through a buffer, which the signal may have caught in use
+            with suppress(OSError):  # write unbuffered, since the signal may have interrupted a buffered write
                 os.write(2, b"Stopping after this step. A second Ctrl-C or signal exits at once, without saving.\n")
         elif number == signal.SIGINT:
             self.is_abandonable = self.was_stuck = False

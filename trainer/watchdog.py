@@ -1,4 +1,4 @@
-"""A thread that says where the driver is stuck, and sees to it that a signal ends the run even then."""
+"""A thread that reports where the driver is stuck, and makes sure that a signal still ends the run."""
 
 import faulthandler
 import logging
@@ -30,7 +30,10 @@ _wakeup_sockets: list[socket.socket] = []
 
 
 def _forget_in_a_fork() -> None:
-    """A signal to a forked child, as when a callback's process pool ends, would otherwise count as the driver's."""
+    """Detach a forked child from the wake-up socket, so that its signals don't count as the driver's.
+
+    A callback's process pool, for example, signals its children when it ends.
+    """
     if _wakeup_sockets:
         signal.set_wakeup_fd(-1)
 
@@ -50,7 +53,7 @@ def watching_the_driver(stop: Stop, stall_timeout_s: float, log_file: Path) -> I
             stack.callback(_wakeup_sockets.clear)
             stack.enter_context(closing(Guardian(signals=ours)))
         file = None
-        with suppress(OSError):  # on a full disk, the run has a better message of its own
+        with suppress(OSError):  # if the disk is full, the run reports that elsewhere
             file = stack.enter_context(log_file.open("a"))
             stack.callback(faulthandler.cancel_dump_traceback_later)
         (watchdog := _Watchdog(stop, stall_timeout_s, ours, file)).start()
@@ -64,7 +67,7 @@ class _Watchdog(threading.Thread):
         super().__init__(daemon=True)
         self._run_stop, self._signals, self._file = stop, signals, file
         self._clock, self._driver = StallClock(stall_timeout_s), threading.get_ident()
-        self._signal: int | None = None  # the first that came
+        self._signal: int | None = None  # the first stop signal that arrived
         self._signalled_at = 0.0
         self._is_stuck = self._is_signalled_twice = False
         self._exit_at = math.inf
@@ -78,7 +81,8 @@ class _Watchdog(threading.Thread):
                     if number in STOP_SIGNALS:
                         self._on_signal(number)
             self._look()
-            if self._file is not None:  # this fires only if native code holds the GIL, and so stops this thread too
+            # This timer fires only if native code holds the GIL, which stops this thread from resetting it.
+            if self._file is not None:
                 faulthandler.dump_traceback_later(self._clock.limit_s + 2, file=self._file)
             if time.monotonic() > self._exit_at:
                 log.error("The driver did not stop within %g s, and exits from here:\n%s", _UNWIND_S, self._stack())
@@ -91,7 +95,7 @@ class _Watchdog(threading.Thread):
             number == signal.SIGINT or time.monotonic() - self._signalled_at > _ECHO_S
         ):
             self._is_signalled_twice, self._exit_at = True, time.monotonic() + _UNWIND_S
-            if number != signal.SIGINT:  # whose own handler has done that
+            if number != signal.SIGINT:  # the SIGINT handler has already interrupted the driver
                 self._run_stop.interrupt(may_save=False)
 
     def _look(self) -> None:

@@ -8,9 +8,9 @@ from framework.errors import InputError
 from trainer.monitor.display import printable
 from trainer.store.history import History
 
-# How far a curve may leave the baselines' band, as a share of the distance that their mean covers.
+# How far a curve may lie outside the baselines' band, as a share of the range of their mean curve.
 TOLERANCES = {"critic/score/mean": 1 / 3, "actor/reward_kl_penalty": 1 / 2, "actor/kl_loss": 1 / 2}
-_WINDOWS = 3  # that a curve's length holds
+_WINDOWS = 3  # the smoothing window is the curve's length divided by this
 
 
 def compare(arguments: Sequence[str]) -> bool:

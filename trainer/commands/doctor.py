@@ -1,4 +1,4 @@
-"""`doctor`: tries the nodes and devices that a run with these settings would use."""
+"""`doctor`: checks the nodes and devices that a run with these settings would use."""
 
 import json
 import sys
@@ -23,7 +23,7 @@ from workers.nodes import Node
 from workers.pool import Pool, broadcast
 from workers.shared_dir import require_shared
 
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}  # of a relative error
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}  # the largest relative error that passes
 _MUST_MATCH = ("windlass-rl", "torch", "transformers")
 _NEWER_STACK = "Update the device's driver and torch, or try model.dtype=fp32."
 _COLLECTIVES = (
@@ -37,12 +37,12 @@ class Check:
     name: str
     ok: bool
     detail: str
-    fix: str = ""  # of a failure, if the detail does not name it
+    fix: str = ""  # advice for a failure, unless the detail already gives it
     data: dict[str, Any] = field(default_factory=dict)
 
 
 def doctor(settings: Settings, as_json: bool) -> bool:
-    """Print the report. Returns whether all is well."""
+    """Run the checks, print the report, and return whether all of them passed."""
     checks = []
     with redirect_stdout(sys.stderr if as_json else sys.stdout), Display().open() as display:
         for check in run_checks(settings):
@@ -58,10 +58,10 @@ def doctor(settings: Settings, as_json: bool) -> bool:
 
 
 def run_checks(settings: Settings) -> Iterator[Check]:
-    """The checks end at the first stage that the later ones need and that fails."""
+    """Yield the result of each check, stopping at the first failure that later checks depend on."""
     ours = versions()
     yield Check("driver", True, _listed(ours), data={"versions": ours})
-    # Every pool that the settings describe is tried, whether or not their algorithm needs it.
+    # Every pool in the settings is checked, whether or not the algorithm needs it.
     roles = list(
         dict.fromkeys([*roles_of(settings), *(r for pool in settings.cluster.pools.values() for r in pool.roles)])
     )
@@ -97,7 +97,8 @@ def _listed(found: Any) -> str:
 
 def _node_check(node: Node, ours: dict[str, str]) -> Check:
     def release(version: str | None) -> str:
-        return (version or "none").partition("+")[0]  # a head without devices may well have another build of torch
+        # ignore the build, which may differ on a head node without devices
+        return (version or "none").partition("+")[0]
 
     differing = {n: node.versions.get(n) for n in _MUST_MATCH if release(node.versions.get(n)) != release(ours.get(n))}
     detail = f"{node}; unlike the driver, it has {_listed(differing)}" if differing and not node.failure else str(node)
@@ -135,7 +136,8 @@ class _PoolChecks:
         for name, check, fix in checks:
             try:
                 ok, detail, by_rank = check()
-            except Exception as error:  # reporting it is the point; the ranks may now be out of step, so this ends it
+            # Any error is a finding. It may leave the ranks out of step, so it ends this pool's checks.
+            except Exception as error:
                 yield Check(name + self.suffix, False, brief(getattr(error, "cause", None) or error), fix)
                 return
             yield Check(name + self.suffix, ok, detail, "" if ok else fix, {"by_rank": by_rank})

@@ -47,7 +47,7 @@ def evaluate(settings: Settings, as_json: bool = False, callbacks: Sequence[Call
 
 
 def _validate(session: Session) -> Validation:
-    """Start new workers for as long as running out of memory leads to a leaner plan."""
+    """Validate, and after running out of memory retry on new workers for as long as there is a leaner plan."""
     leaner: dict[str, MicroBatchPlan] = {}
     while True:
         with session.workers(leaner) as roles:

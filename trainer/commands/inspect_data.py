@@ -23,7 +23,7 @@ from trainer.startup.splits import DataReader, Readers
 
 _EXAMPLES = 3
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
-_SHOWN_CHARACTERS = 600  # of one stretch
+_SHOWN_CHARACTERS = 600  # per stretch of trained or untrained text
 
 Report = dict[str, Any]
 
@@ -43,7 +43,7 @@ def _report(settings: Settings) -> Report:
     policy, chat, end_ids = read_policy(settings, weights=False)
     train, val = data.encode(Readers(chat, end_ids, policy, []))
     lengths = np.concatenate([_lengths(rows) for rows in train.entries])
-    lengths -= settings.algorithm.objective == "reward_model"  # its placeholder
+    lengths -= settings.algorithm.objective == "reward_model"  # a reward model's sequence ends in a placeholder token
     rows = sorted({round(index * (len(train) - 1) / (_EXAMPLES - 1)) for index in range(_EXAMPLES)})
     shown = [entry[0] for entry in train.entries] if settings.data.weights else [train[row] for row in rows]
     return {
@@ -61,7 +61,7 @@ def _report(settings: Settings) -> Report:
 
 
 def _mix(settings: Settings, train: Joined) -> list[Report]:
-    """Return each weighted entry with the rows that it has, and those that it gives to the first epoch."""
+    """Return each entry of a weighted mix, with its number of rows and how many it gives to the first epoch."""
     counts = apportioned(settings.data.weights, len(train)).tolist() if settings.data.weights else []
     return [
         entry | {"rows": len(rows), "rows_per_epoch": count}
@@ -101,7 +101,8 @@ def _sequence(name: str, ids: list[int], trained: list[bool], tokenizer: Any) ->
     stretches, done, shown = [], 0, 0
     for is_trained, run in groupby(trained):
         done += len(list(run))
-        text = tokenizer.decode(ids[:done], clean_up_tokenization_spaces=False)  # alone, it might lose a space
+        # Decode from the start, since a stretch that is decoded alone might lose a space.
+        text = tokenizer.decode(ids[:done], clean_up_tokenization_spaces=False)
         stretches.append({"text": text[shown:], "trained": is_trained})
         shown = len(text)
     return {"name": name, "stretches": stretches, "ids": ids, "trained": trained}

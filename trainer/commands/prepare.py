@@ -16,7 +16,8 @@ def prepare(settings: Settings) -> None:
         inputs = read_inputs(pinned, data_commits=data_commits)
         for source in dict.fromkeys(map(inputs.source_of, roles_of(settings))):
             display.line(f"{source} is in {source.folder}")
-        with RewardFunctions(settings.reward) as rewards:  # last, since they may need what only the compute nodes have
+        # Load these last, since they may need something that only the compute nodes have.
+        with RewardFunctions(settings.reward) as rewards:
             rewards.start({} if settings.reward.is_by_source else settings.reward.terms)
         display.line(f"{len(inputs.train)} training and {len(inputs.val)} validation rows are in order.")
         display.line("The run now needs no network. Set HF_HUB_OFFLINE=1 for it, so that it doesn't wait for one.")

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 
 class Command(NamedTuple):
-    target: str  # its function, which returns False if a check failed
+    target: str  # the command's function, which returns False if a check failed
     summary: str
-    arguments: str | None = None  # the usage of a command that takes these instead of settings
+    arguments: str | None = None  # the usage text, for a command that takes arguments instead of settings
     has_json: bool = False
 
     def load(self) -> Callable[..., Any]:
-        """Import the function. That takes seconds, for torch, so the arguments are checked first."""
+        """Import and return the command's function. Importing torch takes seconds, so check the arguments first."""
         return pkgutil.resolve_name(self.target)
 
 

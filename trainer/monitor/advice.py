@@ -14,11 +14,11 @@ from trainer.store.history import History
 
 log = logging.getLogger("windlass")
 
-_STEPS = 5  # that each judgement averages
+_STEPS = 5  # metrics are averaged over this many steps
 
 
 class Advice(Callback):
-    """Each warning comes once, and again only after its cause has gone away."""
+    """Warns about signs of a failing run. A warning is repeated only if its cause went away and came back."""
 
     def __init__(self) -> None:
         self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_STEPS))
@@ -26,7 +26,7 @@ class Advice(Callback):
         self._given: set[str] = set()
 
     def on_run_start(self, event: Event) -> None:
-        """A resumed run's entropy is still held against that of its first steps."""
+        """Read the entropy of the run's first steps, so that a resumed run is still compared with it."""
         with suppress(InputError):  # nothing is recorded yet
             entropies = History.read(str(event.directory)).curve("actor/entropy")
             if len(entropies) >= _STEPS:

@@ -1,4 +1,4 @@
-"""The summary that ends an online run: its last validation beside its first, which may precede several resumes."""
+"""The summary that ends an online run, which compares its last validation with its first, even across resumes."""
 
 import json
 import zlib
@@ -16,14 +16,14 @@ _FIELDS: dict[str, Any] = {"step": int, "prompt": str, "score": int | float | No
 
 
 def keep_if_first(directory: Path, step: int, episodes: Sequence[Episode]) -> None:
-    """Store what the summary needs of a validation, unless that of an earlier step is stored."""
+    """Store this validation's responses and scores for the summary, unless an earlier step's are stored already."""
     if episodes and (not (first := _first(directory)) or first[0]["step"] >= step):
         lines = (json.dumps({"step": step} | _record(episode)) + "\n" for episode in episodes if episode.index == 0)
         write_atomically(directory / FIRST_VALIDATION_FILE, "".join(lines))
 
 
 def show_before_and_after(display: Display, directory: Path, step: int, episodes: Sequence[Episode]) -> None:
-    """Show examples, mostly of improvement, after the counts that say how typical they are."""
+    """Print how many prompts score higher and lower than at the first validation, and examples, mostly of gains."""
     before = {record["prompt"]: record for record in _first(directory) if record["step"] < step}
     pairs = [(before[key], new) for new in episodes if new.index == 0 and (key := _key(new)) in before]
     if not pairs:
@@ -45,7 +45,7 @@ def show_before_and_after(display: Display, directory: Path, step: int, episodes
 
 
 def _key(episode: Episode) -> str:
-    """A prompt is known by its place and its text, since a resume may have changed which rows are validated."""
+    """Identify a prompt by its position and its text, since a resume may have changed which rows are validated."""
     return f"{episode.group}-{zlib.crc32(ascii(episode.prompt.text).encode()):08x}"
 
 

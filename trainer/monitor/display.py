@@ -39,7 +39,7 @@ _SECONDS_BETWEEN_SAMPLES = 60.0
 
 
 def printable(text: str) -> str:
-    """Spell out control characters other than newline and tab, so that the text cannot steer a terminal."""
+    """Escape control characters other than newline and tab, so that the text cannot control a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -49,7 +49,7 @@ def shown(text: str) -> str:
 
 
 def _clean(record: logging.LogRecord) -> bool:
-    """Take secrets out of a record, since the caller's own logging handlers get it too."""
+    """Remove secrets from a log record in place, since the caller's own logging handlers get it too."""
     record.msg, record.args = shown(record.getMessage()), None
     return True
 
@@ -65,7 +65,7 @@ def _formatted(columns: Mapping[str, str], metrics: Mapping[str, float]) -> list
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Go quiet instead of exiting as rich would: the Ctrl-C that ended `tee` also tells the run to save."""
+        """Stop printing, where rich would exit. The Ctrl-C that ended `tee` also tells the run to save."""
         self.quiet = True
 
 
@@ -98,7 +98,7 @@ class Display(logging.Handler, Callback):
         logger.addHandler(self)
         try:
             yield self
-        except Exception as error:  # whoever catches it prints it
+        except Exception as error:  # only log it here, since whoever catches it prints it
             self._record(f"{'Stopped' if isinstance(error, OutOfTime) else 'Error'}: {error}")
             raise
         finally:
@@ -114,7 +114,7 @@ class Display(logging.Handler, Callback):
         self.parts([(text, style)])
 
     def parts(self, parts: Sequence[tuple[str, str]]) -> None:
-        """Print one line that is made of texts with their styles."""
+        """Print one line from pairs of a text and its style."""
         encoding = self._console.encoding
         safe = [(shown(text).encode(encoding, "backslashreplace").decode(encoding), style) for text, style in parts]
         with suppress(OSError):  # a closed terminal or a full disk must not keep the run from saving
@@ -133,7 +133,7 @@ class Display(logging.Handler, Callback):
         self._file = file
 
     def on_run_start(self, event: Event) -> None:
-        for task in self._progress.task_ids:  # of workers that were lost
+        for task in self._progress.task_ids:  # left over from before the workers were replaced
             self._progress.remove_task(task)
         self._task = self._progress.add_task("", total=event.total_steps, completed=event.step)
         self._progress.start()

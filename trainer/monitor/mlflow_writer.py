@@ -17,12 +17,16 @@ from trainer.store.history import History, flat_settings
 log = logging.getLogger("windlass")
 
 _LONGEST_NAME, _LONGEST_VALUE = 250, 500
-# Every step has the first of these metrics, and every validation the second. They tell which ones MLflow has.
+# Every step has the first of these metrics, and every validation the second. They show which steps and validations
+# MLflow already has.
 _MARKERS = ("timing_s/step", "timing_s/testing")
 
 
 def valid_name(name: str) -> str:
-    """MLflow takes a name for a relative path in its normal form, and a `data_source` may be any text."""
+    """Return a name that MLflow accepts.
+
+    It requires a normalised relative path, and a `data_source` may be any text.
+    """
     name = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))
     name = "/".join(f"_{part}" if part == "" or re.match(r"\.($|\.)", part) else part for part in name.split("/"))
     if len(name) > _LONGEST_NAME:
@@ -33,7 +37,7 @@ def valid_name(name: str) -> str:
 
 class MlflowWriter:
     def __init__(self, event: Event, project: str, name: str) -> None:
-        # Or a server that is down holds a step for minutes.
+        # With MLflow's defaults, a server that is down would block for minutes.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
         import mlflow
@@ -71,7 +75,7 @@ class MlflowWriter:
         return any((key, step) in self._had for key in _MARKERS if key in metrics)
 
     def _send_settings(self, event: Event) -> None:
-        """The parameters are those of the first start. A setting that has changed since has a tag with its value."""
+        """Log the settings as parameters at the first start, and as `changed.*` tags if a later start changes them."""
         from mlflow.entities import Param, RunTag
 
         stored, params, tags = self._client.get_run(self._id).data, [], []
@@ -86,7 +90,7 @@ class MlflowWriter:
         self._client.log_batch(self._id, params=params, tags=tags)
 
     def _send_missed_steps(self, event: Event) -> None:
-        """Send the steps that the last start had not yet delivered when it ended."""
+        """Send the steps that the run had not yet delivered when it last stopped."""
         entities = []
         with suppress(InputError):  # a run that starts from another's checkpoint has no history
             for line in History.read(str(event.directory)).lines:

@@ -13,7 +13,7 @@ log = logging.getLogger("windlass")
 
 class Tracing(Callback):
     def __init__(self, pools: Mapping[str, Pool]) -> None:
-        """By role. A trace is named after its pool's first."""
+        """Take each role's pool. A pool's traces are named after the first of its roles."""
         self._pools = {pool: role for role, pool in reversed(list(pools.items()))}
 
     def on_run_start(self, event: Event) -> None:

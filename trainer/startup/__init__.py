@@ -1,1 +1,1 @@
-"""From the command line to checked settings, inputs, a place to resume from and the roles."""
+"""Start-up: turning the command line into checked settings, inputs, a place to resume from and the roles."""

@@ -1,4 +1,4 @@
-"""From the arguments of `windlass.train` and `windlass.evaluate` to checked settings and the objects that they name.
+"""Turning the arguments of `windlass.train` and `windlass.evaluate` into checked settings and the objects they name.
 
 An argument replaces what the recipe sets. If the overrides set the same thing, the call is refused.
 """
@@ -25,7 +25,7 @@ _FILES = {"data": "train_files", "val_data": "val_files"}
 
 @contextmanager
 def called_with(overrides: Any, command: str | None, *, data: Any, val_data: Any, reward: Any) -> Iterator[Settings]:
-    """Yield the settings of a call. While this is open, their `python:` names stand for the call's objects."""
+    """Yield the settings of a call. Within the context, their `python:` names resolve to the call's objects."""
     refuse_run_within_import()
     try:
         texts, objects = _as_texts(overrides), dict[str, Any]()
@@ -75,7 +75,10 @@ def _name_data(argument: str, data: Any, objects: dict[str, Any]) -> list[str]:
 
 
 def _put(group: dict[str, Any], name: str, value: Any, both: str) -> None:
-    """Set a value, unless the overrides gave another. A `python:` name from a stored config.yaml gives way."""
+    """Set a value, or raise an error if the overrides gave another.
+
+    A `python:` name from a stored config.yaml is replaced without an error.
+    """
     found = as_list(group.get(name))
     if found != as_list(value) and not all(map(is_given, found)):
         raise InputError(f"{both} are both given. Leave one of them out.")
@@ -83,7 +86,7 @@ def _put(group: dict[str, Any], name: str, value: Any, both: str) -> None:
 
 
 def _put_reward(group: dict[str, Any], reward: Any, objects: dict[str, Any]) -> None:
-    """Make one function `reward.function`, and a list of them entries of `reward.functions`."""
+    """Store a single function as `reward.function`, and a list of functions as entries of `reward.functions`."""
     is_list = isinstance(reward, list | tuple)
     functions = as_list(reward)
     if not functions or not all(callable(one) or isinstance(one, str) for one in functions):

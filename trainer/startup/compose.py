@@ -1,4 +1,4 @@
-"""From Hydra overrides to checked settings."""
+"""Turning Hydra overrides into checked settings."""
 
 import shlex
 import sys
@@ -34,7 +34,7 @@ CONFIG_DIR = _TRAINER / "config" if (_TRAINER / "config").is_dir() else _TRAINER
 
 
 def _x10_with_lora(lr: float, *, _root_: DictConfig) -> float:
-    """Return the learning rate, or ten times it with LoRA, since an adapter learns best at about that."""
+    """Return the learning rate, multiplied by ten with LoRA, since adapters learn best at about ten times the rate."""
     is_on = any(OmegaConf.select(_root_, f"model.lora.{name}") for name in ("rank", "path"))
     return float(f"{10 * lr:.12g}") if is_on else lr
 
@@ -44,7 +44,7 @@ OmegaConf.register_new_resolver("fifth_of", lambda count: count // 5 if isinstan
 
 
 def checked_override(text: str) -> str:
-    """Refuse an override that names no setting. A key that users name gets the `++` that Hydra wants."""
+    """Return an override after checking that it names a setting. A key that the user chooses gets Hydra's `++`."""
     if "=" not in text and not text.startswith("~"):
         raise InputError(f"{text!r} is not key=value. See --help.")
     try:
@@ -64,7 +64,7 @@ def checked_override(text: str) -> str:
         return f"++{key}=null"
     if f"{key}.".startswith(FREE_FORM) or key in DEPRECATED:
         return text if text.startswith(("+", "~")) else f"++{text}"
-    may_be_a_config_group = "." not in key and override.is_add()  # in a --config-dir
+    may_be_a_config_group = "." not in key and override.is_add()  # the group may be in a --config-dir
     if not (is_setting(key) or may_be_a_config_group):
         raise InputError(unknown_key(key))
     return text
@@ -80,7 +80,7 @@ def _refuse_keys_in_a_list(overrides: Sequence[str]) -> None:
 
 
 def in_our_words(overrides: Sequence[str], *, shows_them: bool = False) -> tuple[list[str], bool]:
-    """Return checked overrides and whether they ask for validation alone. Print what became of verl's keys."""
+    """Translate verl's keys and print notes on that. Return the checked overrides, and whether they only validate."""
     remember_secrets_of(overrides)
     translation = translate(overrides)
     checked = [checked_override(text) for text in translation.overrides]
@@ -128,14 +128,15 @@ def settings_from(config: DictConfig, command: str | None = None) -> Settings:
 
 @contextmanager
 def _our_hydra() -> Iterator[None]:
-    """Initialise Hydra with our configs. Its state is global, so that of the caller is set aside and put back."""
+    """Initialise Hydra with our configs. Hydra's state is global, so the caller's is saved and then restored."""
     theirs, base, name = (
         GlobalHydra.instance().hydra,
         VersionBase.instance().version_base,
         JobRuntime().conf.get("name"),
     )
     GlobalHydra.instance().clear()
-    store = ConfigStore.instance().repo  # Hydra takes an entry that is named like one of our files for its schema
+    # Hydra would use a stored entry with the name of one of our config files as that file's schema.
+    store = ConfigStore.instance().repo
     schemas: dict[str, Any] = {key: store.pop(key) for key in ("config.yaml", "recipe") if key in store}
     try:
         with config_errors(), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
@@ -169,7 +170,7 @@ def restored(stored: dict[str, Any], overrides: Sequence[str]) -> Settings:
         given = hydra.compose("config", list(overrides)).model
         changes = {name: given[name] for text in overrides for name in [text.partition("=")[0].removeprefix("model.")]}
     if "path" in changes:
-        changes.setdefault("revision", None)  # the stored one belongs to the stored name
+        changes.setdefault("revision", None)  # the stored revision belongs to the stored path
     respell(tree := _overlaid(_overlaid(defaults, _without_masks(stored)), {"model": changes}))
     return parse_settings(tree, "export")
 

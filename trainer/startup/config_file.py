@@ -30,7 +30,7 @@ class ConfigFile:
         return "defaults" in self._tree
 
     def below(self, overrides: Sequence[str]) -> list[str]:
-        """Return the file's settings that these overrides leave alone, followed by the overrides."""
+        """Return the file's settings as overrides, followed by these overrides, which replace any that they repeat."""
         if self.has_defaults_list:
             raise InputError(
                 f"{self.name} has Hydra's defaults list. In a plain file, name a recipe as in `recipe: ppo`. "
@@ -51,7 +51,7 @@ class ConfigFile:
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
-        """Put the file's name before each complaint about one of its settings."""
+        """Put the file's name before each line of an error that is about one of its settings."""
         try:
             yield
         except InputError as error:
@@ -66,7 +66,7 @@ class ConfigFile:
 
     def _read(self) -> dict[str, Any]:
         try:
-            with self._path.open("rb") as file:  # OmegaConf's loader takes 1e-6 for a number, and refuses repeated keys
+            with self._path.open("rb") as file:  # OmegaConf's loader reads 1e-6 as a number, and refuses repeated keys.
                 tree: Any = yaml.safe_load(file) if self._is_stored else OmegaConf.to_container(OmegaConf.load(file))
         except OSError as error:
             if error.strerror:

@@ -21,9 +21,9 @@ _ENDINGS = (".yaml", ".yml", ".json")
 
 @dataclass(frozen=True)
 class Flags:
-    overrides: list[str]  # with those of the file
+    overrides: list[str]  # including those from the config file
     file: ConfigFile | None
-    of_hydra: dict[str, str | bool]  # by their long names
+    of_hydra: dict[str, str | bool]  # Hydra's flags, by their long names
 
     def for_hydra(self) -> list[str]:
         return [f"--{name}" if value is True else f"--{name}={value}" for name, value in self.of_hydra.items()]
@@ -60,9 +60,12 @@ def parse_flags(arguments: Sequence[str]) -> Flags:
 
 
 def _take_plain_config(flags: dict[str, str], overrides: Sequence[str]) -> list[ConfigFile]:
-    """Take --config-name out of the flags unless it names a config with a defaults list, which Hydra composes."""
+    """Return the plain file that --config-name names, if any, and remove that flag.
+
+    A config with a defaults list is left for Hydra to compose.
+    """
     name, folder = flags.get("config-name", "config"), flags.get("config-path")
-    if name.removesuffix(".yaml") in STOCK_CONFIGS:  # verl's scripts name the config that it would have taken anyway
+    if name.removesuffix(".yaml") in STOCK_CONFIGS:  # verl's scripts often name its default config
         del flags["config-name"]
         flags.pop("config-path", None)
         return []

@@ -22,7 +22,7 @@ MASKING_OVERRIDE = f"++hydra.callbacks.masking._target_={__name__}.MaskFiles"
 
 
 def _key_and_values(override: str) -> tuple[str, list[Any]]:
-    """Parse an override, which in a sweep has several values. One that cannot be parsed is taken as text."""
+    """Return an override's key and values, of which a sweep has several. An unparsable value is returned as text."""
     parse = OverridesParser.create().parse_override
     key, _, text = override.partition("=")
     try:
@@ -39,7 +39,7 @@ def remember_secrets_of(overrides: Iterable[str]) -> None:
 
 
 def masked_override(text: str) -> str:
-    """Return the override as it is, or with MASK for all of a value that holds a secret."""
+    """Return the override, with its whole value replaced by MASK if that holds a secret."""
     key, values = _key_and_values(text)
     return text if masked(values, key) == values else f"{text.partition('=')[0]}={MASK}"
 
@@ -66,20 +66,23 @@ def _masked_yaml(text: str, package: str = "") -> str:
 
 @contextmanager
 def masked_printing(*, is_yaml: bool = False, package: str = "") -> Iterator[None]:
-    """Hold back what Hydra prints of its flags or of the config, and print it without secrets or escape characters."""
+    """Capture what Hydra prints about its flags or the config, and print it without secrets or escape characters."""
     try:
         with redirect_stdout(output := io.StringIO()), redirect_stderr(errors := io.StringIO()):
             yield
     finally:
         text = output.getvalue()
-        with suppress(yaml.YAMLError):  # a single text is printed bare
+        with suppress(yaml.YAMLError):  # a single string value need not be valid YAML
             text = _masked_yaml(text, package) if is_yaml else text
         print(shown(text), end="")
         print(shown(errors.getvalue()), end="", file=sys.stderr)
 
 
 class MaskFiles(Callback):
-    """Hydra has no hook before it saves its config, so the files are rewritten as soon as a job starts."""
+    """Masks the secrets in the files that Hydra saves.
+
+    Hydra has no hook before it saves them, so they are rewritten as soon as a job starts.
+    """
 
     def __init__(self) -> None:
         self._files: list[Path] = []

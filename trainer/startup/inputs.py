@@ -29,11 +29,12 @@ class Inputs:
     train: Joined  # Prompts, or lists of Examples
     val: Sequence[Any]
     data_digests: list[str]
-    algorithm: Algorithm | None  # of an online recipe that trains
-    play: Play = single_turn  # how an online recipe plays a row
-    former_data_digests: Callable[[], list[str]] = list  # as release 0.1.0 made them, which loads a Hub data set
-    data_commits: dict[str, str] = field(default_factory=dict)  # of the Hub data sets
-    columns: frozenset[str] = frozenset()  # that any row has in its file
+    algorithm: Algorithm | None  # None unless an online recipe is training
+    play: Play = single_turn  # how an online recipe rolls out a row
+    # These are the digests as release 0.1.0 computed them. They are lazy, since that loads a Hub data set.
+    former_data_digests: Callable[[], list[str]] = list
+    data_commits: dict[str, str] = field(default_factory=dict)  # the commit of each Hub data set
+    columns: frozenset[str] = frozenset()  # the names of all columns in the data files
 
     def source_of(self, role: str) -> ModelSource:
         reward = self.reward_model.source if self.reward_model else None

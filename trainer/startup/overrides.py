@@ -16,7 +16,8 @@ from framework.masking import remember_secrets
 from framework.settings.hints import unknown_key
 from framework.settings.schema import holds_a_value, is_group
 
-_WORD = re.compile(r"(?!(?i:true|false|null|inf|nan)$)[a-zA-Z_/][\w/.:+-]*", re.ASCII)  # Hydra needs no quotes for it
+# This matches text that Hydra parses without quotes.
+_WORD = re.compile(r"(?!(?i:true|false|null|inf|nan)$)[a-zA-Z_/][\w/.:+-]*", re.ASCII)
 _KEY = re.compile(r"[+~]*[\w./@-]+", re.ASCII)
 
 OmegaConf.register_new_resolver("literal", lambda text: yaml.safe_load(unquote(text)), replace=True)
@@ -39,7 +40,8 @@ def as_overrides(settings: Mapping[str, Any], *, interpolates: bool = False) -> 
             raise InputError(f"{key} is given twice.")
         remember_secrets(value := _plain(value, key), key)
         overrides[key] = f"{key}={written(value, interpolates=interpolates)}"
-    return [overrides[key] for key in sorted(overrides, key=lambda key: key.count("."))]  # a dict before its entries
+    # a dict has to come before its entries
+    return [overrides[key] for key in sorted(overrides, key=lambda key: key.count("."))]
 
 
 def written(value: Any, *, interpolates: bool = True) -> str:
@@ -48,7 +50,7 @@ def written(value: Any, *, interpolates: bool = True) -> str:
         return f"[{','.join(written(item, interpolates=interpolates) for item in value)}]"
     if isinstance(value, dict):
         if not all(isinstance(key, str) and _WORD.fullmatch(key) and ":" not in key for key in value):
-            return _literal(value)  # Hydra has no quotes for keys
+            return _literal(value)  # Hydra cannot quote keys
         return f"{{{','.join(f'{key}:{written(item, interpolates=interpolates)}' for key, item in value.items())}}}"
     if not isinstance(value, str):
         return "null" if value is None else str(value).lower()

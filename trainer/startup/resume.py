@@ -40,15 +40,15 @@ from trainer.store.unfinished import complete_whole_saves
 
 log = logging.getLogger("windlass")
 
-# Without these the tensors of a checkpoint mean something else.
+# If one of these parts of the identity differs, a checkpoint's weights don't fit the run's model.
 _OF_THE_WEIGHTS = ("model", "adapter", "head")
 _DATA = "data (the content of the files and of the transform)"
 _CHOICE = "choice of rows (data.weights and data.max_rows)"
-# Settings that came after format 1, with the values that its runs had in effect.
+# These settings were added after format 1. The values are what older runs behaved as having.
 _LATER = {"data.special_tokens_as_text": False, "data.columns.enable_thinking": None}
 _LATER |= {"reward.keep_special_tokens": False}
 _LAST_ROWS = 8
-# The parts of an identity whose values tell a user something. Most others are digests.
+# Messages show the values of these parts of an identity. Most other parts are digests.
 _READABLE = ("recipe", "number of training rows", _CHOICE, *_LATER)
 
 
@@ -57,8 +57,9 @@ class Start:
     identity: dict[str, Any]
     order: RowOrder
     checkpoint: Checkpoint | None = None
-    continues: bool = False  # with the checkpoint's optimizers, step and rows; else with the actor's weights alone
-    is_own: bool = False  # the checkpoint is in this run's directory
+    # whether the optimizers, step and row position are restored too, or only the actor's weights
+    continues: bool = False
+    is_own: bool = False  # whether the checkpoint is in this run's directory
 
     @property
     def step(self) -> int:
@@ -66,7 +67,7 @@ class Start:
 
 
 def identity_of(settings: Settings, inputs: Inputs) -> dict[str, Any]:
-    """Return what must not change when a run resumes, and its Hub commits. The keys appear in messages."""
+    """Return the run's identity: what must not change on a resume, and its Hub commits. The keys appear in messages."""
     algorithm, adapter = settings.algorithm, inputs.adapter
     found = {f"{role}.model": inputs.source_of(role).revision for role in ("critic", "reference", "reward")}
     found |= {"model": inputs.policy.revision, "model.lora": adapter.revision if adapter else None}
@@ -93,14 +94,14 @@ def identity_of(settings: Settings, inputs: Inputs) -> dict[str, Any]:
 
 
 def _capped_rows(settings: Settings, inputs: Inputs) -> list[Any]:
-    """Return the last rows that each entry takes, which show a change in the data that data.max_rows would hide."""
+    """Return the positions of each entry's last rows, which reveal changes that data.max_rows would hide."""
     rows = [entry[row] for entry in inputs.train.entries for row in range(len(entry))[-_LAST_ROWS:]]
     places = [row.row.place if settings.algorithm.is_online else row[0].place for row in rows]
     return [settings.data.val_share, [place.rpartition(" ")[2] for place in places]]
 
 
 def find_start(settings: Settings, inputs: Inputs, directory: RunDirectory) -> Start:
-    """Decide where the run starts. This changes nothing in the directory, except to finish a complete save."""
+    """Decide where the run starts. The only change to the directory is to finalise saves that were fully written."""
     identity, data = identity_of(settings, inputs), settings.data
     checkpoint = None
     if directory.has_results():
@@ -133,7 +134,7 @@ def find_start(settings: Settings, inputs: Inputs, directory: RunDirectory) -> S
 
 
 def rewind(directory: RunDirectory, start: Start) -> None:
-    """Make the directory what it was at the start's step, so that every later one is written once."""
+    """Discard what the directory holds from after the starting step, so that each later step is recorded once."""
     for path in checkpoint_paths(directory.path):
         if step_of(path) > start.step:
             try:
@@ -146,7 +147,7 @@ def rewind(directory: RunDirectory, start: Start) -> None:
 
 
 def _last_start(settings: Settings, directory: RunDirectory) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the identity and the flat settings that the directory holds."""
+    """Return the identity and the flattened settings that the run's last start stored."""
     if not (directory.path / IDENTITY_FILE).exists():
         directory.require_unused()
     try:

@@ -19,7 +19,7 @@ _MODEL_GROUPS = ("model", "model.lora", "critic.model", "reference.model", "rewa
 
 
 class _Identity(BaseModel):
-    """The parts of a stored identity that are read. The others are only compared."""
+    """The fields of a stored identity that the code reads. The other fields are only compared for equality."""
 
     recipe: str
     model: str
@@ -27,7 +27,7 @@ class _Identity(BaseModel):
 
 
 def checked_identity(tree: Any) -> dict[str, Any]:
-    """Raise ValueError for a tree that no run has stored."""
+    """Return a stored identity, or raise ValueError if it lacks the expected fields."""
     try:
         _Identity.model_validate(tree)
     except ValidationError:
@@ -36,32 +36,36 @@ def checked_identity(tree: Any) -> dict[str, Any]:
 
 
 def merged_commits(earlier: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, dict[str, str]]:
-    """Keep the commits of revisions that this start does not name, since a later one may name them again."""
+    """Merge the stored commits with this start's.
+
+    Those of revisions that this start does not name are kept, since a later start may name them again.
+    """
     return {kind: earlier.get(COMMITS, {}).get(kind, {}) | commits for kind, commits in identity[COMMITS].items()}
 
 
 def as_begun(settings: Settings) -> tuple[Settings, dict[str, str]]:
-    """Return settings that name the models' commits in the run that these resume, and that run's commits of data."""
+    """Return the settings with the models pinned to the resumed run's commits, and that run's data set commits."""
     identity = _earlier_identity(settings)
     return with_stored_models(settings, identity), identity.get(COMMITS, {}).get("data", {})
 
 
 def with_stored_models(settings: Settings, identity: Mapping[str, Any]) -> Settings:
-    """Replace each model's revision by the commit that it stood for in that run. Another revision is followed."""
+    """Replace each model's revision with the commit that it had in the stored run. Other revisions are left alone."""
     stored = identity.get(COMMITS, {}).get("models", {})
-    if identity and COMMITS not in identity:  # such a run took the main branch, whichever commit its adapter named
+    # Runs that stored no commits used the main branch, whichever commit their adapter named.
+    if identity and COMMITS not in identity:
         stored = {f"{settings.model.path}@main": "main"}
     commits = {f"{group}.revision": stored[key] for group, key in _hub_models(settings) if key in stored}
     return changed(settings, commits)
 
 
 def model_commits(settings: Settings, found: Mapping[str, str | None]) -> dict[str, str]:
-    """Return what a run stores, given the commit that was found for each group of settings."""
+    """Map each Hub model's NAME@REVISION to its commit, given the commit found for each group of settings."""
     return {key: commit for group, key in _hub_models(settings) if (commit := found[group])}
 
 
 def revision_hint(identity: Mapping[str, Any], policy: ModelSource) -> str:
-    """Return a sentence to append if the model may be that of the run, at another commit."""
+    """Return a hint to append to an error if the model may be the stored run's model at another commit."""
     if policy.revision is None or identity.get("model") == policy.fingerprint:
         return ""
     if COMMITS not in identity:
@@ -80,7 +84,7 @@ def _hub_models(settings: Settings) -> Iterator[tuple[str, str]]:
 def _earlier_identity(settings: Settings) -> dict[str, Any]:
     """Return the identity of the run in `run.dir`, or else that of `run.resume_from`.
 
-    A start that failed before it had any result binds nothing.
+    A start that failed before it had any result is ignored.
     """
     for folder in (Path(name).expanduser() for name in (settings.run.dir, settings.run.resume_from) if name):
         try:

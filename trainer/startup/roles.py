@@ -43,10 +43,10 @@ class Roles:
         trains: bool = True,
         leaner: Mapping[str, MicroBatchPlan] | None = None,
     ) -> None:
-        """`leaner` has the plans of roles that ran out of memory on earlier workers."""
+        """Build the roles. `leaner` has the micro-batch plans of roles that ran out of memory on earlier workers."""
         self.pools = pools
         backend, why = _backend(pools, settings) if "rollout" in pools else (Backend("native"), "")
-        for role, pool in pools.items():  # before any model loads, which may take minutes
+        for role, pool in pools.items():  # check all roles first, since loading a model may take minutes
             Devices(pool).prepare(inputs.source_of(role), settings.run.seed)
         specs = {role: spec_of(role, settings, inputs.source_of(role), inputs.adapter, trains=trains) for role in pools}
         fits: dict[str, Fit] = {}
@@ -81,7 +81,7 @@ class Roles:
         return [role for name, role in self.models.items() if ROLES[name].is_trained]
 
     def load(self, checkpoint: Checkpoint, *, whole: bool) -> None:
-        """Load all that was trained, with the optimizers, or else only the actor's weights."""
+        """Load every trained role with its optimizer if `whole` is set, and otherwise only the actor's weights."""
         for role in self.trained if whole else [self.actor]:
             if not (checkpoint.path / role.name).is_dir():
                 raise InputError(
@@ -116,7 +116,7 @@ def _with_fit(role: str, spec: ModelSpec, fit: Fit, pool: Pool, settings: Settin
     compiles, plan = settings.model.compile, fit.choices[role]
     if compiles == "auto":
         compiles = pool.device.compiles and fit.models[role].model.parameters >= _WORTH_COMPILING_PARAMETERS
-    # Half of the planned size is near enough for the compiler, and cannot run out of memory at the start.
+    # Compile at half of the planned size, which is close enough to tune for and cannot run out of memory at the start.
     tuning_tokens = fit.models[role].pass_tokens(plan) // 2 if fit.fits else 0
     return replace(spec, micro_batch=plan, compiles=compiles, tuning_tokens=tuning_tokens)
 

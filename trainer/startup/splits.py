@@ -34,7 +34,10 @@ _TRAIN, _VAL = "data.train_files", "data.val_files"
 
 
 class Splits(NamedTuple):
-    """A row is a Prompt in the online recipes, and a list of Examples in the others."""
+    """The training and validation rows.
+
+    A row is a Prompt in the online recipes, and a list of Examples in the others.
+    """
 
     train: Joined
     val: Joined
@@ -47,7 +50,7 @@ class Readers:
     chat: Chat
     end_ids: frozenset[int]
     policy: ModelSource
-    others: list[ModelSource]  # which only training needs
+    others: list[ModelSource]  # the models that read only training rows
 
 
 class _Entry(NamedTuple):
@@ -76,7 +79,7 @@ class DataReader:
         if settings.algorithm.is_online and (scores or not reward.is_by_source):
             built_in = [[term.function, term.kwargs] for term in reward.terms.values() if term.function in BUILT_IN]
             check = Check(partial(require_answer, reward=reward), built_in) if built_in else None
-        self.columns = set[str]()  # that any row has
+        self.columns = set[str]()  # the names of all columns in the data files
         self._entries: dict[str, list[_Entry]] = {key: [] for key in keys}
         for key, files in self.files.items():
             is_mixed = key == _TRAIN and data.weights
@@ -117,7 +120,7 @@ class DataReader:
         return Mixture(train.entries, data.weights, self._settings.run.seed if data.shuffle else None)
 
     def _capped(self, numbers: list[np.ndarray], *, validates: bool) -> list[tuple[np.ndarray, int]]:
-        """Return for each entry the rows in the order in which they are tried, and how many of them to keep."""
+        """Return each entry's candidate rows, in the order in which they are tried, and how many of them to keep."""
         data, sizes = self._settings.data, list(map(len, numbers))
         name, weights = ("max_val_rows", ()) if validates else ("max_rows", data.weights)
         wanted = quotas(sizes, getattr(data, name), weights)
@@ -159,7 +162,9 @@ class DataReader:
             yield found
 
     def _encoder(self, readers: Readers, validates: bool) -> tuple[Encode, list[Any]]:
-        """Return the function that tokenises rows, and what it depends on beyond the chat and the data's settings."""
+        """Return the function that tokenises rows, and its part of the cache key, besides the chat and data
+        settings.
+        """
         chat, data, objective = readers.chat, self._settings.data, self._settings.algorithm.objective
         limit = self._prompt_limit(readers, validates) if objective == "rl" else self._offline_limit(readers)
         scores_texts = objective == "reward_model"
@@ -198,7 +203,7 @@ class DataReader:
 
 
 def require_answer(row: Row, reward: RewardSettings) -> None:
-    """Try each built-in on the row now, so that a row it can't score doesn't end the run hours in."""
+    """Try each built-in reward on the row now, so that a row which it can't score doesn't end the run hours later."""
     for name, term in reward.terms.items():
         if term.function in BUILT_IN:
             info = {"finish_reason": "eos", "response_tokens": 1}

@@ -39,7 +39,10 @@ def job_directory(config: DictConfig, hydra: Any, overrides: Sequence[str]) -> s
 
 
 def _value(override: str, parent: Path) -> str:
-    """Return the value, or a digest of one that holds a secret. Trackers get the folder's name, but never the salt."""
+    """Return an override's value, or a salted digest of it if it holds a secret.
+
+    Trackers get the folder's name, but never the salt.
+    """
     value, file = override.partition("=")[2], parent.expanduser() / _SALT_FILE
     if masked_override(override) == override:
         return value

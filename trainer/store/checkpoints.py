@@ -1,4 +1,4 @@
-"""The format of a checkpoint, and finding one that is whole. docs/checkpoints.md describes the format."""
+"""The format of a checkpoint, and finding one that is intact. docs/checkpoints.md describes the format."""
 
 import json
 import logging
@@ -23,16 +23,16 @@ STATE_FILE = "state.json"
 
 
 class State(BaseModel):
-    """All of a checkpoint but the tensors."""
+    """Everything that a checkpoint holds except its tensors."""
 
     format: int = FORMAT
     step: int
     rows_done: int  # over all epochs
     recipe: dict[str, Any]  # what the recipe carries from step to step
-    merit: float | None  # of this step's validation; higher is better
+    merit: float | None  # the result of this step's validation; higher is better
     identity: dict[str, Any]
     settings: dict[str, Any]
-    adapter: dict[str, Any] | None  # the shape of the actor's
+    adapter: dict[str, Any] | None  # the shape of the actor's LoRA adapter
     compute_dtype: str
     chat_template: str | dict[str, str] | None
     files: dict[str, dict[str, int]] = {}  # by path within the checkpoint, with size and checksum
@@ -44,7 +44,7 @@ class State(BaseModel):
 
     @classmethod
     def unsealed(cls, tree: dict[str, Any]) -> "State":
-        """Raise ValueError for a tree that has changed since it was stored. Older ones have no checksum."""
+        """Parse a stored state, and raise ValueError if its checksum does not match. Older ones have no checksum."""
         fields = {name: value for name, value in tree.items() if name != "checksum"}
         if "checksum" in tree and tree["checksum"] != _crc32(fields):
             raise ValueError("it is not what was written")
@@ -89,7 +89,7 @@ class Checkpoint:
 
 
 def checkpoint_paths(run: Path) -> list[Path]:
-    """Return the newest first. A save whose folder could not be renamed counts too, and is known by its state file."""
+    """Return a run's checkpoints, newest first. A folder that could not be renamed counts if it has its state file."""
     paths = [path for path in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name)]
     unnamed = [file.parent for file in run.glob(f"checkpoints/step_*.partial/{STATE_FILE}")]
     paths += [path for path in unnamed if re.fullmatch(r"step_\d+\.\w+\.partial", path.name)]
@@ -101,7 +101,7 @@ def step_of(path: Path) -> int:
 
 
 def remove_checkpoint(path: Path) -> None:
-    """Remove a checkpoint in such a way that a kill can't leave half of it under its name."""
+    """Remove a checkpoint so that, if the process is killed midway, the remains are not taken for a checkpoint."""
     with suppress(OSError):  # not every file system can rename a folder
         path = path.rename(path.with_name(f"pruned.{uuid.uuid4().hex[:8]}.partial"))
     with suppress(OSError):
@@ -110,7 +110,7 @@ def remove_checkpoint(path: Path) -> None:
 
 
 def newest_whole(run: Path) -> Checkpoint | None:
-    """None if the run has no checkpoint at all."""
+    """Return the run's newest intact checkpoint, or None if it has none. Raise an error if all of them are damaged."""
     paths = checkpoint_paths(run)
     for path in paths:
         try:
@@ -123,7 +123,7 @@ def newest_whole(run: Path) -> Checkpoint | None:
 
 
 def find_checkpoint(key: str, name: str) -> Checkpoint:
-    """The one that is named, or the newest whole one of the run directory that is."""
+    """Return the checkpoint at this path or, for a run directory, its newest intact checkpoint."""
     path = Path(name).expanduser().absolute()
     if found := Checkpoint(path).verified() if (path / STATE_FILE).exists() else newest_whole(path):
         return found

@@ -16,7 +16,10 @@ from framework.settings.checks import refuse_url
 
 
 def json_lines(file: Path) -> Iterator[dict[str, Any]]:
-    """A kill or a full disk may have cut the last one short."""
+    """Yield the records of a JSON Lines file, skipping broken lines.
+
+    A kill or a full disk may cut the last one short.
+    """
     with file.open("rb") as lines:
         for line in lines:
             with suppress(ValueError, RecursionError):
@@ -38,7 +41,7 @@ class History:
 
     @classmethod
     def read(cls, name: str) -> "History":
-        """Of a run directory, or of a metrics file."""
+        """Read the history from a run directory or a metrics file."""
         refuse_url("The run", name)
         path = Path(name).expanduser()
         file = path / "metrics.jsonl" if path.is_dir() else path
@@ -55,7 +58,7 @@ class History:
         return self.file.parent
 
     def curve(self, metric: str) -> dict[int, float]:
-        """By step. A value that was not finite is NaN."""
+        """Return a metric's values by step. A value that was not finite is NaN."""
         values = {line["step"]: line[metric] for line in self.lines if metric in line}
         return {step: value if isinstance(value, int | float) else math.nan for step, value in values.items()}
 
@@ -63,6 +66,6 @@ class History:
         if not (file := self.folder / "config.yaml").exists():
             return {}
         try:
-            return flat_settings(masked(yaml.safe_load(file.read_bytes())))  # an older run stored its secrets
+            return flat_settings(masked(yaml.safe_load(file.read_bytes())))  # older runs stored their secrets unmasked
         except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
             raise InputError(f"{file} cannot be read. {brief(error)}") from None

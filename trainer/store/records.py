@@ -16,7 +16,7 @@ def finite(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Records(Sequence[dict[str, Any]]):
-    """A record for each result, or each of an episode's sequences. It is made when it is read, to save memory."""
+    """One record per result, or per sequence of an episode. Each record is built when it is read, to save memory."""
 
     def __init__(self, results: Sequence[Episode | Mapping[str, Any]]) -> None:
         self._results = results

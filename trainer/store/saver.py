@@ -38,7 +38,7 @@ class Saver:
         hooks: Hooks,
         stop: Stop,
     ) -> None:
-        """`step` needs no saving."""
+        """Set up saving for a run that is at `step`, which counts as saved already."""
         self._directory, self._roles, self._settings = directory, roles, settings
         self._hooks, self._stop = hooks, stop
         self._folder = directory.path / "checkpoints"
@@ -46,12 +46,12 @@ class Saver:
         self._watcher: threading.Thread | None = None
         self._stops_watching = threading.Event()
         self.saved_step, self._begun_at = step, time.monotonic()
-        self.longest_s = 0.0  # from the beginning of a save until it was seen to be done
+        self.longest_s = 0.0  # the longest time from the start of a save until it was seen to be complete
 
     def is_due(self, step: int, merit: float | None, is_last: bool) -> bool:
         every = self._settings.save_every
         if self._settings.keep_best and merit is not None:
-            self.finish()  # only what is stored counts
+            self.finish()  # the comparison reads finished checkpoints only
             if all(merit > other for other in self._merits().values()):
                 return True
         if every == "auto":
@@ -59,7 +59,10 @@ class Saver:
         return every > 0 and (is_last or step % every == 0)
 
     def begin(self, state: State) -> None:
-        """The workers write in the background, and a thread makes the result a checkpoint as soon as it is whole."""
+        """Start a save.
+
+        The workers write in the background, and a thread finalises the checkpoint when they are done.
+        """
         self.finish()
         if state.step <= self.saved_step:
             return
@@ -80,24 +83,27 @@ class Saver:
         self._pending = save
 
     def close(self) -> None:
-        """Stop the thread. If the workers still finish the save, the next start finds it."""
+        """Stop the thread that watches the save. If the workers still finish it, the next start of the run finds it."""
         self._stops_watching.set()
         if self._watcher is not None:
             self._watcher.join()
 
     def set_merit(self, checkpoint: Checkpoint, merit: float | None) -> None:
-        """Of a step that was saved before it was validated."""
+        """Record the validation result in a checkpoint that was saved before its step was validated."""
         checkpoint.state.merit = merit
         write_atomically(checkpoint.path / STATE_FILE, json.dumps(checkpoint.state.sealed(), indent=1))
 
     def finish_after_error(self) -> None:
-        """Within a time limit, since the error may have left ranks waiting in a collective."""
+        """Finish the pending save with a timeout, since the error may have left ranks waiting in a collective."""
         for role in self._roles if self._pending else ():
             role.saved_files(timeout_s=_PATIENCE_S + 2 * self.longest_s)
         self.finish()
 
     def finish(self, *, wait: bool = True) -> None:
-        """A save that failed is told and removed, and leaves the earlier ones as they were."""
+        """Finish the pending save and prune old checkpoints. Without `wait`, do so only if the workers are done.
+
+        A failed save is logged and removed, and the earlier checkpoints stay as they were.
+        """
         if (save := self._pending) is None:
             return
         if not wait and not all(role.is_saved() for role in self._roles):
@@ -107,7 +113,8 @@ class Saver:
         with slow_work():
             self.close()
             try:
-                if self.saved_step < step:  # NFS may show the receipts late, so these come from the workers themselves
+                # NFS may show the receipts late, so use the lists that the workers returned.
+                if self.saved_step < step:
                     self._complete(save, _files_of(outcomes))
             except (RunError, OSError) as error:
                 log.warning("Step %d is not saved: %s", step, error if isinstance(error, RunError) else brief(error))
@@ -117,7 +124,9 @@ class Saver:
         self._hooks.fire("save_end", step=step)
 
     def _watch(self, save: UnfinishedSave) -> None:
-        """Complete the save once its receipts are there. The workers and the main thread may be busy or stuck."""
+        """Complete the save once every rank's receipt exists, even if the workers or the main thread are busy or
+        stuck.
+        """
         while not self._stops_watching.wait(_SECONDS_BETWEEN_LOOKS):
             if (files := save.written_files()) is not None:
                 with suppress(OSError):  # `finish` tries again, and reports it
@@ -132,7 +141,7 @@ class Saver:
     def _merits(self) -> dict[Path, float]:
         merits = {}
         for path in checkpoint_paths(self._directory.path) if self._settings.keep_best else ():
-            with suppress(InputError):  # a damaged one is not the best
+            with suppress(InputError):  # a damaged checkpoint cannot be the best
                 if (merit := Checkpoint(path).state.merit) is not None:
                     merits[path] = merit
         return merits

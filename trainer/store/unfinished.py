@@ -1,4 +1,4 @@
-"""A save that is under way. Its folder has all that it takes to make it a checkpoint, without workers or its driver."""
+"""A save that is under way. Its folder holds all that is needed to finalise it without the workers or the driver."""
 
 import json
 import logging
@@ -21,14 +21,14 @@ _PENDING_FILE = "pending.json"
 
 class UnfinishedSave:
     def __init__(self, path: Path, state: State, ranks: Mapping[str, int]) -> None:
-        """`ranks` says how many ranks each role has."""
+        """Describe a save in `path`. `ranks` gives each role's number of ranks."""
         self.path, self.state, self._ranks = path, state, ranks
 
     @classmethod
     def begin(cls, parent: Path, state: State, ranks: Mapping[str, int]) -> "UnfinishedSave":
-        # A name of its own, since the workers of a driver that died may still be writing.
+        # The name is unique, since the workers of a driver that died may still be writing an earlier attempt.
         path = parent / f"step_{state.step}.{uuid.uuid4().hex[:8]}.partial"
-        parent.mkdir(exist_ok=True)  # but not a run directory that was moved away
+        parent.mkdir(exist_ok=True)  # without parents, so as not to recreate a run directory that was moved
         path.mkdir()
         write_atomically(path / _PENDING_FILE, json.dumps({"state": state.sealed(), "ranks": ranks}))
         return cls(path, state, ranks)
@@ -45,7 +45,7 @@ class UnfinishedSave:
             return None
 
     def complete(self, files: Mapping[str, Checksum]) -> None:
-        """Make it a checkpoint. It is one as soon as it has its state file, whether or not it can be renamed."""
+        """Turn the save into a checkpoint. It counts as one once its state file exists, even if the rename fails."""
         self.state.files = {name: dict(checksum) for name, checksum in files.items()}  # type: ignore[arg-type]
         write_atomically(self.path / STATE_FILE, json.dumps(self.state.sealed(), indent=1))
         for file in [self.path / _PENDING_FILE, *(file for _, file in self._receipts())]:
@@ -75,7 +75,10 @@ def complete_whole_saves(run: Path) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    """So that the new name is on the disk before older checkpoints leave it. Not every file system can."""
+    """Flush the folder, so that a rename reaches the disk before older checkpoints are removed.
+
+    Errors are ignored, since not every file system supports this.
+    """
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from framework.errors import RunError, brief, is_out_of_space
 
-_OF_A_FILE_SYSTEM = (errno.EROFS, errno.ESTALE)  # these come without a file's name too
+_OF_A_FILE_SYSTEM = (errno.EROFS, errno.ESTALE)  # these errors may come without a file name
 
 
 @contextmanager

@@ -1,6 +1,7 @@
-"""The translations that take several of verl's keys, or change a value. Each function gives some of our settings.
+"""The translations that combine several of verl's keys, or change a value. Each function returns some of our settings.
 
-Under a named recipe, a function counts only if the first key that it reads was given, or the others change its result.
+Under a named recipe, a function applies only if the first key that it reads was given, or if the other given keys
+change its result.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,7 +11,7 @@ from typing import Any
 from engine.sampler.backend import has_vllm
 from framework.errors import InputError
 
-Get = Callable[[str], Any]  # a key's value, or verl's default
+Get = Callable[[str], Any]  # returns a key's value, or verl's default
 Ours = dict[str, Any]
 
 _ADVANTAGES = {name: name for name in ("gae", "grpo", "rloo", "remax")} | {
@@ -107,7 +108,7 @@ def advantage(get: Get) -> Ours:
 
 
 def critic(get: Get) -> Ours:
-    """Translate the critic's keys. verl's warm-up ends with the step of that number, which updates the actor."""
+    """Translate the critic's keys. verl already updates the actor in step `critic_warmup`, so ours is one less."""
     has_critic, warm_up_steps = get("algorithm.adv_estimator") == "gae", get("trainer.critic_warmup")
     _one_of(get, "critic.enable", dict.fromkeys([None, has_critic]), "The advantage decides whether there is a critic.")
     if not has_critic:

@@ -1,4 +1,4 @@
-"""Overrides in verl's words become ours, by the table in keys.yaml. Nothing further in knows verl's names."""
+"""Translating verl's overrides into ours, by the table in keys.yaml. Code past this point never sees verl's names."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -31,7 +31,7 @@ class Translation:
     notes: list[str] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
     only_validates: bool = False
-    directory: str | None = None  # the one that verl would resume from
+    directory: str | None = None  # the directory that verl would resume from
 
     def require_no_run_of_verls(self) -> None:
         if self.directory and Path(self.directory, "latest_checkpointed_iteration.txt").expanduser().exists():
@@ -86,7 +86,10 @@ class _Table:
         return key
 
     def fate(self, key: str, value: Any) -> str:
-        """Return what becomes of a key. An exact name wins over a pattern, and among patterns a refusal does."""
+        """Return whether a key is combined, renamed or without effect, or raise an error if its value is refused.
+
+        An exact name wins over a pattern, and among patterns a refusal wins.
+        """
         fates = {
             "combined": self.combined,
             "refused": self.refused,
@@ -210,7 +213,8 @@ def _translated(table: _Table, theirs: list[str], ours: list[str], recipe: str |
             used.update(read if found else ())
 
     if "critic.model.path" in settings and recipe is None and "algorithm.advantage" not in own:
-        ours = [text for text in ours if key_of(text) != "critic.model.path"]  # verl lets one stand without a critic
+        # verl accepts a critic's path even when there is no critic.
+        ours = [text for text in ours if key_of(text) != "critic.model.path"]
     dropped = {"critic.model.path", *own}
     if given.get("trainer.val_only"):
         result.only_validates, dropped = True, dropped | {"run.dir", "run.resume_from"}
@@ -224,7 +228,7 @@ def _translated(table: _Table, theirs: list[str], ours: list[str], recipe: str |
 
 
 def _seen_of(own: dict[str, str]) -> dict[str, Any]:
-    """Return what the rules need to know of the keys that were given in our own words."""
+    """Return what the rules need to know about the settings that were given under Windlass's own names."""
     rank = own.get("model.lora.rank", "")
     return {
         "data.val_files": own.get("data.val_files", "null") != "null",
