@@ -10,14 +10,14 @@ from typing import NamedTuple
 import psutil
 
 _MIN_SLOW_LIMIT_S = 900.0
-_BLOCK_BYTES = 2**26  # far more than an idle Ray worker reads and writes within that time
+_BLOCK_BYTES = 2**26  # far more than an idle Ray worker reads and writes within the slow limit
 
 _count = 0
 _under_way: list[str] = []  # "slow" and "waiting", once for each open context of any thread
 
 
 def note_progress() -> None:
-    """Call this after each pass, decoding round or weight. It never waits for the device."""
+    """Count one piece of work, such as a pass, a decoding round or a weight. This never waits for the device."""
     global _count
     _count += 1
 
@@ -48,7 +48,7 @@ def _during(kind: str) -> Iterator[None]:
 
 @cache
 def count_compiling_as_slow() -> None:
-    """Mark torch.compile as slow work, since a new shape can set it off within any pass."""
+    """Mark torch.compile as slow work, since a new shape can trigger it within any pass."""
     from torch._dynamo.callback import on_compile_end, on_compile_start
 
     on_compile_start(lambda *_: _under_way.append("slow"))
@@ -59,12 +59,15 @@ class Progress(NamedTuple):
     """What one process has done so far."""
 
     pieces: int
-    file_blocks: int  # read or written
+    file_blocks: int  # blocks of data read or written
     is_slow: bool
 
 
 def progress_so_far() -> Progress:
-    """An import counts as a piece of work, since a first call may need many from a slow file system."""
+    """Return this process's progress.
+
+    Imports count as work, since a first call may need many of them from a slow file system.
+    """
     if "waiting" in _under_way:
         note_progress()
     return Progress(_count + len(sys.modules), _file_bytes() // _BLOCK_BYTES, "slow" in _under_way)
@@ -75,11 +78,13 @@ def _file_bytes() -> int:
         counters = psutil.Process().io_counters()
     except (AttributeError, ValueError, RuntimeError, OSError, psutil.Error):  # not every kernel keeps these counts
         return 0
-    return counters.read_chars + counters.write_chars + counters.read_bytes  # the last has mapped files too
+    return counters.read_chars + counters.write_chars + counters.read_bytes  # read_bytes includes mapped files
 
 
 class StallClock:
-    """Measures for how long none of some processes has made progress, since any of them may wait for another."""
+    """Measures how long a group of processes has gone without progress in any of them, since one may wait for
+    another.
+    """
 
     def __init__(self, stall_timeout_s: float) -> None:
         self._timeout_s = self.limit_s = stall_timeout_s
@@ -90,7 +95,10 @@ class StallClock:
         self._last = None
 
     def is_stalled(self, processes: Sequence[Progress], *, is_slow: bool) -> bool:
-        """Slow work gets a longer limit, and in it reading and writing files counts as progress."""
+        """Return whether the limit has passed without progress.
+
+        Slow work gets a longer limit, and its file reads and writes count as progress.
+        """
         is_slow = is_slow or any(process.is_slow for process in processes)
         self.limit_s = max(2 * self._timeout_s, _MIN_SLOW_LIMIT_S) if is_slow else self._timeout_s
         seen = [(process.pieces, process.file_blocks if is_slow else None) for process in processes]

@@ -14,7 +14,7 @@ _ENGINES: dict[tuple[str, str], Callable[[], type["FsdpEngine"]]] = {}
 
 
 def _fsdp2() -> type["FsdpEngine"]:
-    from engine.training.fsdp import FsdpEngine  # it takes seconds, which a process that only counts devices is spared
+    from engine.training.fsdp import FsdpEngine  # this import takes seconds, which merely counting devices avoids
 
     return FsdpEngine
 
@@ -26,12 +26,12 @@ def register_device(device: Device) -> None:
 
 
 def known_devices() -> list[Device]:
-    """In the order in which `auto` prefers them: the last registered first."""
+    """Return the registered devices in the order that `auto` prefers them, which is the last registered first."""
     return list(reversed(_DEVICES.values()))
 
 
 def find_device(name: str) -> Device:
-    """The record of this name. For `auto`, the preferred one that this machine has."""
+    """Return the device with this name or, for `auto`, the most preferred one that this machine has."""
     if name == "auto":
         return next(device for device in known_devices() if device.count())
     if name not in _DEVICES:

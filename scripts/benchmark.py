@@ -27,7 +27,7 @@ from trainer.startup.inputs import read_inputs
 # Without these, page faults on fresh tensors cost TRL a third of its time on a CPU.
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 VLLM = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
-VLLM |= {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}  # or it leaves a core idle
+VLLM |= {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}  # otherwise vLLM leaves a core idle
 LAST_TRL_WITH_PPO = "1.12.0"
 VARIANTS = {
     "grpo": ["4", "8"],
@@ -85,7 +85,10 @@ class Benchmark:
         _ratio("sampling", ours, "gen", theirs, "vLLM")
 
     def memory(self) -> None:
-        """TRL as installed checkpoints its activations, which Windlass does only when it has to."""
+        """Compare peak memory and speed with TRL's defaults.
+
+        TRL checkpoints its activations by default, which Windlass does only when it has to.
+        """
         theirs = self._trl("grpo", "defaults", version("trl"), {})
         for name, *changes in (["grpo"], ["checkpointed", "actor.activation_checkpointing=true"]):
             ours = self.windlass(name, WORKLOADS["grpo"], *changes)
@@ -151,7 +154,7 @@ class Benchmark:
         return [f"{key}={value}" for key, value in settings.items()]
 
     def _reward_model(self) -> Path:
-        """The policy with a random head."""
+        """Save the policy with a random score head as a reward model, and return its folder."""
         if not (folder := self._scratch / "reward_model").exists():
             transformers.set_seed(0)
             loader = transformers.AutoModelForSequenceClassification
@@ -169,7 +172,7 @@ class Benchmark:
         return self._written("rows", rows[: work.rows * self._steps])
 
     def _tokenised(self, work: Workload) -> Path:
-        """The model's chat template does not mark the assistant's tokens for TRL, so it gets ours."""
+        """Write our token ids and masks for TRL, since the model's chat template does not mark assistant tokens."""
         rows = []
         for (example,) in read_inputs(compose(self._settings(work))).train:
             prompt, response, trained = example.prompt_ids.tolist(), example.responses[0], example.trained[0]
@@ -196,7 +199,10 @@ def _shown(label: str, side: Side) -> Side:
 
 
 def _ratio(name: str, ours: Side, phase: str, theirs: Sequence[Side], peer: str) -> None:
-    """The spread pairs each side's slowest step with the other's fastest."""
+    """Print the speed-up over the peer's fastest variant.
+
+    Its range pairs each side's slowest step with the other's fastest.
+    """
     if theirs:
         best = min(theirs, key=Side.ms_per_token)
         (our_low, our_high), (low, high) = ours.spread(phase), best.spread()

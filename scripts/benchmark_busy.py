@@ -10,7 +10,7 @@ from statistics import median
 
 from benchmark_process import run_python, timed_steps
 
-# libgomp's own spin count, which Windlass leaves alone once it is set, and Ray's own niceness.
+# These restore the defaults of libgomp's spin count, which Windlass leaves alone once it is set, and of Ray's niceness.
 LIBRARY_DEFAULTS = {"GOMP_SPINCOUNT": "300000", "RAY_worker_niceness": "15"}
 
 

@@ -25,7 +25,7 @@ _WORDS = (
 
 
 def write_rows(file: Path, count: int) -> None:
-    """GSM8K's questions have about 235 characters, and its solutions about 285."""
+    """Write random rows of GSM8K's size, whose questions have about 235 characters and solutions about 285."""
     rng, words = random.Random(0), [*_WORDS.split(), *map(str, range(2, 100, 13))]
     with file.open("w") as output:
         for number in range(count):

@@ -1,4 +1,4 @@
-"""The driver's own time and memory in a large step. Stand-ins for the workers answer with made-up numbers."""
+"""Measure the driver's own time and memory in a large step, with stand-in workers that return made-up numbers."""
 
 import argparse
 import json
@@ -39,7 +39,7 @@ _ENDED_PER_CALL = 4
 
 
 class MadeUpPool:
-    """Keeps count of its own time, which in a run is the workers'."""
+    """A stand-in for a pool. It counts its own time, which in a real run would be the workers'."""
 
     device, seconds = CPU, 0.0
 
@@ -64,7 +64,7 @@ class MadeUpPool:
         self._sent.append(rank)
 
     def receive(self) -> tuple[int, Any]:
-        """End a few of a rank's requests, as one call of a real sampler would."""
+        """Finish a few of a rank's requests, as one call of a real sampler would."""
         began, waiting = time.perf_counter(), self._waiting[rank := self._sent.popleft()]
         taken = [waiting.pop() for _ in range(min(len(waiting), _ENDED_PER_CALL))]
         ended = {key: self._completion(request.params.max_new_tokens) for key, request in taken}

@@ -1,4 +1,4 @@
-"""Measure how much of a young LoRA adapter's effect on log-probs the actor and the sampler show in bf16.
+"""Measure how much of a LoRA adapter's early effect on log-probs the actor and the sampler show in bf16.
 
 The actor takes supervised steps on 8 short texts, at the default learning rate of RL with LoRA. The change in the mean
 log-prob of 256 such texts is then read from the actor, from the sampler, from a sampler whose merged weights are
@@ -36,7 +36,7 @@ Text = tuple[list[int], list[int]]  # a prompt and its response
 
 
 def sums(tokenizer: Any) -> list[Text]:
-    """Return texts of one length, since the tokenizer has a token for each digit."""
+    """Return tokenised addition problems. They all have one length, since the tokenizer has a token per digit."""
     pairs = random.Random(0).sample([(a, b) for a in range(10, 50) for b in range(10, 50)], READ)
     texts = [(f"{a} + {b} is what?", f" Adding up, I get {a + b}. Final answer: {a + b}") for a, b in pairs]
     return [(tokenizer.encode(prompt), tokenizer.encode(response)) for prompt, response in texts]
@@ -86,7 +86,7 @@ def main() -> None:
         def read() -> torch.Tensor:
             sampler.load_weights(actor)
             found = [actor.infer(batch_of(texts)).mean().item(), mean_log_prob(samplers_model, texts)]
-            for model in (samplers_model, exact):  # the copy into the first rounds to the nearest
+            for model in (samplers_model, exact):  # loading into the bf16 model rounds to the nearest
                 model.load_state_dict(broadcast(pool, unrounded_weights)[0], strict=False)
                 found.append(mean_log_prob(model, texts))
             return torch.tensor(found)

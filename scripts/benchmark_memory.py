@@ -30,7 +30,10 @@ REWARD = "def score(solution_str, **_):\n    return sum(map(ord, solution_str)) 
 
 
 def write_data(text: str, folder: Path) -> dict[str, Path]:
-    """By recipe. Texts are longer than any limit above, so each is cut to it."""
+    """Write a data file for each recipe, and return the paths.
+
+    The texts are longer than any limit above, so each is cut to the limit.
+    """
     pieces = [text[first : first + 8000] for first in range(0, 64 * 8000, 8000)]
     rows = {
         "pretrain": [{"text": piece} for piece in pieces],

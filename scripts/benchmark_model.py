@@ -14,7 +14,7 @@ QWEN_1_5B |= {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_emb
 
 
 def save_random_model(folder: Path, shape: Mapping[str, Any], device: str = "cpu") -> tuple[Any, int]:
-    """Write a Qwen2 in bf16, with a token for each letter and no end token. Returns its config and its size."""
+    """Write a Qwen2 in bf16, with a token for each letter and no end token. Return its config and parameter count."""
     torch.manual_seed(0)
     config = transformers.Qwen2Config(**shape)
     with torch.device(device):

@@ -21,7 +21,10 @@ def write_corpus(file: Path, paragraphs: list[str], megabytes: int) -> None:
 
 
 def corpus_growth(text: Path, sizes: list[int], common: list[str], scratch: Path) -> None:
-    """One file, which is the hardest case: it is a single document."""
+    """Print how time and memory grow with the corpus.
+
+    It is one file, and so one document, which is the hardest case.
+    """
     paragraphs, costs = text.read_text().split("\n\n"), []
     for megabytes in sizes:
         write_corpus(corpus := scratch / "corpus.txt", paragraphs, megabytes)

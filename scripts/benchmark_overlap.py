@@ -15,7 +15,10 @@ def score(solution_str, **_):
 
 
 def mean_seconds(settings: list[str], folder: Path) -> dict[str, float]:
-    """Without the first step, which nothing precedes, and the last, which nothing follows."""
+    """Train, and return each phase's mean seconds.
+
+    The first and last steps are left out, since they can't overlap fully.
+    """
     run_python(["-m", "trainer", *settings, f"run.dir={folder}"], folder)
     steps = timed_steps(folder)[:-1]
     return {
@@ -36,7 +39,7 @@ def main(scratch: Path) -> None:
         for steps in (0, 1)
     )
     experience, learning = in_turn["gen"] + in_turn["reward"], in_turn["update_actor"]
-    # Not a difference of the two runs, between which the machine's speed drifts.
+    # Measure the wait itself, not a difference between the two runs, because the machine's speed drifts.
     waited = ahead["gen"] + ahead["reward"]
     print(
         f"In turn: {in_turn['step']:.1f} s per step, {experience:.1f} for experience and {learning:.1f} for learning."

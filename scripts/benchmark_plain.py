@@ -1,4 +1,4 @@
-"""GRPO steps of Windlass's workers beside a plain padded transformers loop, on a model with random weights.
+"""Time GRPO steps of Windlass's workers against a plain padded transformers loop, on a model with random weights.
 
 It needs no Ray, Hydra, data or download, and so runs from a bare checkout. The shape is that of Qwen2.5-1.5B.
 """

@@ -82,11 +82,12 @@ def ppo(work: workload.Workload, model: str, rows: list[Any], recorder: Recorder
 
 
 def sft(work: workload.Workload, model: str, rows: list[Any], recorder: Recorder, options: dict[str, Any]) -> Any:
-    """The rows hold token ids, and say which are trained."""
-    if options.get("packing"):  # about as many tokens per step
+    """Return TRL's SFT trainer for rows that hold token ids and assistant masks."""
+    if options.get("packing"):  # keep about the same number of tokens per step
         tokens = work.rows * fmean(len(row["input_ids"]) for row in rows)
         options["gradient_accumulation_steps"] = round(tokens / workload.MAX_TOKENS)
-    options |= {"max_length": workload.MAX_TOKENS, "train_sampling_strategy": "sequential"}  # the rows that we time
+    # Sample in order, so that TRL trains on the same rows that Windlass is timed on.
+    options |= {"max_length": workload.MAX_TOKENS, "train_sampling_strategy": "sequential"}
     config = trl.SFTConfig(model_init_kwargs={"dtype": "float32"}, **options)
     trainer = trl.SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), callbacks=[recorder])
     step = trainer.training_step

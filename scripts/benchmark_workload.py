@@ -6,7 +6,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KL_LOSS_COEF = 0.001
 KL_REWARD_COEF = 0.05
 LR = 1e-6
-MAX_TOKENS = 1024  # of a conversation
+MAX_TOKENS = 1024  # per conversation
 
 
 class Workload(NamedTuple):
@@ -14,7 +14,7 @@ class Workload(NamedTuple):
     rows: int
     samples: int = 1
     new_tokens: int = 0
-    solved_examples: int = 0  # before each question
+    solved_examples: int = 0  # few-shot examples before each question
 
 
 WORKLOADS = {
@@ -26,5 +26,5 @@ WORKLOADS = {
 
 
 def reward(solution_str: str, **_: Any) -> float:
-    """Nearness to 200 characters. It differs within every group, so that no group can be skipped."""
+    """Score closeness to 200 characters. The score varies within every group, so that no group can be skipped."""
     return -abs(len(solution_str) - 200) / 200

@@ -20,7 +20,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 LIMIT_S = 470.0
-# The parts of a stage run side by side. A stage may take all the time that the later ones have not reserved.
+# The parts of a stage run in parallel. Each stage reserves these seconds, and may use all that later ones have not.
 STAGES = {
     ("machine",): 0,
     ("doctor",): 25,
@@ -64,7 +64,7 @@ def outcome(process: subprocess.Popen[bytes], folder: Path, deadline: float) -> 
         ending = f"It ended with status {process.wait(max(deadline - time.monotonic(), 0))}."
     except subprocess.TimeoutExpired:
         ending = "It ran out of time."
-        end(process, signal.SIGUSR1)  # which prints its stacks
+        end(process, signal.SIGUSR1)  # this signal makes it print its stacks
     file = folder / "result.json"
     result = json.loads(file.read_bytes()) if file.exists() else {}
     if "ok" not in result:
@@ -90,7 +90,7 @@ def table_row(report: Mapping[str, Any]) -> str:
 
 
 def write(report: Mapping[str, Any], file: Path, scratch: Path) -> None:
-    """The file is meant to be passed on, so it names neither the machine nor the user's folders."""
+    """Write the report without the host's name or the user's folders, since the file is meant to be shared."""
     text = json.dumps(report, indent=1)
     for folder, name in {scratch: "SCRATCH", Path(sys.prefix): "PYTHON", ROOT: "WINDLASS", Path.home(): "HOME"}.items():
         text = text.replace(str(folder), name) if folder != folder.parent else text
@@ -103,7 +103,7 @@ def check(parts: Sequence[str], device: str, file: Path, scratch: Path, began: f
     report: dict[str, Any] = {"format": 1, "date": time.strftime("%Y-%m-%d"), "ok": False, "machine": {}, "parts": {}}
     for number, (stage, _) in enumerate(stages, start=1):
         deadline = began + LIMIT_S - sum(reserved for _, reserved in stages[number:])
-        # Parts get the variables that Ray's workers start with. Side by side, their threads must not spin.
+        # Parts get the variables that Ray's workers start with. When they run in parallel, their threads must not spin.
         defaults = report["machine"].get("variables", {}) | ({"OMP_WAIT_POLICY": "passive"} if stage[1:] else {})
         with ExitStack() as stack:
             for part, process in {part: start(part, device, defaults, scratch, stack) for part in stage}.items():

@@ -21,7 +21,7 @@ Give a setting as `key=value` on the command line, in a YAML file with `--config
 
 
 def config_text() -> str:
-    """Replace what stands between the defaults list and Hydra's own settings."""
+    """Return config.yaml with the current defaults between the defaults list and Hydra's own settings."""
     text = CONFIG.read_text()
     head, tail = text[: text.index("\nmodel:\n")], text[text.index("\nhydra:\n") :]
     groups = (yaml.safe_dump({name: group}, sort_keys=False) for name, group in default_tree().items())

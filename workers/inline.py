@@ -46,7 +46,7 @@ class InlinePool:
             return [method(self.worker.part(role), *own) for own in arguments]
 
     def send(self, rank: int, method: Callable[..., Any], arguments: tuple[Any, ...], *, role: str) -> None:
-        """Put the call off until `receive`, since the driver and the worker have one thread between them."""
+        """Defer the call until `receive`, since the driver and the worker share one thread."""
         self._sent.append(partial(method, self.worker.part(role), *arguments))
 
     def receive(self) -> tuple[int, Any]:

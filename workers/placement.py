@@ -1,4 +1,4 @@
-"""From what the settings ask and the nodes have, to pools and seats. Nothing here starts a process."""
+"""Planning pools and each worker's place from the settings and the nodes' resources. Nothing here starts a process."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +16,10 @@ class TooSmall(InputError):
     """The nodes do not have what was asked for. More may yet join."""
 
     def __init__(self, message: str, wanted: Sequence["Placement"]) -> None:
-        """`wanted` is what to ask an autoscaler for. It has several plans while the nodes' resource is unknown."""
+        """Record in `wanted` what to ask an autoscaler for.
+
+        It has several plans while the name of the nodes' Ray resource is unknown.
+        """
         super().__init__(message)
         self.wanted = wanted
 
@@ -41,9 +44,9 @@ class PoolShape:
 @dataclass(frozen=True)
 class Placement:
     device: Device
-    resource: str | None  # of which each worker takes one unit, beside a CPU
-    pools: tuple[PoolShape, ...]  # the actor's comes first, if it has one
-    nodes: tuple[Node, ...]  # those that may get workers
+    resource: str | None  # the Ray resource of which each worker takes one unit, besides a CPU
+    pools: tuple[PoolShape, ...]  # the actor's pool comes first, if there is one
+    nodes: tuple[Node, ...]  # the nodes that may get workers
 
     @property
     def per_worker(self) -> dict[str, float]:
@@ -51,16 +54,18 @@ class Placement:
 
     @property
     def placing_order(self) -> list[PoolShape]:
-        """The pools with the fewest nodes to choose from and then the widest, so that no other takes their place."""
+        """Return the pools with the fewest eligible nodes first, then the widest, so that no other takes their
+        nodes.
+        """
         choices = {pool.name: sum(node.matches(pool.label_selector) for node in self.nodes) for pool in self.pools}
         return sorted(self.pools, key=lambda pool: (choices[pool.name], -pool.devices_per_node))
 
     def bundles(self, pool: PoolShape) -> list[dict[str, float]]:
-        """One per node: Ray's strategies can't promise equal numbers of one-device bundles on each."""
+        """Return one bundle per node, since Ray's strategies can't guarantee an even spread of one-device bundles."""
         return [{name: amount * pool.devices_per_node for name, amount in self.per_worker.items()}] * pool.nodes
 
     def seats(self, node_ids: Mapping[str, Sequence[str]], hybrid: bool) -> dict[str, list[Seat]]:
-        """For each pool, by rank, given the node that each of its bundles is on."""
+        """Return each pool's seats by rank, given the node that each of its bundles is on."""
         workers: Counter[str] = Counter()
         for pool in self.pools:
             workers.update(dict.fromkeys(node_ids[pool.name], pool.devices_per_node))
@@ -77,7 +82,7 @@ class Placement:
 
 
 def plan_here(cluster: ClusterSettings, roles: Collection[str]) -> Placement:
-    """On this machine, which declares to a private Ray just what the plan takes."""
+    """Plan a run on this machine. Its private Ray instance declares only the resources that the plan needs."""
     device, node = find_device(cluster.device), this_node(known_devices())
     found = device.count()
     pools = pool_shapes(cluster, roles, device, 1 if cluster.launcher == "inline" else max(found, 1))
@@ -101,12 +106,12 @@ def plan_here(cluster: ClusterSettings, roles: Collection[str]) -> Placement:
 def plan_on(
     nodes: Sequence[Node], cluster: ClusterSettings, roles: Collection[str], *, may_grow: bool = False
 ) -> Placement:
-    """Plan by what a cluster's nodes have in all. Whether that is free is for Ray to say.
+    """Plan from the total resources of a cluster's nodes. Ray decides later whether they are free.
 
     `may_grow` says that the cluster has an autoscaler, so its present nodes don't show whether it has accelerators.
     """
     found = "".join(f"\n  {node}" for node in nodes)
-    first_pool = pool_shapes(cluster, roles, find_device("cpu"), 1)[0]  # the actor's, unless it has none
+    first_pool = pool_shapes(cluster, roles, find_device("cpu"), 1)[0]  # the actor's pool, if there is an actor
     for_actor = [node for node in nodes if node.matches(first_pool.label_selector)]
     device = find_device(cluster.device) if cluster.device != "auto" else _preferred_device(for_actor, found)
     if device is None and may_grow:
@@ -156,13 +161,16 @@ def _has_room(plan: Placement) -> bool:
 
 
 def _first_nodes(devices: Sequence[Device], cluster: ClusterSettings, roles: Collection[str]) -> list[Placement]:
-    """Return a plan for each resource that these devices go by. Until a node has come, it counts as one device."""
+    """Return a plan for each Ray resource name of these devices. A node that has yet to join counts as one device."""
     by_resource = {resource: device for device in devices for resource in device.ray_resources}
     return [Placement(device, name, pool_shapes(cluster, roles, device, 1), ()) for name, device in by_resource.items()]
 
 
 def _preferred_device(nodes: Sequence[Node], found: str) -> Device | None:
-    """Return None only if there is no sign of an accelerator, so that a faulty set-up can't end up on the CPU."""
+    """Return the most preferred accelerator that the nodes have, or None if there is no sign of one.
+
+    Accelerators that are declared but unusable are an error, so that a faulty set-up can't end up on the CPU.
+    """
     for device in known_devices():
         if any(node.devices.get(device.name) for node in nodes):
             return device
@@ -177,7 +185,7 @@ def _preferred_device(nodes: Sequence[Node], found: str) -> Device | None:
 def pool_shapes(
     cluster: ClusterSettings, roles: Collection[str], device: Device, all_of_a_node: int
 ) -> tuple[PoolShape, ...]:
-    """A pool is left out if the run needs none of its roles."""
+    """Return the shape of each pool, leaving out any pool whose roles the run does not need."""
     others = [
         PoolShape(name, wanted, pool.nodes, pool.devices_per_node, pool.label_selector)
         for name, pool in cluster.pools.items()

@@ -21,7 +21,7 @@ class Leg(NamedTuple):
 
     send: Callable[..., Any]  # takes a worker
     receive: Callable[..., Any]  # takes a worker of the other pool, and then the result of each rank's `send`
-    finish: Callable[[list[Any]], None] = lambda results: None  # in the driver, with each rank's result of `receive`
+    finish: Callable[[list[Any]], None] = lambda results: None  # runs in the driver, on the results of `receive`
 
 
 class Pool(Protocol):
@@ -40,7 +40,7 @@ class Pool(Protocol):
     ) -> list[T]:
         """Call a method of a role's part of the worker, or of the worker itself, on all ranks at once.
 
-        Each rank has its own arguments, which are sent before the next rank's are asked for. The first error is raised.
+        Each rank's arguments are sent before the next rank's are taken from the iterable. The first error is raised.
         """
 
     def send(self, rank: int, method: Callable[..., Any], arguments: tuple[Any, ...], *, role: str) -> None:
@@ -50,7 +50,7 @@ class Pool(Protocol):
         """Wait for the first of the calls that `send` started to end, and return its rank and its result."""
 
     def abandon(self) -> None:
-        """End another thread's wait for this pool, which is of no use afterwards."""
+        """Interrupt another thread's wait for this pool. The pool cannot be used afterwards."""
 
     def relay(self, legs: Iterable[Leg], target: Any) -> None:
         """Run each leg's `send` on all ranks, and then its `receive` on all of `target`'s.
@@ -63,7 +63,7 @@ class Site(Protocol):
     def nodes(self) -> list[Node]: ...
 
     def plan(self, may_shrink: bool = False) -> Placement:
-        """Wait, for a bounded time, until there are nodes enough. Then it may settle for `cluster.min_nodes`."""
+        """Wait a limited time for enough nodes, and plan on them. With `may_shrink`, settle for `cluster.min_nodes`."""
 
     def start(self, plan: Placement) -> dict[str, Pool]:
         """Start the pools and return them by name. They last as long as the site."""

@@ -11,7 +11,7 @@ _OUT_OF_MEMORY = (
     "_ALLOC_FAILED",
     "bad_alloc",
 )
-# An illegal address or a failed assertion is not among these, since it would only happen again.
+# An illegal address or a failed assertion is not listed, since it would happen again after a restart.
 _LOST = (
     "DEVICE_LOST",
     "DEVICE_REQUIRES_RESET",

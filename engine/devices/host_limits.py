@@ -13,7 +13,7 @@ import psutil
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
-# For cgroup v2 and v1: the file with the limit, the file with the use, and the prefix of the totals in memory.stat.
+# For cgroup v2 and v1: the file with the limit, the file with the usage, and the prefix of the totals in memory.stat.
 _MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 _CPU_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))  # each gives a quota and then a period
 
@@ -36,16 +36,17 @@ def usable_cores() -> int:
 
 
 def _memory_limits() -> Iterator[tuple[int, int]]:
-    """Yield the limit and the use, in bytes, of each group that has a limit."""
+    """Yield the limit and the usage, in bytes, of each cgroup that has a memory limit."""
     for group in _groups("memory"):
         for limit_file, use_file, prefix in _MEMORY_FILES:
             try:
                 limit, used = int((group / limit_file).read_text()), 0
-            except (OSError, ValueError):  # the group is of the other version, or its limit is "max"
+            except (OSError, ValueError):  # it is the other cgroup version, or the limit is "max"
                 continue
             with suppress(OSError, ValueError):  # some sandboxes show only the limit
                 stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                # The kernel drops cached files, such as mapped weights, before it kills. Shared memory is not in these.
+                # The kernel drops cached files, such as mapped weights, before it kills a process, so they count as
+                # free. These two counters exclude shared memory.
                 cached = sum(int(stat.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
                 used = int((group / use_file).read_text()) - cached
             yield limit, used
@@ -54,14 +55,14 @@ def _memory_limits() -> Iterator[tuple[int, int]]:
 def _cpu_quotas() -> Iterator[int]:
     for group in _groups("cpu"):
         for files in _CPU_FILES:
-            with suppress(OSError, ValueError):  # the group is of the other version, or its quota is "max"
+            with suppress(OSError, ValueError):  # it is the other cgroup version, or the quota is "max"
                 quota, period = (int(word) for name in files for word in (group / name).read_text().split())
                 if quota > 0:
                     yield math.ceil(quota / period)
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """Yield the folders of this process's group and of those above it. A container may see only the topmost."""
+    """Yield the folders of this process's cgroup and of its ancestors. A container may see only the topmost."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):  # v2 has one tree, which names no controller

@@ -1,4 +1,4 @@
-"""Intel's extension for PyTorch, which ended at 2.8: later versions of torch contain its work."""
+"""Loading Intel's extension for PyTorch (IPEX). Its last release is 2.8, since later versions of torch include it."""
 
 import importlib
 from importlib import metadata
@@ -9,7 +9,10 @@ _DISTRIBUTION = "intel-extension-for-pytorch"
 
 
 def load_ipex() -> str | None:
-    """Import it if it is installed and fits. Beside another minor version of torch, it breaks on import."""
+    """Import IPEX if it is installed, and return a note on the outcome, or None if it is not installed.
+
+    It is skipped beside another minor version of torch, where importing it fails.
+    """
     try:
         theirs, ours = metadata.version(_DISTRIBUTION), metadata.version("torch")
     except metadata.PackageNotFoundError:

@@ -1,4 +1,4 @@
-"""Measuring and steering torch's allocator."""
+"""Measuring and configuring torch's memory allocator."""
 
 import os
 import platform
@@ -23,12 +23,12 @@ def _recent_peak_bytes(device: torch.device) -> int:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """The most that this process has held: of tensors on an accelerator, and of all kinds on the host."""
+    """Return this process's peak memory so far: that of tensors on an accelerator, or the resident size on the host."""
     return max(_EARLIER_PEAKS.get(device, 0), _recent_peak_bytes(device))
 
 
 def restart_peak(device: torch.device) -> int:
-    """Returns the peak since the last call. Where the system can't forget one, that is the peak of all time."""
+    """Return the peak since the last call, and reset it. Where the system can't reset it, this is the overall peak."""
     _EARLIER_PEAKS[device], recent = peak_bytes(device), _recent_peak_bytes(device)
     if device.type != HOST.type:
         getattr(torch.get_device_module(device), "reset_peak_memory_stats", lambda: None)()
@@ -39,7 +39,7 @@ def restart_peak(device: torch.device) -> int:
 
 
 def cap_memory(device: torch.device, limit_bytes: int) -> None:
-    """Make the allocator refuse more, where it can be told to."""
+    """Limit the allocator to this many bytes, if the device supports a limit."""
     namespace = torch.get_device_module(device)
     if hasattr(namespace, "set_per_process_memory_fraction"):
         total = namespace.get_device_properties(device).total_memory
@@ -51,7 +51,7 @@ def users_allocator_options() -> str:
 
 
 def configure_allocator(device: torch.device, options: str) -> None:
-    """Apply these options to all later allocations, unless the user has given others. It takes torch 2.10."""
+    """Apply these options to all later allocations, unless the user has set their own. This needs torch 2.10."""
     apply = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
     if apply and options and device.type != HOST.type and not users_allocator_options():
         apply(options)

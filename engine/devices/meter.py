@@ -15,7 +15,7 @@ from framework.planning.flops import Flops
 
 @dataclass
 class Usage:
-    seconds: float = 0.0  # less its waits for the other ranks to be ready
+    seconds: float = 0.0  # excluding waits for the other ranks to be ready
     flops: Flops = field(default_factory=Flops)
     peak_bytes: int = 0
 
@@ -46,7 +46,7 @@ def mean_seconds(world: World, work: Callable[[], object], repeats: int = 5) -> 
 
 
 def matmul_tflops(world: World, dtype_setting: str) -> float:
-    """At the first size that takes long enough to time."""
+    """Measure the device's matmul rate, at the first matrix size that takes long enough to time."""
     dtype = world.compute_dtype(dtype_setting)
     for size in (512, 1024, 2048, 4096, 8192):
         matrix = torch.full((size, size), 0.01, device=world.torch_device, dtype=dtype)

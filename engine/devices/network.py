@@ -4,12 +4,12 @@ import platform
 
 import psutil
 
-# Left alone, gloo follows the host's name, often to loopback, and oneCCL takes the first interface that it finds.
+# By default, gloo resolves the host's name, often to loopback, and oneCCL takes the first interface that it finds.
 _RENDEZVOUS = ("GLOO_SOCKET_IFNAME", "CCL_KVS_IFACE")
 
 
 def loopback_environment() -> dict[str, str]:
-    """Return the variables that keep a run on one machine off its other interfaces."""
+    """Return the variables that confine a single-machine run to the loopback interface."""
     return dict.fromkeys([*_RENDEZVOUS, "NCCL_SOCKET_IFNAME"], "lo0" if platform.system() == "Darwin" else "lo")
 
 

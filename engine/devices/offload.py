@@ -9,21 +9,21 @@ from torch.distributed.tensor import DTensor
 
 from engine.devices import HOST
 
-# torch rounds pinned memory up to a power of two, so a copy per tensor could take twice the room.
+# torch rounds pinned allocations up to a power of two, so a buffer per tensor could take twice the memory.
 _SLAB_BYTES = 2**26
 
 Keeping = Literal["always", "once", "never"]  # when tensors that leave the device are copied to the host
 
 
 class Offload:
-    """Named sets of tensors. While it is on, only those that are asked for stay on the device."""
+    """Named sets of tensors. While offload is on, only the requested sets stay on the device."""
 
     def __init__(self, synchronize: Callable[[], None]) -> None:
         self.is_on, self._synchronize = False, synchronize
         self._sets: dict[str, _Parking] = {}
 
     def add(self, name: str, tensors: Callable[[], Iterable[Tensor]], keeping: Keeping = "always") -> None:
-        """Tensors that are never kept come back with arbitrary content."""
+        """Register a set of tensors. With `keeping="never"`, they come back to the device with arbitrary contents."""
         self._sets[name] = _Parking(tensors, keeping)
 
     def keep_only(self, names: Collection[str]) -> None:
@@ -35,7 +35,7 @@ class Offload:
 
 
 class _Parking:
-    """Only the tensors' storages are emptied, so FSDP2 and the optimizer keep their references."""
+    """Moves a set of tensors off the device by emptying their storages, so FSDP2's and Adam's references stay valid."""
 
     def __init__(self, tensors: Callable[[], Iterable[Tensor]], keeping: Keeping) -> None:
         self._tensors, self._keeping = tensors, keeping
@@ -66,7 +66,7 @@ class _Parking:
         self._emptied = storages
 
     def come_back(self) -> None:
-        """Nothing waits for the copies: they are queued ahead of whatever uses the tensors."""
+        """Restore the tensors on the device. The copies are not awaited, since they are queued before any later use."""
         for storage, size in zip(self._emptied, self._sizes, strict=False):
             storage.resize_(size)
         for on_device, on_host in self._pieces(self._emptied) if self._slabs else ():

@@ -1,9 +1,9 @@
 """Keeping torch's CPU threads from spinning while other processes need the cores.
 
-A thread of libgomp spins for milliseconds before it sleeps, which is fastest on a machine of its own. Beside a busy
-process, it spends its share of the core on waiting for a thread that is not running. libgomp reads its settings only
-once, but it also spins very briefly whenever it has more threads than there are CPUs. A spare team of sleeping threads
-switches that on, and changes no result.
+A libgomp thread spins for milliseconds before it sleeps, which is fastest on an otherwise idle machine. Beside a busy
+process, it wastes its share of the core waiting for a thread that is not running. libgomp reads its settings only once,
+but it spins only briefly whenever it has more threads than there are CPUs. Starting a spare team of sleeping threads
+triggers that behaviour, and changes no result.
 """
 
 import ctypes
@@ -18,12 +18,15 @@ import psutil
 import torch
 
 _LOOK_EVERY_S = 0.5
-_TOLERATED_CORES = 0.3  # Ray's own processes and the driver take less
+_TOLERATED_CORES = 0.3  # Ray's own processes and the driver use less than this
 
 
 @cache
 def spin_only_when_alone() -> None:
-    """Start to watch the machine's load. A user's own choice of how to wait, or another OpenMP, is left as it is."""
+    """Start a thread that curbs spinning while the machine is busy.
+
+    Do nothing if the user has set a wait policy, or if torch uses another OpenMP library.
+    """
     if {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys() or not hasattr(os, "sched_getaffinity"):
         return
     try:
@@ -37,7 +40,7 @@ def spin_only_when_alone() -> None:
 
 
 def crowding(spare_cores: int, others_seconds: Callable[[], float]) -> Iterator[bool]:
-    """Yield after each pause whether other processes took more than the cores that this one leaves them."""
+    """Yield, at each interval, whether other processes used more cores than this process leaves spare."""
     before = others_seconds()
     while True:
         time.sleep(_LOOK_EVERY_S)
@@ -46,7 +49,7 @@ def crowding(spare_cores: int, others_seconds: Callable[[], float]) -> Iterator[
 
 
 def _others_seconds() -> float:
-    """Return the time that other processes have had on the CPUs that this one may use."""
+    """Return the CPU time that other processes have used on the cores that this process may use."""
     ours = os.sched_getaffinity(0)
     times = [own for number, own in enumerate(psutil.cpu_times(percpu=True)) if number in ours]
     return sum(own.user + own.nice + own.system for own in times) - time.process_time()
@@ -62,7 +65,9 @@ def _follow(libgomp: ctypes.CDLL, crowded: Iterator[bool]) -> None:
 
 @contextmanager
 def spare_team(libgomp: ctypes.CDLL) -> Iterator[None]:
-    """libgomp keeps a team's threads, asleep, for as long as the thread that started it lives."""
+    """Keep an extra team of sleeping OpenMP threads within the context. libgomp keeps a team for as long as the
+    thread that started it lives.
+    """
     has_begun, has_ended = threading.Event(), threading.Event()
 
     def lead() -> None:

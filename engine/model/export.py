@@ -26,9 +26,10 @@ def write_model(
     destination: Destination,
     device: torch.device = HOST,
 ) -> None:
-    """`weights` are those that were trained: all of the model's, or the adapter's and a head's.
+    """Write the trained model to the destination, and its adapter too if the destination has a place for that.
 
-    An adapter is merged on `device`, and only the weights that it changes are touched.
+    `weights` are those that were trained: all of the model's, or the adapter's and a head's. An adapter is merged on
+    `device`, and only the weights that it changes are touched.
     """
     if adapter is not None:
         trained = {name: weight.to(device) for name, weight in weights}
@@ -38,5 +39,5 @@ def write_model(
         changed = trained.keys() | set(adapter.adapted_weights)
         bases = ((n, trained.get(n, base.detach())) for n, base in pretrained.stored.named_parameters() if n in changed)
         weights = ((name, adapter.merged(name, base.to(device), trained.__getitem__)) for name, base in bases)
-        computed_in = torch.float32  # the run never rounded these sums
+        computed_in = torch.float32  # the run never rounded the merged weights
     pretrained.save_with(weights, destination.model, computed_in, as_fp32=destination.as_fp32)

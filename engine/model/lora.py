@@ -1,4 +1,4 @@
-"""A LoRA adapter in a transformers model: peft's layers, their first weights, merging and saving."""
+"""A LoRA adapter in a transformers model: peft's layers, their initial weights, merging and saving."""
 
 import copy
 import re
@@ -23,7 +23,7 @@ _SCORE_HEAD = "score.weight"
 
 
 def plain_name(name: str) -> str:
-    """What a parameter is called in the model without peft's layers, or in an adapter's file."""
+    """Return a parameter's name in the model without peft's layers, or for an adapter weight, in the adapter's file."""
     return name.replace(".default.", ".") if is_adapter_weight(name) else name.replace(".base_layer.", ".")
 
 
@@ -32,7 +32,10 @@ def is_adapter_weight(name: str) -> bool:
 
 
 def _targets(model: Any, spec: AdapterSpec, head: Any) -> dict[str, list[str]]:
-    """peft takes "all-linear", and any name that experts' layers once had, to include fused experts."""
+    """Return targets to use instead of "all-linear" in a model with fused experts, or else an empty dict.
+
+    peft includes fused experts in "all-linear", and in any name that unfused experts' layers used to have.
+    """
     has_experts = any(".experts." in name and weight.ndim == 3 for name, weight in model.named_parameters())
     if spec.config["target_modules"] != "all-linear" or not has_experts:
         return {}
@@ -45,7 +48,9 @@ def _targets(model: Any, spec: AdapterSpec, head: Any) -> dict[str, list[str]]:
 
 
 def _for_text_model(model: Any, spec: AdapterSpec) -> AdapterSpec:
-    """Keep a new adapter off a multimodal model's towers, and give a stored one the names that this model has."""
+    """Exclude a multimodal model's towers from a new adapter, or rename a stored adapter's weights to fit this
+    model.
+    """
     if not spec.weights:
         text = path_of(model, model.get_decoder()) if is_wrapper(model) else ""
         return replace(spec, config=spec.config | {"exclude_modules": rf"(?!{re.escape(text)}\.).*"}) if text else spec
@@ -57,7 +62,7 @@ def _for_text_model(model: Any, spec: AdapterSpec) -> AdapterSpec:
 
 
 def _exact_targets(config: Mapping[str, Any], weights: Iterable[str], rename: Callable[[str], str]) -> dict[str, Any]:
-    """Return the entries of peft's config that name the layers of these weights in full, and no others."""
+    """Return the entries of peft's config that target exactly these weights' layers, by their full names."""
     layers = sorted(name.removesuffix(".lora_A.weight") for name in weights if name.endswith(".lora_A.weight"))
     patterns = {
         key: {rename(name): value for name, value in (config.get(key) or {}).items()}
@@ -72,10 +77,11 @@ def _exact_targets(config: Mapping[str, Any], weights: Iterable[str], rename: Ca
 
 
 def _forward_rounding_once(layer: Any, inputs: Tensor) -> Tensor:
-    """Compute what peft's layer does, but add the adapter's part inside the matrix product, which sums in fp32.
+    """Compute what peft's layer does, but add the adapter's output inside the matrix product, which sums in fp32.
 
-    peft adds it to a result that is already a bf16 number, and a part under half the gap between two of those is then
-    rounded away. The actor would show a fraction of what a young adapter does to the sampler and to the export.
+    peft adds it to a result that is already rounded to bf16, so any change under half a bf16 step is lost. Early in
+    training, the actor would then show only a fraction of the effect that the adapter has in the sampler and the
+    export.
     """
     base, rows = layer.base_layer, inputs.reshape(-1, inputs.shape[-1])
     part = layer.lora_B["default"](layer.lora_A["default"](rows) * layer.scaling["default"])
@@ -87,7 +93,7 @@ class Adapter:
     """Puts peft's layers into a model whose parameters are on the meta device."""
 
     def __init__(self, model: Any, spec: AdapterSpec) -> None:
-        import peft  # it takes a second, which runs without LoRA are spared
+        import peft  # importing it takes a second, so runs without LoRA skip it
 
         spec = _for_text_model(model, spec)
         self._spec, self._has_head, self._is_in_wrapper = spec, hasattr(model, "score"), is_wrapper(model)
@@ -121,7 +127,10 @@ class Adapter:
         return [f"{name}.weight" for name in self._layers]
 
     def initial_weights(self) -> dict[str, Tensor]:
-        """By plain name. A new adapter starts as peft's does, and the same on every rank."""
+        """Return the adapter's initial weights by plain name.
+
+        A new adapter is initialised as in peft, identically on every rank.
+        """
         generator, weights = torch.Generator().manual_seed(self._spec.seed), {}
         for name, layer in self._layers.items():
             down, up = layer.lora_A["default"], layer.lora_B["default"]
@@ -142,7 +151,7 @@ class Adapter:
         return name.endswith(".weight") and name.removesuffix(".weight") in self._layers
 
     def merged(self, name: str, base: Tensor, weight_of: Callable[[str], Tensor]) -> Tensor:
-        """The model's weight of this name in fp32, with the adapter's part if it has one."""
+        """Return the named weight in fp32, with the adapter's update merged in if its layer has one."""
         if not self.changes(name):
             return base.float()
         layer = self._layers[prefix := name.removesuffix(".weight")]
@@ -151,7 +160,9 @@ class Adapter:
         return base.to(torch.float32, copy=True).addmm_(*factors, alpha=layer.scaling["default"])
 
     def save(self, weights: Mapping[str, Tensor], folder: Path, base: ModelSource, renaming: Renaming) -> None:
-        """Write it so that `PeftModel.from_pretrained` loads it onto the base, in the class that the base names."""
+        """Write the adapter so that `PeftModel.from_pretrained` loads it onto the base model, in the base's own
+        class.
+        """
         config, weights = copy.copy(self._config), {renaming(name): weight for name, weight in weights.items()}
         if self._is_in_wrapper or renaming.prefixes:
             vars(config).update(_exact_targets(self._spec.config, weights, renaming))

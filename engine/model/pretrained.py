@@ -19,7 +19,7 @@ from engine.progress import note_progress
 from framework.errors import InputError
 from framework.models.sources import ModelSource
 
-# What other programs need beside a model's weights, config and tokenizer, and what has to stay with its weights.
+# Other programs need these files beside the weights, config and tokenizer, and a licence has to stay with the weights.
 _SIDE_FILES = ("*processor*.json", "audio_tokenizer_config.json", "tokenizer.model", "LICENSE*", "NOTICE*")
 
 
@@ -27,13 +27,13 @@ class Pretrained:
     """A model's files. Weights that are stored as the model uses them are mapped, and read only when touched."""
 
     def __init__(self, source: ModelSource, *, classifier: bool = False, to_save: bool = False) -> None:
-        """A language model that is read as a classifier gets one label, whose weights are 0.
+        """Open a model. A language model that is opened as a classifier gets a head with one label and zero weights.
 
-        Only `to_save` reads the towers of a multimodal model whose text model has a class of its own.
+        If a multimodal model's text model has a class of its own, the towers are read only when `to_save` is set.
         """
         self.source, self.renaming = source, Renaming()
         config = source.config()
-        config.dtype = None  # take the weights' own, so that nothing is converted
+        config.dtype = None  # use the stored dtype, so that nothing is converted
         if has_new_head := classifier and not source.is_classifier():
             config.num_labels = 1
         text_class = separate_text_class(config) if to_save and not classifier else None
@@ -45,7 +45,7 @@ class Pretrained:
                 dtype="auto",
                 output_loading_info=True,
                 trust_remote_code=source.trust_remote_code,
-                use_kernels=False,  # they are code from the Hub
+                use_kernels=False,  # these kernels would be code from the Hub
             )
         if has_new_head:
             for name, parameter in score_head(self.stored, source).named_parameters("score"):
@@ -60,14 +60,14 @@ class Pretrained:
             self._share_with(text_class)
 
     def _share_with(self, text_class: Any) -> None:
-        """Make `stored` the text model alone, as the run has it, with the very parameters of the whole model."""
+        """Make `stored` the text model alone, as the run has it, sharing its parameters with the whole model."""
         with torch.device("meta"):
             self.stored = text_class._from_config(copy.deepcopy(self._whole.config.get_text_config()))
         self.renaming, tensors = Renaming.between(self.stored, self._whole), self._whole.state_dict(keep_vars=True)
         self.stored.load_state_dict({n: tensors[self.renaming(n)] for n in self.stored.state_dict()}, assign=True)
 
     def skeleton(self, dtype: torch.dtype) -> Any:
-        """The model as if loaded in `dtype`, without dropout: parameters on the meta device, buffers on the host."""
+        """Build the model in `dtype` and in eval mode, with parameters on the meta device and buffers on the host."""
         with torch.device("meta"):
             model = type(self.stored)._from_config(copy.deepcopy(self.stored.config), dtype=dtype)
         for module in model.modules():
@@ -82,7 +82,7 @@ class Pretrained:
         return model.eval()
 
     def hollow(self, dtype: torch.dtype) -> "Pretrained":
-        """One that gives the same skeletons, and holds neither the weights nor their files."""
+        """Return a copy that builds the same skeletons, but holds neither the weights nor their mapped files."""
         hollow = copy.copy(self)
         hollow.stored = hollow._whole = self.skeleton(dtype)
         return hollow
@@ -90,11 +90,11 @@ class Pretrained:
     def save_with(
         self, weights: Iterable[tuple[str, Tensor]], folder: Path, computed_in: torch.dtype, *, as_fp32: bool
     ) -> None:
-        """Write the model with these fp32 parameters, each in the dtype that the source has it in, or as it is."""
+        """Write the model with these fp32 weights, each in its dtype in the source, or in fp32 if `as_fp32` is set."""
         for name, weight in weights:
             parameter = self.stored.get_parameter(name)
             dtype = torch.float32 if as_fp32 else parameter.dtype
-            if dtype in (torch.float32, computed_in):  # just what the run computed with
+            if dtype in (torch.float32, computed_in):  # a plain cast gives exactly what the run computed with
                 parameter.data = weight.to(dtype, copy=True).cpu()
             else:
                 parameter.data = rounded_without_bias(name, weight, dtype).cpu()
@@ -112,7 +112,7 @@ class Pretrained:
             shutil.copyfile(file, folder / file.name)
 
     def _unread_tensors(self) -> dict[str, Tensor]:
-        """Return the tensors in the files that transformers has no place for, such as a multi-token prediction head."""
+        """Return the stored tensors that transformers does not load, such as a multi-token prediction head."""
         model, files = self._whole, self.source.folder.glob("model*.safetensors")
         opened: list[Any] = [safetensors.safe_open(file, "pt") for file in files]
         file_of = {name: file for file in opened for name in file.keys()}  # noqa: SIM118 (it cannot be iterated)
@@ -133,7 +133,10 @@ def separate_text_class(config: Any) -> Any:
 
 
 def model_class(source: ModelSource, classifier: bool) -> Any:
-    """Return transformers' own. Where it has no classifier for this family, one is made the way that it makes most."""
+    """Return the transformers class that loads the model.
+
+    If its family has no classifier class, build one the way that transformers builds most of its own.
+    """
     if not classifier:
         return source.language_model_class()
     config = source.config()
@@ -155,7 +158,7 @@ def score_head(model: Any, source: ModelSource) -> torch.nn.Linear:
 
 
 def plain_attention(model: Any) -> str:
-    """The implementation for the plain path, of a model that still has its default."""
+    """Return the attention implementation for the plain path. The model has to have its default one still."""
     config = model.config.get_text_config()
-    has_softcap = getattr(config, "attn_logit_softcapping", None)  # which transformers' SDPA may drop silently
+    has_softcap = getattr(config, "attn_logit_softcapping", None)  # transformers' SDPA may silently ignore soft-capping
     return "eager" if has_softcap else config._attn_implementation

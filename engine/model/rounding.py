@@ -12,32 +12,32 @@ from torch import Tensor
 
 from framework.batch import sent_to
 
-_AT_A_TIME = 2**22  # numbers, each of which takes 4 bytes meanwhile
+_AT_A_TIME = 2**22  # elements per chunk, each of which needs 4 temporary bytes
 _DRAWS = 2**16  # bf16 drops 16 of fp32's bits, and fp16 drops 13
 
 
 def rounded_without_bias(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round each number to one of its two neighbours in `dtype`, with the odds that keep its expected value.
+    """Round each number to one of its two neighbours in `dtype`, with probabilities that preserve its expected value.
 
-    The draws depend only on the weight's name and the number's place in it. So all ranks and devices round alike, as
-    do a resumed run and an export, and no generator's state is touched.
+    The draws depend only on the weight's name and the element's index. So all ranks and devices round alike, as do a
+    resumed run and an export, and no random generator's state is touched.
     """
     if dtype.itemsize >= weight.itemsize:
         return weight.to(dtype)
-    gap = int(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)  # between two neighbours, in fp32's last bits
+    gap = int(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)  # between neighbours, in fp32 ULPs
     draws, rounded = _draws(weight.device, gap), weight.new_empty(weight.shape, dtype=dtype)
     bits = weight.reshape(-1).view(torch.int32)
     for index, (part, target) in enumerate(
         zip(bits.split(_AT_A_TIME), rounded.view(-1).split(_AT_A_TIME), strict=True)
     ):
         first = zlib.crc32(f"{name} {index}".encode()) % _DRAWS
-        # The draw carries into the bits that are kept with a probability that is the dropped bits' share of the gap.
+        # Adding the draw carries into the kept bits with a probability equal to the dropped bits' share of the gap.
         target.copy_((part + draws[first : first + len(part)]).bitwise_and_(-gap).view(torch.float32))
     return rounded
 
 
 @cache
 def _draws(device: torch.device, gap: int) -> Tensor:
-    """Return the whole numbers below `gap` in a fixed random order, each equally often. They take 16 MiB."""
+    """Return the integers below `gap` in a fixed random order, each equally often. The table takes 16 MiB."""
     order = torch.randperm(_AT_A_TIME + _DRAWS, generator=torch.Generator().manual_seed(0), dtype=torch.int32)
     return sent_to(order % gap, device)

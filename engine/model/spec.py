@@ -24,7 +24,7 @@ class ModelSpec:
     training: TrainingSettings | None = None  # None keeps the model frozen
     temperature: float = 1.0
     adapter: AdapterSpec | None = None
-    score_scale: ScoreScale | None = None  # for a value head that starts as a reward model's
+    score_scale: ScoreScale | None = None  # for a value head that is initialised from a reward model
     compiles: bool = False
     tuning_tokens: int = 0  # the size of the micro-batch for which the compiler tunes its kernels
 

@@ -7,7 +7,7 @@ weights then have other names than in the source, and an export gives them the s
 from dataclasses import dataclass
 from typing import Any
 
-_WRAPPERS_OWN = ("language_model", "text_model")  # the part of a name that leads from a wrapper to its text model
+_WRAPPERS_OWN = ("language_model", "text_model")  # the parts of a name that lead from a wrapper to its text model
 
 
 def is_wrapper(model: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The rows that each rank has of the weights that a sampler needs."""
+"""Each rank's rows of the weights that a sampler needs."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ def changing_shapes(engine: FsdpEngine, whole_layers: bool) -> dict[str, tuple[i
 
 
 def own_rows(engine: FsdpEngine, world: World, names: Sequence[str]) -> Iterator[Rows]:
-    """Yield this rank's rows of each weight. Cast to the compute dtype, they are those of `engine.model_weights`.
+    """Yield this rank's rows of each weight. After a cast to the compute dtype, they match `engine.model_weights`.
 
     Most are the shards themselves, so that one copy can both move and cast them. Only a weight with an adapter is
     gathered, since a product of fewer rows could round differently.

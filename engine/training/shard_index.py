@@ -22,7 +22,7 @@ _ALLOWED = {
 
 class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module in ("pathlib", "pathlib._local") and name == "PosixPath":  # Python 3.13 has it in the second
+        if module in ("pathlib", "pathlib._local") and name == "PosixPath":  # Python 3.13 uses the latter
             return PurePath
         if name not in _ALLOWED.get(module, ()):
             raise pickle.UnpicklingError(
@@ -32,7 +32,9 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 class IndexedReader(FileSystemReader):
-    """Reads the index at once. torch reads the tensors themselves with `weights_only`."""
+    """A checkpoint reader that loads the index safely when it is created. torch reads the tensors with
+    `weights_only`.
+    """
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)

@@ -23,14 +23,15 @@ def shard(
     trainable: bool,
     checkpointing: bool,
 ) -> None:
-    """Shard a network whose parameters are on the meta device. Those that are trained are kept in fp32."""
+    """Shard a network whose parameters are on the meta device. Trained parameters are kept in fp32."""
     for name, parameter in network.named_parameters():
         parameter.requires_grad_(trainable and network.trains(name))
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else frozen_dtype)
     # The model casts its own activations, and keeps some in fp32 on purpose.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for block in blocks(network.model):
-        if checkpointing:  # torch's, because transformers' own works only in training mode, with dropout
+        # Use torch's checkpointing, because that of transformers works only in training mode, which enables dropout.
+        if checkpointing:
             checkpoint(block)
         fully_shard(block, mesh=world.mesh, mp_policy=policy, reshard_after_forward=not stays_whole(network, world))
     fully_shard(network, mesh=world.mesh, mp_policy=policy, reshard_after_forward=False)
@@ -38,12 +39,15 @@ def shard(
     # (intel/torch-xpu-ops 3020). Neither setter is recursive.
     for module in sharded_modules(network):
         module.set_force_sum_reduction_for_comms(True)
-        if world.size > 1:  # a rank on its own would copy the gradients to divide them by 1
+        if world.size > 1:  # a single rank would copy the gradients just to divide them by 1
             module.set_gradient_divide_factor(1.0)
 
 
 def stays_whole(network: Network, world: World) -> bool:
-    """Return whether weights stay gathered between passes, as on one shard, unless frozen ones would be held twice."""
+    """Return whether weights stay gathered between passes.
+
+    They do with a single shard, unless some are frozen, since those would then be held twice.
+    """
     return world.shards == 1 and network.adapter is None and next(network.parameters()).requires_grad
 
 
@@ -52,7 +56,7 @@ def sharded_modules(network: nn.Module) -> list[Any]:
 
 
 def adopt(network: Network, tensors: Mapping[str, Tensor]) -> None:
-    """Give a network on the meta device the very parameters and buffers of one like it."""
+    """Assign these parameters and buffers to a network on the meta device, without copying them."""
     for name in dict(network.named_buffers(remove_duplicate=False)):
         owner, _, own_name = name.rpartition(".")
         setattr(network.get_submodule(owner), own_name, tensors[name])
@@ -60,7 +64,7 @@ def adopt(network: Network, tensors: Mapping[str, Tensor]) -> None:
 
 
 def shard_rows(length: int, world: World) -> slice:
-    """Return the rows that FSDP2 gives this rank of a weight with so many. The last ranks may get fewer, or none."""
+    """Return this rank's FSDP2 shard of a weight with `length` rows. The last ranks may get fewer rows, or none."""
     rows = -(-length // world.shards)
     first = world.rank % world.shards * rows
     return slice(first, first + rows)

@@ -28,15 +28,18 @@ _BYTES_AT_A_TIME = 2**30
 
 
 class Shards:
-    """All ranks have to call `begin_save` and `load` together."""
+    """Saves and loads this rank's shards. All ranks have to call `begin_save` and `load` together."""
 
     def __init__(self, engine: "FsdpEngine", world: "World") -> None:
         self._engine, self._world = engine, world
-        self._group = world.new_host_group()  # its own, since a save runs beside training
+        self._group = world.new_host_group()  # a separate group, since a save runs alongside training
         self._saving: Future[dict[str, Checksum]] = Future()
 
     def begin_save(self, folder: Path) -> None:
-        """Returns once the state is copied to the host, or if there is no room for that, once it is written."""
+        """Copy the state to the host and write it in the background.
+
+        If the host lacks the memory for a copy, write it before returning.
+        """
         state, writer = self._state(), dcp.FileSystemWriter(folder)
         size = sum(tensor.nbytes for tensor in state.values()) // self._world.shards
         self._saving = Future()
@@ -46,7 +49,9 @@ class Shards:
             self._save(state, writer, folder)
 
     def saved_files(self, wait: bool) -> dict[str, Checksum] | None:
-        """Those that this rank wrote. None if it is still at it."""
+        """Return the checksums of the files that this rank wrote, or None if it is still writing and `wait` is not
+        set.
+        """
         return self._saving.result() if wait or self._saving.done() else None
 
     def load(self, folder: Path, with_optimizer: bool) -> None:
@@ -67,7 +72,10 @@ class Shards:
             self._saving.set_exception(error)
 
     def _state(self) -> dict[str, Tensor]:
-        """The engine's own tensors, not copies. A parameter that has had no step gets Adam's first state."""
+        """Return the trained weights and Adam's state, without copying them.
+
+        A parameter that has had no step yet is given Adam's initial state.
+        """
         optimizer, state = self._engine.optimizer, {}
         for name, parameter in self._engine.network.named_parameters():
             if not parameter.requires_grad:
@@ -86,7 +94,10 @@ def receipt_file(folder: Path, rank: int) -> Path:
 
 
 def saved_weights(folder: Path, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    """Those whose names have this prefix, without it. In one process, and a gibibyte at a time."""
+    """Yield the saved weights whose names have this prefix, with the prefix removed.
+
+    One process reads them, about a gibibyte at a time.
+    """
     with _reported(f"{folder} cannot be loaded"):
         reader = IndexedReader(folder)
         entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
@@ -96,7 +107,7 @@ def saved_weights(folder: Path, prefix: str) -> Iterator[tuple[str, Tensor]]:
         bucket[key] = torch.empty(entries[key].size, dtype=entries[key].properties.dtype)
         if key == order[-1] or sum(tensor.nbytes for tensor in bucket.values()) > _BYTES_AT_A_TIME:
             with _reported(f"{folder} cannot be loaded"), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that there is no process group
+                warnings.simplefilter("ignore")  # torch warns that there is no process group
                 dcp.load(bucket, storage_reader=reader, no_dist=True)
             yield from ((name.removeprefix(_WEIGHTS + prefix), tensor) for name, tensor in bucket.items())
             bucket = {}
@@ -106,7 +117,7 @@ def saved_weights(folder: Path, prefix: str) -> Iterator[tuple[str, Tensor]]:
 def _reported(what: str) -> Iterator[None]:
     try:
         yield
-    except dcp.CheckpointException as error:  # it holds every rank's failure, and is no Exception
+    except dcp.CheckpointException as error:  # it holds every rank's failure, and does not derive from Exception
         cause = next(iter(error.failures.values()))[0]
         raise RunError(f"{what}. {brief(cause.__context__ or cause)}") from None
     except pickle.UnpicklingError as error:

@@ -1,4 +1,4 @@
-"""One worker per device, where Ray only counts devices: a worker locks its device for as long as it lives."""
+"""Device locks. Ray only counts devices, so each worker locks a specific one for as long as it lives."""
 
 import fcntl
 import os
@@ -14,7 +14,7 @@ _PATIENCE_S = 10.0  # Ray frees a finished job's resources a moment before its p
 
 
 class Claim:
-    """The system ends a claim with its process, however that dies."""
+    """A lock on one device. The operating system releases it when its process ends, however that happens."""
 
     def __init__(self, device: Device, preferred: int) -> None:
         ids = device.visible_ids()
@@ -38,7 +38,10 @@ class Claim:
 
 
 def _lock(path: Path) -> int | None:
-    """The lock is on a directory, which every user of the node can open, whoever made it."""
+    """Lock this path and return its descriptor, or None if another process holds it.
+
+    The path is a directory, which every user of the node can open, whoever made it.
+    """
     try:
         with suppress(FileExistsError):
             path.mkdir(parents=True)

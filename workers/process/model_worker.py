@@ -24,7 +24,7 @@ from workers.process.residency import Residency
 
 
 class ModelWorker:
-    """All ranks of the pool have to call each method together."""
+    """One rank's part of a model. All ranks of the pool have to call each method together."""
 
     def __init__(self, role: str, spec: ModelSpec, world: World, residency: Residency) -> None:
         self.role, self.world, self._spec, self._residency = role, world, spec, residency

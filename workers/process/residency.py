@@ -11,7 +11,7 @@ from framework.errors import OutOfMemory, brief
 
 
 class Residency:
-    """The roles of one pool take turns on its devices. With offload, those that wait are kept on the host."""
+    """Lets the roles of one pool take turns on its devices. With offload, idle roles are kept on the host."""
 
     def __init__(self, world: World, *, frees_cache: bool) -> None:
         self._world, self._frees_cache = world, frees_cache
@@ -20,7 +20,7 @@ class Residency:
 
     @contextmanager
     def holding(self, *names: str) -> Iterator[None]:
-        """Keep these roles, or roles' optimizers, on the device. Any way of running out of memory is OutOfMemory."""
+        """Keep these roles or optimizers on the device, and turn any out-of-memory error into OutOfMemory."""
         try:
             if self.rest_sampler is not None and "rollout" not in names:
                 self.rest_sampler()

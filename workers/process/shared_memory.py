@@ -14,15 +14,15 @@ import numpy as np
 
 class Address(NamedTuple):
     hostname: str
-    path: str  # of the owner's file descriptor
+    path: str  # the owner's file descriptor, under /proc
     name: str  # random, since the same path may lead elsewhere in another container
 
 
 class SharedMemory:
-    """A worker maps either a memory file of its own or one that a neighbour offers.
+    """A memory file that a worker maps: either its own, or one that another worker on the node offers.
 
-    Such a file takes no room in /dev/shm, only its user can open it, and it ends with the last process that has it,
-    however that ends. Only the pages that have been written take memory.
+    Such a file takes no room in /dev/shm, only its user can open it, and it is freed when the last process that has it
+    ends, even by a kill. Only the pages that have been written take memory.
     """
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class SharedMemory:
         self._mapped: tuple[str, mmap.mmap] | None = None
 
     def offer(self, size: int) -> Address:
-        """Return the address of this worker's own file, which then has at least `size` bytes."""
+        """Create or grow this worker's own file to at least `size` bytes, and return its address."""
         if self._descriptor is None:
             # Python has no os.memfd_create if it was built for an old glibc, as conda's is.
             descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(self._own_name.encode(), 1)  # MFD_CLOEXEC
@@ -44,7 +44,7 @@ class SharedMemory:
         return Address(socket.gethostname(), f"/proc/{os.getpid()}/fd/{descriptor}", self._own_name)
 
     def join(self, offers: Iterable[Address], size: int) -> str | None:
-        """Map the first of these files that is within reach, and return its name, or None if there is none."""
+        """Map the first of these files that this process can open, and return its name, or None if there is none."""
         for hostname, path, name in offers:
             if self._mapped and self._mapped[0] == name and len(self._mapped[1]) >= size:
                 return name  # a new mapping would cost a fault for every page

@@ -1,4 +1,4 @@
-"""Reading a stuck worker's Python stacks from outside it. It imports little, since a new process has to do that."""
+"""Reading a stuck worker's Python stacks from outside. This module imports little, since a new process loads it."""
 
 import faulthandler
 import os

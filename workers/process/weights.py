@@ -1,7 +1,8 @@
 """A worker's part in moving a bucket of weights between two pools.
 
 The samplers of a node read each bucket from a slot in their shared memory. The actor's ranks on that node write their
-own rows straight into it. The rows of ranks elsewhere come through Ray's object store, and the samplers put them in.
+own rows straight into it. The rows of ranks on other nodes come through Ray's object store, and the samplers copy them
+into the slot.
 """
 
 import math
@@ -44,19 +45,19 @@ class Routes(NamedTuple):
     """How the rows of each of the actor's ranks reach the samplers."""
 
     writers: set[int]  # the ranks that share memory with a sampler
-    senders: set[int]  # those whose rows some sampler needs from the object store
+    senders: set[int]  # the ranks whose rows some sampler needs from the object store
     fetched_by: list[list[int]]  # for each sampler, the senders whose rows it puts into its node's slot
 
 
 class Piece(NamedTuple):
-    """Rows of a weight as a NumPy array, which Ray maps from its object store. It would pickle a tensor."""
+    """Rows of a weight as a NumPy array, which Ray maps from its object store, whereas it would pickle a tensor."""
 
     offset: int  # in bytes, within the weight
     data: np.ndarray
 
 
 class Delivery(NamedTuple):
-    """One bucket's way between the pools."""
+    """The transfer of one bucket between the pools."""
 
     layout: BucketLayout
     slot_offset: int
@@ -73,9 +74,9 @@ class Delivery(NamedTuple):
             if is_writer:
                 start = self.slot_offset + self.layout.spans[name].start + offset
                 data = memory.view(start, rows.numel() * dtype.itemsize)
-                # A copy from an accelerator would leave the cast to the host.
+                # Cast on the accelerator first, or the copy would leave the cast to the host.
                 _tensor(data, dtype, rows.shape).copy_(rows if rows.device == HOST else rows.to(dtype))
-            else:  # such a copy goes to pinned memory that torch reuses
+            else:  # a non-blocking copy goes to pinned memory that torch reuses
                 data = rows.to(dtype).reshape(-1).view(torch.uint8).to(HOST, non_blocking=True).numpy()
             if is_sender:
                 pieces[name] = Piece(offset, data)
@@ -85,9 +86,9 @@ class Delivery(NamedTuple):
     def read(
         self, sent: Sequence[Mapping[str, Piece]], memory: SharedMemory, world: World, load: Callable[[Bucket], None]
     ) -> bool:
-        """Complete the slot with what each actor rank sent, and load it. Return whether it may be used again.
+        """Complete the slot with what each actor rank sent, load it, and return whether the slot can be reused.
 
-        It may not while the sampler holds a tensor of it. vLLM keeps those of a padded layer until the transfer's end.
+        It cannot while the sampler holds a view of it. vLLM keeps a padded layer's tensors until the transfer ends.
         """
         slot = memory.view(self.slot_offset, self.layout.size)
         is_in_use = weakref.ref(slot)  # every view keeps the array alive

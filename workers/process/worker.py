@@ -32,7 +32,7 @@ class Worker:
         self.world, self.residency = world, Residency(world, frees_cache=frees_cache)
         self.models: dict[str, ModelWorker] = {}
         self.rollout: SamplerWorker | None = None
-        self.memory = SharedMemory()  # for weights on their way between pools
+        self.memory = SharedMemory()  # for weights in transit between pools
 
     def part(self, role: str | None) -> "Worker | ModelWorker | SamplerWorker | None":
         """Return the object that takes a role's calls. Calls without a role are for the worker itself."""
@@ -70,7 +70,7 @@ class Worker:
         return self.memory.offer(size)
 
     def join_memory(self, offers: list[Address], size: int) -> tuple[str | None, int]:
-        """Return the name of the memory that this worker could map, and which shard of a model it has."""
+        """Map one of the offered memory files. Return its name or None, and the index of this rank's FSDP shard."""
         return self.memory.join(offers, size), self.world.rank % self.world.shards
 
     def write_bucket(self, *, role: str, delivery: Delivery) -> dict[str, Piece]:

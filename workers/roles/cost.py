@@ -7,7 +7,7 @@ from workers.pool import Pool
 
 
 class Cost(NamedTuple):
-    """Each rank's time, operations and memory for one piece of work."""
+    """Each rank's time, FLOPs and peak memory for one piece of work."""
 
     pool: Pool
     usages: list[Usage]  # by rank

@@ -35,12 +35,12 @@ T = TypeVar("T")
 class Update:
     grad_norm: float  # if it is not finite, the update was skipped
     metrics: dict[str, float]
-    peak_bytes: int  # on any of the role's devices so far
+    peak_bytes: int  # the highest on any of the role's devices so far
     cost: Cost
 
 
 class NeedsLeanerWorkers(WorkerLost):
-    """One of several ranks ran out of memory, and the others are left in a collective."""
+    """One of several ranks ran out of memory, and the others are stuck in a collective."""
 
 
 class ModelRole:
@@ -48,7 +48,7 @@ class ModelRole:
 
     def __init__(self, name: str, pool: Pool, spec: ModelSpec) -> None:
         self.name, self.spec, self.pool = name, spec, pool
-        self.version = 0  # how often its weights have changed on these workers
+        self.version = 0  # how many times the weights have changed on these workers
         self.has_run_out_of_memory = False  # if so, the spec has leaner micro-batches than were planned
         summary = broadcast(pool, Worker.build_model, name, spec)[0]
         log.info("%s: %s, %s", name, spec.source.name, summary)
@@ -142,7 +142,7 @@ class ModelRole:
 
 @dataclass(frozen=True)
 class StartingAdapter:
-    """The reference of a LoRA run: the actor itself, with the adapter that it began with."""
+    """The reference model of a LoRA run, which is the actor with its initial adapter."""
 
     actor: ModelRole
 

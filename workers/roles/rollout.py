@@ -19,17 +19,17 @@ from workers.roles.transfer import send_weights
 class Finished(NamedTuple):
     key: int
     completion: Completion
-    replica: int  # whose cache has the sequence
+    replica: int  # the replica whose cache holds the sequence
 
 
 @dataclass
 class _Replica:
     ranks: range
     unfinished: dict[int, int] = field(default_factory=dict)  # the most tokens that each request can reach, by key
-    tokens: int = 0  # their sum
-    added: dict[int, Request] = field(default_factory=dict)  # for the next call
-    aborted: list[int] = field(default_factory=list)  # likewise
-    awaited: int = 0  # the ranks that have not answered the present call
+    tokens: int = 0  # the sum of those limits
+    added: dict[int, Request] = field(default_factory=dict)  # requests to send with the next call
+    aborted: list[int] = field(default_factory=list)  # keys to abort in the next call
+    awaited: int = 0  # how many ranks have not answered the current call
 
     def take(self, key: int, request: Request) -> None:
         self.added[key], self.unfinished[key] = request, _most_tokens(request)
@@ -43,14 +43,14 @@ class _Replica:
 
 
 class RolloutRole:
-    """A replica is one device of the pool, or with tensor parallelism several neighbours."""
+    """The sampler's replicas. Each is one device of the pool or, with tensor parallelism, several adjacent ranks."""
 
     def __init__(
         self, pool: Pool, spec: ModelSpec, cache: CacheSize, backend: Backend, actor: ModelRole | None = None
     ) -> None:
-        """The actor is needed only by a sampler that drops its weights."""
+        """Build the replicas. `actor` is needed only by a sampler that drops its weights, to reload them."""
         self.pool, self.backend, self._actor = pool, backend, actor
-        self.version = 0  # of the actor's weights that the replicas have
+        self.version = 0  # the version of the actor's weights that the replicas have
         size = backend.tensor_parallel_size
         self._replicas = [_Replica(range(first, first + size)) for first in range(0, pool.size, size)]
         self._undealt: dict[int, Request] = {}
@@ -58,7 +58,10 @@ class RolloutRole:
         self.summary = broadcast(pool, Worker.build_sampler, spec, cache, backend)[0]
 
     def add(self, request: Request, *, replica: int | None = None) -> int:
-        """Queue a request for the next `advance`, and return its key. A later turn names its earlier one's replica."""
+        """Queue a request for the next `advance`, and return its key.
+
+        A later turn of a conversation can pass the earlier turn's `replica`, to reuse its cache.
+        """
         key = next(self._keys)
         if replica is None:
             self._undealt[key] = request
@@ -77,11 +80,11 @@ class RolloutRole:
         return bool(self._undealt) or any(one.unfinished or one.aborted or one.awaited for one in self._replicas)
 
     def new_cost(self) -> Cost:
-        """Return a cost of nothing, for `advance` to add to."""
+        """Return a zero cost, for `advance` to add to."""
         return Cost(self.pool, [Usage() for _ in range(self.pool.size)])
 
     def advance(self, cost: Cost | None = None) -> list[Finished]:
-        """Keep all replicas decoding, wait for the first that reports, and return the responses that it ended."""
+        """Keep all replicas decoding, wait for the first that reports, and return the responses that it finished."""
         if not self.is_busy:
             return []
         if self._actor is not None and not any(replica.awaited for replica in self._replicas) and self._is_empty():
@@ -96,11 +99,11 @@ class RolloutRole:
         replica = self._replicas[number]
         finished = [Finished(key, completion, number) for key, completion in ended.items() if replica.drop(key)]
         replica.awaited -= 1
-        self._call(replica)  # at once, so that it decodes while the driver deals with the responses
+        self._call(replica)  # call again now, so that it decodes while the driver handles the responses
         return finished
 
     def generate(self, requests: Sequence[Request], cost: Cost | None = None) -> list[Completion]:
-        """Sample these requests to their ends. No others may be unfinished."""
+        """Sample these requests to completion. No other request may be in progress."""
         keys, completions = [self.add(request) for request in requests], dict[int, Completion]()
         while self.is_busy:
             completions |= {one.key: one.completion for one in self.advance(cost)}
@@ -113,7 +116,7 @@ class RolloutRole:
             replica.added, replica.aborted, replica.awaited = {}, [], len(replica.ranks)
 
     def _deal(self) -> None:
-        """Give the new requests to the replicas that have the least to do, the dearest first."""
+        """Assign the new requests to the least loaded replicas, starting with those that may take the most tokens."""
         requests, self._undealt = self._undealt, {}
         runs = sorted(self._runs(requests), key=lambda run: -sum(_most_tokens(requests[key]) for key in run))
         for run in runs:
@@ -132,7 +135,7 @@ class RolloutRole:
             yield from (run[first : first + size] for first in range(0, len(run), size))
 
     def follow(self, actor: ModelRole) -> None:
-        """Take the actor's weights, unless the replicas have them already."""
+        """Load the actor's weights, unless the replicas have them already."""
         if self.version != actor.version or self._is_empty():
             self.load_weights(actor)
 

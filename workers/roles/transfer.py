@@ -22,7 +22,7 @@ def send_weights(actor: ModelRole, samplers: Pool, backend: Backend) -> None:
         return
     layouts = [BucketLayout.of({name: shapes[name] for name in names}, dtype) for names in buckets]
     slot_bytes = max(layout.size for layout in layouts)
-    # There is room for every bucket, but a slot takes memory only once it is used, and the first free one is.
+    # There is room for every bucket, but a slot takes memory only once it is written, and free slots are reused first.
     free_offsets = {number * slot_bytes for number in range(len(layouts))}
     routes = _connect(actor.pool, samplers, len(layouts) * slot_bytes)
 
@@ -54,7 +54,7 @@ def _connect(actor: Pool, samplers: Pool, size: int) -> Routes:
 
 
 def plan_routes(actor_memories: Sequence[str | None], shards: Sequence[int], sampler_memories: Sequence[str]) -> Routes:
-    """Bring every shard to each sampler's memory, given the memory that each rank shares and the shard that it has."""
+    """Plan how every shard reaches each sampler's memory, given each rank's shared memory and shard index."""
     fetched_by: list[list[int]] = [[] for _ in sampler_memories]
     for memory in set(sampler_memories):
         readers = [rank for rank, own in enumerate(sampler_memories) if own == memory]
