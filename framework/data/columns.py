@@ -39,7 +39,10 @@ class Columns:
             self._spellings.setdefault(key.strip().lower(), []).append(key)
 
     def take(self, *names: str) -> Any:
-        """Remove and return the first of these columns that has a value, in any case. A dotted name only reads."""
+        """Remove and return the first of these columns that has a value, ignoring case.
+
+        A dotted name is read but not removed.
+        """
         for name in names:
             for key in [name, *self._spellings.get(name.lower(), ())]:
                 if not is_missing(self.rest.get(key)):
@@ -134,7 +137,7 @@ class Columns:
         return kwargs
 
     def refuse_media(self) -> None:
-        """Refuse a row whose text alone would teach something else than the row means."""
+        """Refuse a row that has images, video or audio, since its text alone would teach something different."""
         for key, value in self.rest.items():
             is_empty = is_missing(value) or (isinstance(value, str | list | dict) and value in ("", "[]", [], {}))
             if key.strip().lower() in _MEDIA_COLUMNS and not is_empty:

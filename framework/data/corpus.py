@@ -24,7 +24,8 @@ from framework.errors import InputError
 log = logging.getLogger("windlass")
 
 _SPLITS = ("kept", "held_out")
-# All tokens; where each sequence ends among the tokens; where each row ends among the sequences. Both start with 0.
+# The arrays hold all tokens, each sequence's end in the tokens, and each row's end in the sequences. The last two start
+# with 0.
 _ARRAYS = {"tokens": np.int32, "sequences": np.int64, "rows": np.int64}
 
 

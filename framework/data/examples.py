@@ -16,8 +16,8 @@ class Example:
     place: str
     prompt_ids: np.ndarray
     responses: tuple[np.ndarray, ...]
-    trained: tuple[np.ndarray, ...]  # for each token of each response
-    longer_wins: float | None = None  # of a pair: 1 if the chosen response has more characters, 0.5 if as many
+    trained: tuple[np.ndarray, ...]  # a mask for each response, with an entry per token
+    longer_wins: float | None = None  # for a pair: 1 if the chosen response has more characters, 0.5 if as many
 
 
 # For each row, its examples: one, or the documents that were packed into it.

@@ -24,19 +24,22 @@ def enough_characters(tokenizer: Any, text: str, tokens: int, *, from_end: bool 
 
 
 def without_middle(tokenizer: Any, text: str, tokens: int) -> str:
-    """Return a text with the same first token and the same last `tokens` tokens. It has more if the original has."""
+    """Cut the middle out of a very long text.
+
+    The result has the same first token and the same last `tokens` tokens, and is over `tokens` long if the original is.
+    """
     size = enough_characters(tokenizer, text, tokens, from_end=True)
     return text if size == len(text) else text[:_START_CHARACTERS] + text[-size:]
 
 
 def without_far_turns(messages: Messages, tokens: int) -> Messages:
-    """Return a conversation with the same first `tokens` tokens. Some templates take time by the square of its length.
+    """Drop the turns far beyond the first `tokens` tokens, since some templates take quadratic time.
 
-    Its last exchange stays, because templates write that one differently.
+    The last exchange stays, because templates write that one differently.
     """
     if len(messages) <= _WHOLE_MESSAGES:
         return messages
-    # Every word is a token at least. Only the assistant's may be left out, as reasoning is.
+    # Each word is at least one token. The assistant's words don't count, since a template may drop its reasoning.
     words = [0, *accumulate(0 if m["role"] == "assistant" else len(m["content"].split()) for m in messages)]
     far = [n for n, m in enumerate(messages) if m["role"] == "user" and words[n] > tokens + _MARGIN_TOKENS]
     return messages[: far[0]] + messages[far[-1] :] if far else messages

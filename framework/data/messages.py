@@ -22,9 +22,9 @@ _ROLES |= {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "model", *
 _ROLES |= dict.fromkeys(("function", "observation", "function_response", "tool_response", "tool_result"), "tool")
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-PREFILL = "_prefill"  # of a message: how many characters of its content belong to the prompt
-PREFILL_REASONING = "_prefill_reasoning"  # of a message: its reasoning belongs to the prompt too
-ARGUMENTS_TEXT = "_arguments_text"  # of a call: its arguments as the file spells them, if json.dumps would not
+PREFILL = "_prefill"  # a message key: how many characters of the content belong to the prompt
+PREFILL_REASONING = "_prefill_reasoning"  # a message key: the reasoning belongs to the prompt too
+ARGUMENTS_TEXT = "_arguments_text"  # a tool call key: the arguments as the file spells them, if json.dumps would differ
 # For each flag that other trainers put on a message, the value that asks to train it.
 _FLAGS = dict.fromkeys(("weight", "loss", "loss_weight", "loss_mask", "train", "training"), True) | {"masked": False}
 KNOWN_KEYS = frozenset(
@@ -87,7 +87,7 @@ def map_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Apply a change to all that lists and objects hold, at any depth, but not to the keys."""
+    """Apply a function to every value in nested lists and dicts, but not to the keys."""
     if isinstance(value, dict):
         return {key: map_leaves(item, change) for key, item in value.items()}
     if isinstance(value, list):
@@ -96,7 +96,7 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def text_or_messages(value: Any, what: str, place: str, *, may_parse: bool = True) -> str | Messages:
-    if may_parse and isinstance(value, str) and _MESSAGES_AS_TEXT.fullmatch(value):  # as a table holds them
+    if may_parse and isinstance(value, str) and _MESSAGES_AS_TEXT.fullmatch(value):  # a table stores messages as text
         try:
             value = parsed(value, what, place)
         except InputError:
@@ -135,7 +135,7 @@ def _with_results_apart(message: Message, what: str, place: str) -> Messages:
 
 
 def _only_begins_with_a_list(text: str) -> bool:
-    """Tell a text that quotes messages and goes on from a list of messages that is broken."""
+    """Return whether a text quotes a list of messages and then goes on, as opposed to being a broken list."""
     with suppress(ValueError, RecursionError):
         return json.JSONDecoder().raw_decode(text.strip())[1] < len(text.strip())
     return not text.rstrip().removesuffix("]").rstrip().rstrip(",").endswith("}")

@@ -19,7 +19,7 @@ def quotas(sizes: Sequence[int], cap: int | None, weights: Sequence[float] = ())
     turns = []
     for size, weight in zip(sizes, _shares(weights or sizes), strict=True):
         rows = np.arange(min(size, cap))
-        turns.append(np.where(rows, (rows + 0.5) / weight, 0))  # each entry's first row comes before all others
+        turns.append(np.where(rows, (rows + 0.5) / weight, 0))  # every entry gets one row before any gets a second
     entries = np.repeat(range(len(sizes)), list(map(len, turns)))
     return np.bincount(entries[np.concatenate(turns).argsort(kind="stable")[:cap]], minlength=len(sizes)).tolist()
 
@@ -32,7 +32,7 @@ def candidates(numbers: np.ndarray, wanted: int, shuffle: bool) -> np.ndarray:
 def apportioned(weights: Sequence[float], rows: int) -> np.ndarray:
     """Return how many of the first `rows` rows each entry gives, by Sainte-Laguë's method."""
     shares = _shares(weights)
-    counts = np.floor(max(rows - 2 * len(shares), 0) * shares + 0.5).astype(np.int64)  # a few turns short
+    counts = np.floor(max(rows - 2 * len(shares), 0) * shares + 0.5).astype(np.int64)  # start a few rows short
     for _ in range(rows - counts.sum()):
         counts[_next_entry(shares, counts)] += 1
     return counts
@@ -101,7 +101,7 @@ class Mixture(Joined):
 
 
 def choice_of(data: DataSettings) -> str | None:
-    """Return what a resumed run has to match, or None if it takes every row once per epoch."""
+    """Return a description of the weights and the cap, which a resumed run has to match, or None if neither is set."""
     weights = ":".join(f"{share:.9g}" for share in _shares(data.weights)) if data.weights else None
     given = {"weights": weights, "max_rows": data.max_rows}
     return ", ".join(f"{name} {value}" for name, value in given.items() if value) or None

@@ -14,7 +14,7 @@ from framework.errors import InputError
 @dataclass(frozen=True)
 class Prompt:
     row: Row
-    messages: Messages | None  # None: the model continues plain text
+    messages: Messages | None  # None if the model continues plain text
     text: str
     ids: list[int]
     prefill: str = ""  # the start of the assistant's turn, with which the prompt ends

@@ -18,7 +18,7 @@ from framework.data.readers.tally import Tally
 from framework.data.rows import Row
 from framework.errors import InputError
 
-_PLACEHOLDER = 0  # follows a text that is scored: the position before a token is the one that is read
+_PLACEHOLDER = 0  # appended to a scored text, since the output for a token is read at the position before it
 
 
 class _Tokens(NamedTuple):
@@ -33,7 +33,7 @@ class ResponseEncoder:
     limit: Limit
     when_long: str
     scores_texts: bool = False  # for a reward model, which reads each text whole, as it will when it serves
-    pad_id: int | None = None  # of the reward model
+    pad_id: int | None = None  # the reward model's pad token
 
     def encode(self, rows: Sequence[Row], tally: Tally) -> Iterator[Example]:
         if not self.chat.tokenizer.is_fast:
@@ -87,7 +87,7 @@ class ResponseEncoder:
             last = min(max(after, bisect_left(ends, turn.closed) + 1), len(ids)) if closer is None else closer + 1
             trained[first:last] = [True] * (last - first)
         start = self.chat.missing_start(row, ids)
-        # A text whose turns all lie beyond the limit keeps its length, for which it is dropped.
+        # A text whose turns all lie beyond the limit keeps its full length, so that it is dropped as too long.
         length = len(ids) if self.scores_texts or not any(trained) else len(ids) - _first(trained[::-1])
         return _Tokens(start + ids[:length], [False] * len(start) + trained[:length])
 

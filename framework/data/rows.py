@@ -24,19 +24,19 @@ from framework.settings.schema import DataSettings
 class Row:
     place: str  # the file and the row's number, for messages
     prompt: str | Messages
-    responses: tuple[str | Messages, ...] = ()  # to train on: none, one, or the chosen and the rejected
+    responses: tuple[str | Messages, ...] = ()  # the responses to train on: none, one, or the chosen and the rejected
     system: str | None = None
     tools: list[Message] | None = None
     answer: Any = None
     data_source: str = ""
     extra_info: dict[str, Any] = field(default_factory=dict)
-    columns: Mapping[str, Any] = field(default_factory=dict, compare=False)  # all, as the file has them
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False)  # all columns, as the file has them
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     is_plain: bool = False  # the texts are whole as they are, and no chat template applies
 
     @property
     def opening(self) -> str:
-        """What the user says first. It is the same in every layout and stage."""
+        """Return what the user says first, which is the same in every layout and training stage."""
         if isinstance(self.prompt, str):
             return self.prompt
         turns = [*self.prompt, *(m for response in self.responses if not isinstance(response, str) for m in response)]
@@ -44,7 +44,10 @@ class Row:
 
 
 def is_held_out(text: str, share: float) -> bool:
-    """Decide by the text alone, so that the split does not depend on the seed, the file or the other rows."""
+    """Return whether a text is held out for validation.
+
+    Only the text decides, so the split does not depend on the seed, the file or the other rows.
+    """
     return share > 0 and int.from_bytes(hashlib.sha256(" ".join(text.split()).encode()).digest()[:8]) < share * 2**64
 
 

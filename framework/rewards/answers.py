@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-_MOST_MARKS = 50  # that are read, since a response may repeat one without end
+_MOST_MARKS = 50  # only the last so many #### are read, since a response may repeat them endlessly
 
 # A minus is a sign only where it cannot be a subtraction or a hyphen.
 _NUMBER = re.compile(
@@ -13,7 +13,7 @@ _NUMBER = re.compile(
 )
 _GROUP_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\[, ]|[\u00a0\u2009\u202f]) ?(?=\d{3}(?!\d))")
 
-# These read what follows a ####.
+# These patterns read what follows a ####.
 _MARK = re.compile(r"#{4,}")
 _BEFORE_NUMBER = r"(?:[\s*]|\\boxed\{|\\?[$(\[]|[-\u2212.])*"
 _MARKED_LABEL = re.compile(r"(?i)\W*(?:\d\d?[.)]\W+)?(?:the )?(?:final )?answer\b(?! (?!is\b)[a-z])")
@@ -23,11 +23,11 @@ _STEP_NUMBER = re.compile(
 )
 _STEP_TITLE = re.compile(r"(?i)####[ *]*step \d.*")
 _CONCLUSION = re.compile(r"(?im)\\boxed|\banswer\b|(?:=|^[^\w\n]*(?:so|thus|therefore)\b).{0,200}\d[^\w\n]*$")
-_NEXT_QUESTION = re.compile(r"(?is)\n[^\w\n]*(?:question|problem|q)[ \d]*[:\]].*")  # that a base model makes up
+_NEXT_QUESTION = re.compile(r"(?is)\n[^\w\n]*(?:question|problem|q)[ \d]*[:\]].*")  # which a base model may make up
 _CIRCUMSTANCE = re.compile(r"\b(?:in|within|after|over|for|from) (?:the |all )?\d+ [a-z]")  # as in "$18 in 3 days"
 _ASIDE = re.compile(r"(?im)(?<=\s)\([^()\n]*\)|^[^\w\n]*(?:check|verification|note)\**:.*")
 
-# These read an "Answer:" with any emphasis, or a heading or an emphasised line that says only that.
+# These patterns match an "Answer:" with any emphasis, or a heading or an emphasised line that says only "Answer".
 _ANSWER_LABEL = re.compile(
     r"(?im)(?P<check>\b(?:check|verify|confirm)(?:ing)? \w+ (?:final )?)?answer[\s*_}]*[:\uff1a](?: *\})?"
     r"|^[ \t]*[#*_](?:[^\w\n]|[\d_])*(?:final )?answer[^\w\n]*_*\r?$",
@@ -53,7 +53,10 @@ def numbers(text: str) -> list[Decimal]:
 
 
 def plain_number(text: str) -> Decimal | None:
-    """Return the number if the text is nothing else. The last one in 1/2 would make wrong responses right."""
+    """Return the text's value if it is just one number, or None.
+
+    Reading 1/2 as its last number would accept wrong responses.
+    """
     match = _NUMBER.fullmatch(_GROUP_SEPARATOR.sub(",", text))
     return _value(match) if match else None
 
@@ -131,7 +134,7 @@ def _stated(text: str, place: int) -> list[Decimal]:
 
 
 def last_boxed(text: str) -> str | None:
-    """Return what the last box holds, if it is closed."""
+    """Return the content of the last LaTeX box, or None if there is none or it is not closed."""
     start, depth = max((match.end() for match in re.finditer(r"\\(?:boxed|fbox)\s*\{", text)), default=0), 1
     for brace in re.finditer(r"\\.|[{}]", text[start:]) if start else ():
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
@@ -161,7 +164,7 @@ def labelled_answer(text: str) -> str | None:
             goes_on = _WORD.search(line) or re.search(r":|\S\S ?=|\\begin|\b(?:is|are)$", line)
         box = last_boxed(line) if lines[0] else None
         box = box or last_boxed(rest if goes_on or line.count("{") > line.count("}") else line)
-        if not lines[0] and _WORD.search(line):  # a sentence under a heading says less than a box above it
+        if not lines[0] and _WORD.search(line):  # a box above a heading is more reliable than a sentence under it
             box = box or last_boxed(text)
         if box or answer:
             return box or answer

@@ -20,7 +20,7 @@ from framework.rewards.mathematics import same_mathematics
 
 Result = dict[str, Any]
 
-_TAIL_CHARACTERS = 300  # in which verl looks for the answer
+_TAIL_CHARACTERS = 300  # verl looks for the answer in this many final characters
 _QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
 _LIST_ITEM = re.compile(rf"{_QUOTED}|-?\d[\d.]*(?:e[-+]?\d+)?")
 _WRITTEN_LIST = re.compile(rf"\s*\[\s*(?:(?:{_LIST_ITEM.pattern})(?:\s*,\s*|\s+|(?=\])))+\]\s*")
@@ -91,7 +91,7 @@ def final_number(data_source: str, solution_str: str, ground_truth: Any, extra_i
 
 
 def boxed_math(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> Result:
-    """Score 1 if the last box equals the row's answer, or that one's last box, as mathematics."""
+    """Score 1 if the last box is mathematically equal to the row's answer, or to the last box in that answer."""
     return _judge_mathematics(last_boxed(solution_str), ground_truth)
 
 
@@ -104,7 +104,7 @@ def dapo(data_source: str, solution_str: str, ground_truth: Any, extra_info: dic
 def exact_match(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any], ignore_case: bool = False
 ) -> Result:
-    """Score 1 if the response is the answer, but for the space around it."""
+    """Score 1 if the response equals the row's answer, ignoring the white space around it."""
     fold = str.casefold if ignore_case else str
     answers = [fold(_text(one)) for one in _alternatives(ground_truth)]
     answers += [fold(ground_truth.strip())] if isinstance(ground_truth, str) else []  # a written list matches itself
@@ -112,9 +112,9 @@ def exact_match(
 
 
 def regex(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any], pattern: str) -> Result:
-    """Score 1 if the pattern is found. If it has a group, what that holds in the last match has to be the answer.
+    """Score 1 if the pattern is found. If it has a group, that group's last match has to equal the row's answer.
 
-    Where the response alone has no match, one may begin in the prefill or at a tag that the prompt has opened.
+    If the response alone has no match, a match may begin in the prefill or at a tag that the prompt has opened.
     """
     compiled = re.compile(pattern, re.DOTALL)
     opened = re.search(r"<[\w:-]+>\s*\Z", extra_info.get("prompt_end", ""))
@@ -165,7 +165,7 @@ def _begun_in(prompt_end: str, marks: list[str], any_mark: re.Pattern[str]) -> s
 def length(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any], target_tokens: int
 ) -> float:
-    """Score 1 at the target, falling evenly to 0 at no tokens and at twice as many."""
+    """Score 1 at the target length, falling linearly to 0 at no tokens and at twice the target."""
     return max(1 - abs(extra_info["response_tokens"] - target_tokens) / target_tokens, 0.0)
 
 
@@ -174,7 +174,7 @@ def function_for(data_source: str) -> Callable[..., Result] | None:
 
 
 def by_source(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> Result:
-    """Score with the built-in that does the job of verl's for this data source."""
+    """Score with the built-in that corresponds to verl's default reward for this data source."""
     if (function := function_for(data_source)) is None:
         raise ValueError(
             f"no built-in goes with its data_source, {data_source!r}. "
@@ -193,5 +193,5 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     for function in (gsm8k, gsm8k_strict, final_number, dapo, exact_match, regex, length, by_source)
 }
 BUILT_IN |= {"math": boxed_math, "format": tag_format}
-# These see special tokens, and get `prompt_end` and `prefill` in their extra_info.
+# These built-ins see special tokens, and get `prompt_end` and `prefill` in their extra_info.
 READING_TAGS = ("format", "regex")

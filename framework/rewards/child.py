@@ -3,8 +3,8 @@
 It imports only the standard library, so the user's own `config.py`, `engine.py` or `framework.py` is the one found.
 Messages are pickles of `(number, content)`, and a reply has its request's number. The first request says what to load,
 and gets `(form, is_async, required columns)` or what went wrong. Each later one is a list of samples with a time limit,
-and gets `(score, fields, failure)` for each. A failure has the fields of link.py's `Failure`, with no text cut short,
-since only the driver can take secrets out. Only an async function uses several sockets.
+and gets `(score, fields, failure)` for each. A failure has the fields of link.py's `CallFailure`, with no text cut
+short, since only the driver can take secrets out. Only an async function uses several sockets.
 """
 
 import asyncio
@@ -179,7 +179,7 @@ def _accepts(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> bool
 def _number(value: Any) -> float | None:
     try:  # NumPy's strings convert to float
         return float(value) if hasattr(value, "__float__") and not isinstance(value, str) else None
-    except (TypeError, ValueError, RuntimeError, OverflowError):  # an array of several
+    except (TypeError, ValueError, RuntimeError, OverflowError):  # such as an array of several numbers
         return None
 
 
@@ -202,7 +202,7 @@ def _failure(error: BaseException) -> Failure:
 
 @contextmanager
 def _ending_forks() -> Iterator[None]:
-    """End a fork that leaves the user's code as a program would end, so that it never serves or answers."""
+    """Exit a forked child when it leaves the user's code, so that it never serves requests or sends replies."""
     status = 0
     try:
         yield
@@ -259,7 +259,7 @@ async def _serve_all(function: _Function, lanes: list[socket.socket]) -> None:
 
 
 def _serve(lanes: list[socket.socket]) -> None:
-    for lane in lanes:  # no process that the user's code starts gets them
+    for lane in lanes:  # processes that the user's code starts must not inherit the sockets
         lane.set_inheritable(False)
         os.register_at_fork(after_in_child=lane.close)
     number, (target, kwargs, importing) = _receive(lanes[0])

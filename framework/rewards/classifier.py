@@ -46,7 +46,8 @@ def template_kwargs(settings: Settings, source: ModelSource) -> dict[str, Any]:
 def pad_id_for(source: ModelSource, tokenizer: Any) -> int | None:
     """Return the pad token for a reward model made from this model. Without one, transformers cannot batch.
 
-    A new one is not an end token if that can be helped: an adapter on the base, which has none, then scores alike.
+    A newly chosen one is not an end token if possible, so that the adapter gives the same scores on the base model,
+    which has no pad token.
     """
     if (own := source.config().get_text_config().pad_token_id) is not None and 0 <= own < len(tokenizer):
         return own
@@ -58,7 +59,7 @@ def pad_id_for(source: ModelSource, tokenizer: Any) -> int | None:
 def describe_reward_model(
     folder: Path, base: ModelSource, tokenizer: Any, settings: Settings, scale: ScoreScale | None
 ) -> None:
-    """Put how it was trained into the config in `folder`, and into the tokenizer that will be saved beside it."""
+    """Record how a reward model was trained, in the config in `folder` and in the tokenizer to be saved beside it."""
     config = replace(base, folder=folder).config()
     config.get_text_config().pad_token_id = tokenizer.pad_token_id = pad_id_for(base, tokenizer)
     config.windlass = {} if scale is None else {"score_mean": scale.mean, "score_std": scale.std}
@@ -87,7 +88,7 @@ class ClassifierCodec:
     def encode(
         self, prompts: Sequence["Prompt"], responses: Sequence[str], *, policy_has_template: bool = False
     ) -> tuple[Batch, int]:
-        """Return the texts in the model's own tokens, and how many lost their beginning to its context.
+        """Return a batch of the texts in the reward model's tokens, and how many were truncated at the start to fit.
 
         Each text is a prompt with one placeholder for a response, so a per-token column holds one value per text.
         """
@@ -130,7 +131,7 @@ class ClassifierCodec:
         return "\n\n".join(message.get("content") or "" for message in conversation), False
 
     def _screened(self, text: str, role: str) -> str:
-        """Keep as text what stays text for the policy, since this model may have other special tokens."""
+        """Disguise the special tokens that stay text for the policy too, since this model may have different ones."""
         is_text = role == "tool" or self._specials_as_text
         return self._specials.kept_as_text(text, is_result=role == "tool") if is_text else text
 

@@ -31,9 +31,9 @@ class RewardProcess:
     def __init__(self, lanes: int, guardian: Guardian) -> None:
         self._lanes, theirs = zip(*(socket.socketpair() for _ in range(lanes)), strict=True)
         for lane in self._lanes:
-            weakref.finalize(self, lane.close)  # no sooner, since another thread may still be using it
+            weakref.finalize(self, lane.close)  # close no sooner, since another thread may still be using it
         descriptors = [end.fileno() for end in theirs]
-        # -P keeps our folder off its import path. In a session of its own, it can be ended with its children.
+        # -P keeps our folder off the child's import path. A session of its own lets it be killed with its children.
         self._popen = subprocess.Popen(
             [sys.executable, "-P", "-u", Path(__file__).with_name("child.py"), *map(str, descriptors)],
             env=os.environ | guardian.mark,
@@ -86,5 +86,5 @@ class RewardProcess:
                 lane.shutdown(socket.SHUT_RDWR)
 
     def _kill_group(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a process that has exited
+        with suppress(ProcessLookupError, PermissionError):  # macOS raises the latter for a process that has exited
             os.killpg(self._popen.pid, signal.SIGKILL)

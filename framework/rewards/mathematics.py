@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any
 
-_LONGEST_ANSWER = 500  # in characters; parsing takes ever longer
+_LONGEST_ANSWER = 500  # in characters, since parsing gets slow on longer ones
 _DECIMALS, _PRECISION_DIGITS, _TIMEOUT_S = 6, 15, 5  # math-verify's defaults
-_SIGNIFICANT_DIGITS = 5  # that have to agree, however small a number is
+_SIGNIFICANT_DIGITS = 5  # this many have to agree, however small a number is
 _MOST_DECIMALS = 10_000
 
 _SYMBOLS = str.maketrans({"\u2212": "-", "\u00d7": r"\times ", "\u00b7": r"\cdot ", "\uff05": "%"})
@@ -23,7 +23,8 @@ _COMMA_GROUPED = re.compile(
     r"|(?<![\w.^,])(?<!\\frac )([1-9]\d{0,2}(?:,\d{3})+)(?!\d|,\S)"
 )
 _BRACED = r"(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*"
-# A font changes no number. A bold letter may be a vector, and words in \text may be units.
+# A font does not change a number, so it is removed there. A bold letter may be a vector, and words in \text may be
+# units, so those stay.
 _FONT = re.compile(
     rf"(?<![^-=(\[,{{ ])\\(?:(?:mathbf|boldsymbol|bm|pmb)\s*\{{(?=[^}}]*[\d\\])({_BRACED})\}}"
     r"|(?:text(?:bf|it|rm)?|math(?:rm|it|sf))\{((?:[-+\d., %]|\\[%,]|(?<=\d)[eE](?=[-+\d])|\\times|\^\{[-+\d]+\})+)\})"
@@ -51,7 +52,10 @@ def same_mathematics(answer: str | None, expected: str) -> bool:
 
 
 def _readings(text: str, percent: str) -> list[str]:
-    """Return the text in plain spelling, with `percent` for a percent sign. 2e-1 and 1,234 have two readings."""
+    """Return the text's possible readings in plain spelling, with `percent` in place of a percent sign.
+
+    For example, 2e-1 and 1,234 each have two.
+    """
     text = re.sub(f"[{_SUPERSCRIPTS}]+", lambda match: f"^{{{match[0].translate(_LOWERED)}}}", text.translate(_SYMBOLS))
     text = _ABOUT.sub("", _FONT.sub(r"\1\2", _ABOUT.sub("", text)))
     text = re.sub(r"(?<!\d)10\^(?:([-+]?\d+)(?![\d.])|\(([-+]?\d+)\))", r"10^{\1\2}", text)
@@ -85,7 +89,8 @@ def _verified(expected: str, answer: str) -> bool:
     # math-verify rounds to a fixed number of decimals, at which all tiny numbers are equal.
     try:
         smallest = timeout(_TIMEOUT_S)(lambda: min(_powers_of_ten([*gold, *given]), default=0))()
-    except (TimeoutException, ArithmeticError, TypeError, ValueError):  # SymPy can give it no value, so it is not tiny
+    # SymPy cannot evaluate it, so it is taken not to be tiny.
+    except (TimeoutException, ArithmeticError, TypeError, ValueError):
         return True
     decimals = min(_SIGNIFICANT_DIGITS - 1 - smallest, _MOST_DECIMALS)
     precision = max(_PRECISION_DIGITS, decimals + 3)

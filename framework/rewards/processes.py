@@ -26,12 +26,12 @@ from framework.user_code import IMPORTING, locate
 log = logging.getLogger("windlass")
 
 _MIN_IMPORT_TIMEOUT_S = 300.0  # importing the user's file may load a model
-_GRACE_S = 2.0  # for an async function to be cancelled, which spares the other calls in its process
-_SLOW_CALL_S, _SLOW_TOTAL_S = 0.1, 3.0  # a plain function is slow once its calls average and add up to these
+_GRACE_S = 2.0  # time for an async function to be cancelled, which spares the other calls in its process
+_SLOW_CALL_S, _SLOW_TOTAL_S = 0.1, 3.0  # a sync function is slow above this mean and this total time
 
 
 class RunProgress(NamedTuple):
-    step: int = 0  # under which the samples' metrics are recorded
+    step: int = 0  # the step under which the samples' metrics are recorded
     steps_done: int = 0
     total_steps: int = 0
 
@@ -42,24 +42,24 @@ class RewardCall(NamedTuple):
     solution_str: str
     ground_truth: Any
     extra_info: dict[str, Any]
-    columns: Mapping[str, Any] = {}  # for TRL's form, as are the next two
+    columns: Mapping[str, Any] = {}  # for a TRL-style function, as are the next two
     response_ids: ArrayLike = ()
     prompt: Any = None
-    with_special_tokens: str | None = None  # the response
-    prompt_end: str = ""  # the last of the rendered prompt, before the prefill
+    with_special_tokens: str | None = None  # the response, with its special tokens
+    prompt_end: str = ""  # the end of the rendered prompt, before the prefill
     prefill: str = ""
     progress: RunProgress = RunProgress()
 
 
 class Outcome(NamedTuple):
-    score: float | None  # None without a failure: the function does not apply
+    score: float | None  # None without a failure means that the function does not apply
     fields: dict[str, float | str]
     failure: Failure | None
 
 
 def _target(key: str, function: str) -> tuple[Path | str | bytes, str, list[str], list[str]]:
     """Return a file, a module or a pickle, a name in it, and the folders that go before and after the import path."""
-    if is_given(function):  # the modules that it refers to are those that the caller imported
+    if is_given(function):  # its modules are found on the caller's import path
         return pickled(key, given_object(function)), "", list(sys.path), []
     if function in builtin.BUILT_IN:
         return builtin.__name__, builtin.BUILT_IN[function].__name__, [str(Path(__file__).parents[2])], []
@@ -188,7 +188,7 @@ class RewardFunction:
 
     def _failed(self, failure: CallFailure, call: RewardCall, attempts: int) -> Outcome:
         cause = scrubbed(failure.text)
-        if failure.returned:  # a secret that was cut first would no longer be recognised
+        if failure.returned:  # scrub before cutting, since a truncated secret would not be recognised
             cause = f"it returned {scrubbed(failure.returned)[:200]}, {cause}"
         if failure.kind == "timeout":
             cause = f"it did not return within reward.timeout_s={self._settings.timeout_s:g}."

@@ -1,4 +1,4 @@
-"""A sample's score from its parts, and what the logs say of both."""
+"""A sample's total score and its parts, and the metrics that are computed from them."""
 
 import math
 from collections import Counter, defaultdict
@@ -8,15 +8,15 @@ from statistics import fmean, mean
 
 from framework.metrics import Metrics
 
-Vote = tuple[float, float | str | None]  # a sample's figure, and its answer
+Vote = tuple[float, float | str | None]  # a sample's value of one metric, and its predicted answer
 
 
 @dataclass(frozen=True)
 class Score:
     total: float
     before_penalty: float
-    parts: dict[str, float] = field(default_factory=dict)  # before their weights
-    fields: dict[str, float | str] = field(default_factory=dict)  # what the functions said besides
+    parts: dict[str, float] = field(default_factory=dict)  # each reward's score, before weighting
+    fields: dict[str, float | str] = field(default_factory=dict)  # the other fields that the functions returned
 
     def figures(self) -> dict[str, float]:
         numbers = {name: v for name, v in self.fields.items() if isinstance(v, float) and math.isfinite(v)}
@@ -49,7 +49,7 @@ def score_metrics(scores: Sequence[Score]) -> Metrics:
 
 
 def validation_metrics(groups_by_source: Mapping[str, Sequence[Sequence[Score]]], samples: int) -> Metrics:
-    """Return the metrics under verl's names. The best and the majority are those of a prompt's own samples."""
+    """Return the validation metrics under verl's names. best@k and maj@k use each prompt's own samples."""
     metrics = Metrics()
     for source, groups in groups_by_source.items():
         votes_by_name: dict[str, list[list[Vote]]] = defaultdict(list)
@@ -70,7 +70,7 @@ def validation_metrics(groups_by_source: Mapping[str, Sequence[Sequence[Score]]]
 
 
 def _statistics(prompts: Sequence[Sequence[Vote]], samples: int) -> dict[str, list[float]]:
-    """Return each statistic of one figure, for each prompt."""
+    """Return each prompt's mean of one metric and, with several samples, its best and its majority value."""
     groups = [[value for value, _ in votes] for votes in prompts]
     found = {f"mean@{samples}": [_mean(group) for group in groups]}
     if samples == 1:
@@ -81,7 +81,7 @@ def _statistics(prompts: Sequence[Sequence[Vote]], samples: int) -> dict[str, li
 
 
 def _verdicts(groups: Sequence[Sequence[Score]]) -> list[list[float]]:
-    """Return the unweighted scores of the main or the only function, or none if they do not show what a pass is."""
+    """Return the unweighted scores of the main or only function, or nothing if they are not pass-or-fail scores."""
     names = {name for group in groups for score in group for name in score.parts} - {"overlong"}
     main = names.pop() if len(names) == 1 and "model" not in names else "function"
     scores = [own for group in groups if (own := [score.parts[main] for score in group if main in score.parts])]
@@ -90,7 +90,7 @@ def _verdicts(groups: Sequence[Sequence[Score]]) -> list[list[float]]:
 
 
 def _passes(groups: Sequence[Sequence[float]], samples: int) -> dict[str, list[float]]:
-    """Return each pass@k for each prompt. A sample passes with 1, if that is the most there is."""
+    """Return each prompt's pass@k for several k. A score of 1 is a pass, and any higher score means no pass@k."""
     if samples == 1 or any(max(group) > 1 for group in groups):
         return {}
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})

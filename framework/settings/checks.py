@@ -57,7 +57,7 @@ def _explain(error: ValidationError) -> Iterator[str]:
             key = key.rpartition(".")[0]
         subject = key if problem["type"] == "missing" else f"{key}={problem['input']!r}"
         message = problem["msg"][0].lower() + problem["msg"][1:]
-        if problem["type"] == "string_type":  # turning it back would make 20261225 of 2026_12_25
+        if problem["type"] == "string_type":  # it is not converted back to text, since 2026_12_25 would become 20261225
             message += (
                 " (text that looks like a number needs quotes, and in a shell two pairs of quotes: \"key='1.50'\")"
             )

@@ -9,7 +9,7 @@ DEPRECATED = ("cluster.optimize_cuda_cache", "cluster.optimize_xpu_cache")
 
 
 def respell(tree: dict[str, Any]) -> list[str]:
-    """Move their values to the current setting, in place, and return the deprecated keys that had one."""
+    """Move the values of deprecated keys to the current setting, in place, and return the keys that had a value."""
     if not isinstance(cluster := tree.get("cluster"), dict):
         return []
     values = {key: cluster.pop(key.removeprefix("cluster."), None) for key in (CURRENT, *DEPRECATED)}

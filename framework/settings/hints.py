@@ -63,14 +63,14 @@ TRL_NAMES = {
 
 
 def named_keys(key: str) -> list[str]:
-    """Return the settings of the pool or reward function, named by the user, in which `key` lies."""
+    """Return the settings of the user-named pool or reward function that `key` lies in."""
     parts = key.split(".")
     group: Any = {"cluster.pools": PoolSettings, "reward.functions": RewardTerm}.get(".".join(parts[:2]))
     return list(setting_keys(group, ".".join(parts[:3]) + ".")) if group and len(parts) > 2 else []
 
 
 def hint_for(key: str) -> str:
-    """Return a sentence that offers the setting which was probably meant, or nothing."""
+    """Return a sentence that suggests the setting which was probably meant, or an empty string."""
     name, named = key.rpartition(".")[2], named_keys(key)
     if name in TRL_NAMES and not named:
         return f" Did you mean {TRL_NAMES[name]}?"

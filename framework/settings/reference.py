@@ -1,4 +1,4 @@
-"""The settings as people read of them, in `--help GROUP` and in docs/settings.md."""
+"""The reference of the settings, as `--help GROUP` and docs/settings.md show it."""
 
 import re
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _KINDS = {int: "integer", float: "number", str: "text", bool: "true, false", typ
 
 
 def entries(key: str = "") -> list[Entry]:
-    """Return a setting, or a group and all that is in it, or without a key everything."""
+    """Return the entries of a setting, of a group and its contents, or without a key of all settings."""
     return [entry for entry in _all_entries() if not key or f"{entry.key}.".startswith(f"{key}.")]
 
 
@@ -40,7 +40,7 @@ def _all_entries() -> Iterator[Entry]:
 
 
 def _shown(default: Any) -> str:
-    if isinstance(default, str):  # of an interpolation, the number or the setting that it follows
+    if isinstance(default, str):  # for an interpolation, show the number or the setting that it follows
         return re.sub(r"\$\{(?:\w+:)?(.*)\}", r"\1", default)
     return yaml.safe_dump(default, default_flow_style=True).removesuffix("...\n").strip()
 

@@ -87,7 +87,7 @@ def setting_keys(group: type[Group] = Settings, prefix: str = "") -> Iterator[st
     yield from DEPRECATED if group is Settings else ()
 
 
-# Groups whose keys users name.
+# The user chooses the keys within these groups.
 FREE_FORM = (
     "model.chat_template_kwargs.",
     "data.revision.",

@@ -1,4 +1,7 @@
-"""`data.cache_dir` holds folders that are built once, under a key for all that shapes them, and then mapped."""
+"""The cache in `data.cache_dir`.
+
+Each entry is a folder that is built once, keyed by all its inputs, and then mapped.
+"""
 
 import json
 import logging
@@ -27,11 +30,11 @@ Facts = dict[str, Any]  # small plain values that go with an entry's files
 
 class Entry(NamedTuple):
     folder: Path
-    is_private: bool = False  # it is this process's own, and is deleted once it is mapped
+    is_private: bool = False  # whether it belongs to this process, and is deleted once it is mapped
 
 
 class Cache:
-    """`build` writes an entry's files and returns its facts, and `load` maps the files into memory."""
+    """The cache's entries. The caller's `build` writes an entry's files and returns its facts, and `load` maps them."""
 
     def __init__(self, setting: str | None, *, is_required: bool = False) -> None:
         """Choose the cache's folder. If it cannot be written and is not required, a temporary one is used."""
@@ -119,7 +122,7 @@ def _lock(folder: Path) -> Lock:
 
 
 def _build(folder: Path, build: Callable[[Entry], Facts]) -> None:
-    """Build under another name. A file that a crash of the machine then leaves incomplete fails its checksum."""
+    """Build an entry under a temporary name, and rename it. A file left incomplete by a crash fails its checksum."""
     partial = folder.with_suffix(".partial")
     if folder.exists():
         log.warning("%s is damaged, and is built again.", folder)

@@ -15,7 +15,7 @@ from typing import Any
 from framework.settings.schema import DataSettings
 
 _LIBRARIES = ("jinja2", "numpy", "pyarrow", "tokenizers", "transformers")
-# These settings act only on rows that are tokenised already, or have a part of the key of their own.
+# These settings act only on rows that are tokenised already, or enter the key separately.
 _NOT_IN_KEYS = {"train_files", "val_files", "val_share", "transform", "cache_dir"}
 _NOT_IN_KEYS |= {"weights", "max_rows", "max_val_rows", "rows_per_step", "shuffle"}
 _DATE_FORMAT = re.compile(r"""strftime_now(?:\s*\(\s*(["'])(.*?)\1\s*\))?""")
@@ -25,7 +25,7 @@ def _digest(file: str | Path) -> str:
     return hashlib.sha256(Path(file).read_bytes()).hexdigest()
 
 
-# It is read now, so that it is the code that was imported, whatever is installed later.
+# The code is hashed at import, so that the key matches the running code even if other code is installed later.
 _OUR_CODE = [_digest(file) for file in sorted(Path(__file__).parents[2].rglob("[!.]*.py"))]
 
 
@@ -45,7 +45,8 @@ def tokenizer_key(tokenizer: Any) -> str:
     else:
         files = [file for file in tokenizer.init_kwargs.values() if isinstance(file, str) and os.path.isfile(file)]
         rules = [sorted(tokenizer.get_vocab().items()), str(tokenizer.init_kwargs), list(map(_digest, files))]
-    code = [type(tokenizer).__name__, _digest(inspect.getfile(type(tokenizer)))]  # a model may bring its own
+    # a model may bring its own tokenizer code
+    code = [type(tokenizer).__name__, _digest(inspect.getfile(type(tokenizer)))]
     options = [tokenizer.split_special_tokens, tokenizer.clean_up_tokenization_spaces]
     return key_of(rules, code, sorted(tokenizer.special_tokens_map.items()), options)
 

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-# Beyond the built-in types: what the readers of files give, what transforms often make, and our own records.
+# Besides the built-in types, these are what the file readers return, what transforms often make, and our own records.
 _ALLOWED = {
     "collections": ("Counter", "OrderedDict"),
     "datetime": ("date", "datetime", "time", "timedelta", "timezone"),
@@ -34,7 +34,10 @@ class NotPlain(Exception):
 
 
 def dumps(value: Any, *, is_trusted: bool = False) -> bytes:
-    """Raise NotPlain for a value that `loads` would refuse. Trusted bytes, which stay in this process, hold any."""
+    """Pickle a value, or raise NotPlain if `loads` would refuse it.
+
+    With `is_trusted`, for bytes that stay in this process, any value is allowed.
+    """
     stream = io.BytesIO()
     (_Pickler if is_trusted else _PlainPickler)(stream, protocol=5).dump(value)
     return stream.getvalue()
@@ -62,7 +65,7 @@ def _is_allowed(module: str, name: str) -> bool:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if isinstance(value, float) and kind.__module__.startswith(_OUR_MODULES):  # it prints as its file had it
+        if isinstance(value, float) and kind.__module__.startswith(_OUR_MODULES):  # keep the spelling that the file had
             return kind, (str(value),)
         if kind is np.ndarray and value.dtype.kind in "biufcmMSU":
             return _array, (value.dtype.str, value.shape, value.tobytes())

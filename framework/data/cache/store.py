@@ -28,7 +28,7 @@ class StoreWriter:
         self._writer = pyarrow.ipc.new_file(self._file, self._schema)
         self._waiting: list[tuple[Any, ...]] = []
         self._waiting_bytes = self.rows = 0
-        self.digest = hashlib.sha256()  # of the rows
+        self.digest = hashlib.sha256()  # covers all rows added so far
 
     def __enter__(self) -> Self:
         return self
@@ -93,7 +93,7 @@ class Store(Sequence[Any]):
             raise InputError(f"{self._entry.folder} was altered: a row would call {name}. Delete it.") from None
 
     def _release(self) -> None:
-        """Leave the pages that were read to the system's file cache, or they would count as this process's memory."""
+        """Release the mapped pages to the system's file cache, or they would count as this process's memory."""
         self._map.madvise(mmap.MADV_DONTNEED)
 
 

@@ -24,27 +24,27 @@ _CHUNK_ROWS, _CHUNK_BYTES = 1024, 2**20
 
 
 class StoredRows(NamedTuple):
-    rows: Store  # of Rows, or of the texts of documents, with the column "is_held_out"
+    rows: Store  # Rows or the texts of documents, with the column "is_held_out"
     tally: Tally
-    digest: str  # of the rows
-    columns: set[str]  # that any row has in its file
+    digest: str  # covers all the rows
+    columns: set[str]  # the names of all columns in the files
 
 
 class StoredTokens(NamedTuple):
-    rows: Store  # of Prompts or of lists of one Example, with the columns "tokens" and, for pairs, "rejected_tokens"
+    rows: Store  # Prompts or lists of one Example, with the columns "tokens" and, for pairs, "rejected_tokens"
     tally: Tally
     largest_id: int
     place_of_largest: str
 
 
 class Check(NamedTuple):
-    """A function that raises for a row that is of no use, with all that its verdict depends on."""
+    """A function that raises an error for an unusable row, and a cache key for everything that it depends on."""
 
     function: Callable[[Row], None]
     key: Any
 
 
-# A function that gives what each chunk of rows becomes. It may leave rows out, and counts them in the tally.
+# A function that tokenises chunks of rows. It may leave rows out, and counts those in the tally.
 Encode = Callable[[Iterable[list[Row]], Tally], Iterable[Prompt | Example]]
 
 
@@ -110,7 +110,7 @@ def open_tokens(
 
 
 def digest_of(files: Files) -> str:
-    """Return `files.digest`. That of a Hub data set takes a pass over its rows, so it is cached."""
+    """Return `files.digest`. For a Hub data set it takes a pass over the rows, so it is cached."""
     if not any(name.startswith(HUB) for name in files.names):
         return files.digest
     cache, name = Cache(files.settings.cache_dir), f"digest-{key_of(files.content_key)}"

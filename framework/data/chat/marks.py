@@ -36,7 +36,7 @@ class Part(NamedTuple):
     message: int
     kind: Kind
     text: str
-    prefill_after: str | None = None  # of a part of a prefill: the rest of that prefill
+    prefill_after: str | None = None  # for a part of a prefill, the rest of that prefill
 
 
 class Place(NamedTuple):
@@ -127,22 +127,23 @@ class Layout(NamedTuple):
     text: str
     marked: Marked
     places: list[Place]
-    lost: list[Part]  # wholly or in part
-    is_exact: bool  # False: the marks changed what the template wrote, so the parts were searched for
+    lost: list[Part]  # the parts that the template left out, wholly or in part
+    is_exact: bool  # false if the marks changed what the template wrote, so that the parts had to be searched for
 
 
 def lay_out(messages: Messages, text: str, tags: re.Pattern[str], render: Render) -> Layout:
     """Find the parts of these messages in `text`, which is their rendering."""
     marked = Marked(messages, tags, text, marks_empty=True)
     bare, places, whole = marked.locate(render(marked.messages))
-    if bare != text and not all(part.text for part in marked.parts):  # a template may treat an empty message apart
+    # A template may treat an empty message differently, so try again without marking those.
+    if bare != text and not all(part.text for part in marked.parts):
         marked = Marked(messages, tags, text, marks_empty=False)
         bare, places, whole = marked.locate(render(marked.messages))
     if bare != text:
         places = _searched(places, bare, text)
         whole &= {place.part.number for place in places}
     first = {place.part.number: place for place in reversed(places)}
-    # The header of a result may repeat the name in the call. That is not the assistant's.
+    # A tool result's header may repeat the name from the call. Only the first occurrence is the assistant's.
     places = [p for p in places if messages[p.part.message]["role"] != "assistant" or first[p.part.number] is p]
     lost = [part for part in marked.parts if part.text and part.number not in whole]
     lost += [*_lost_tags(messages, text, tags, places), *_lost_numbers(messages, render)]
@@ -186,7 +187,7 @@ def losses(layout: Layout, messages: Messages, trained: set[int], row: str) -> I
     for part in layout.lost:
         role = messages[part.message]["role"]
         if part.kind == "reasoning":
-            if part.message in trained:  # a prompt at inference would lack that of earlier turns too
+            if part.message in trained:  # at inference, earlier turns lose their reasoning too
                 yield (
                     "the chat template leaves out the reasoning of a trained or begun turn (most keep only the "
                     "last turn's: give each turn a row, or set model.chat_template)"
@@ -207,7 +208,7 @@ def losses(layout: Layout, messages: Messages, trained: set[int], row: str) -> I
 
 
 def _searched(places: list[Place], bare: str, text: str) -> list[Place]:
-    """Move places from one text to a similar one, each with as much of the text before it as is the same."""
+    """Find the places from `bare` again in the similar `text`, matching as much of the text before each as possible."""
     moved, done, cursor = [], 0, 0
     for part, start, end in places:
         guide = start - done

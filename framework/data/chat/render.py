@@ -47,7 +47,7 @@ class Rendered(NamedTuple):
 
     text: str
     turns: list[Turn]
-    messages: Messages | None = None  # None: the row gave the text itself
+    messages: Messages | None = None  # None if the row gave the text itself
     prefill: str = ""
 
 
@@ -99,7 +99,10 @@ class Chat:
         return Rendered(text + prefill, [], messages, prefill)
 
     def responses(self, row: Row, changes: Changes, *, as_served: bool = False) -> list[Rendered]:
-        """Render the prompt with each response. `as_served` keeps to what the template writes by itself."""
+        """Render the prompt with each response.
+
+        With `as_served`, reasoning that the template strips is not restored.
+        """
         if (start := self._given_text(row, changes)) is not None:
             return [self._continued(row, start, response, changes) for response in row.responses]
         prompt, *responses = self._conversations(row, changes)
@@ -136,7 +139,7 @@ class Chat:
             raise InputError(f"{row.place}: after a prompt in the chat template's form, the response has to be text.")
         said, closing = first["content"], "" if self.is_plain(row) else self._template.closing
         if self.is_plain(row) and said.rstrip().endswith(tuple(self.specials.texts)):
-            said = said.rstrip()  # a template's line break after its end token
+            said = said.rstrip()  # drop the line break that a template writes after its end token
         if closing and (ending := TAG.search(closing)) and said.rstrip().endswith(ending[0]):
             said = said.rstrip().removesuffix(ending[0])
         text = start + self._screen.text(said, "assistant", changes)
@@ -209,7 +212,10 @@ class Chat:
         return Rendered(layout.text, list(finder.turns(trained)), messages)
 
     def _with_last_reasoning(self, row: Row, messages: Messages) -> tuple[Messages, Layout] | None:
-        """Keep the reasoning that a template strips from the last turn, if the model would write it just so."""
+        """Restore the reasoning that the template strips from the last turn, and return the new messages and layout.
+
+        Return None unless the result is exactly what the model would write after the generation prompt.
+        """
         *earlier, last = messages
         content = last["content"]
         if (reasoning := reasoning_of(last)) and self._template.mentions("</think>") and PREFILL not in last:

@@ -7,7 +7,7 @@ from framework.data.chat.specials import Specials
 from framework.data.chat.template import REASONING_TAG, Template
 from framework.data.messages import KNOWN_KEYS, Message, map_texts
 
-_RESULT_KEYS = ("name", "tool_call_id")  # they tie a result to its call, which its place does too
+_RESULT_KEYS = ("name", "tool_call_id")  # these tie a tool result to its call, as its position already does
 
 
 class Screen(NamedTuple):

@@ -1,7 +1,7 @@
 """A tokenizer's special tokens, and encoding a text that spells one as ordinary text.
 
-Such a text is disguised before the template runs, by a private character in place of its first. That tells it apart
-from the tokens that the template writes, and keeps every position as it is.
+Before the template runs, such a spelling is disguised by replacing its first character with a private-use one. That
+tells it apart from the tokens that the template writes, and keeps every position as it is.
 """
 
 import json
@@ -56,7 +56,7 @@ class Specials:
         return self._disguised.sub(lambda found: self._by_disguise[found[0]], text) if _DISGUISE in text else text
 
     def encode(self, texts: list[str], with_spans: bool, with_ends: bool = False) -> list[tuple[list[int], Spans]]:
-        """Return each text's ids, and their characters if asked. `with_ends` adds the tokenizer's start and end."""
+        """Return each text's ids and, if asked, their character spans. `with_ends` adds the start and end tokens."""
         encoded = self._tokenizer(
             texts,
             add_special_tokens=with_ends,
@@ -71,7 +71,11 @@ class Specials:
         ]
 
     def _encode_disguised(self, text: str, with_ends: bool) -> tuple[list[int], Spans]:
-        """Swap the real tokens' spellings with the disguised ones, for a tokenizer that knows only the disguises."""
+        """Encode a text that has disguised tokens.
+
+        The real and the disguised spellings are swapped, and a tokenizer is used whose special tokens are the
+        disguises.
+        """
         backend, real_ids = self._swapped
         encoding = backend.encode(
             self._either.sub(lambda found: self._by_disguise.get(found[0]) or self.disguise(found[0]), text),

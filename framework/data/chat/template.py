@@ -31,14 +31,16 @@ class Template:
         self._keys = set(re.findall(r"""(?:\.|['"])(\w+)""", self._source))
 
     def render(self, messages: Messages, arguments: dict[str, Any], as_prompt: bool = False) -> str:
-        """Render messages that `rewritten` gave. A template is a program, so this can raise anything."""
+        """Render messages that came from `rewritten`. A template is a program, so this can raise anything."""
         null_content = any("tool_calls" in m for m in messages) and self._calls and self._calls.null_content
         spelled = [_spelled(message, self._wants_parts, bool(null_content)) for message in messages]
         return self._apply(spelled, arguments, as_prompt).replace(SHIELD, "")
 
     def rewritten(self, parts: list[Messages], tools: list[Message] | None) -> tuple[list[Messages], bool]:
-        """Return a prompt and its responses as the template can write them, and whether that took Hermes' tags."""
-        prefill = parts[0][-1] if len(parts) == 1 else None  # the model has to go on from it as it is
+        """Return a prompt and its responses in a form that the template can write, and whether Hermes tags were
+        added.
+        """
+        prefill = parts[0][-1] if len(parts) == 1 else None  # the model has to continue it unchanged
         parts = [[m if m is prefill else self._with_reasoning_apart(m) for m in part] for part in parts]
         has_calls = any("tool_calls" in message for part in parts for message in part)
         has_results = any(message["role"] == "tool" for part in parts for message in part)
@@ -69,7 +71,7 @@ class Template:
 
     @cached_property
     def tags(self) -> re.Pattern[str]:
-        """The tags that the template may look for in a message, such as `</think>`, except those that end a turn."""
+        """Return a pattern for the tags that the template may look for, such as `</think>`, except end-of-turn tags."""
         names = {tag for tag in TAG.findall(self._source) if tag not in self.closing and re.search(r"[^\W\d]{3}", tag)}
         names = {tag for tag in names if tag.startswith("<") or tag.isupper()}  # the others are Jinja's subscripts
         return re.compile(
@@ -78,12 +80,12 @@ class Template:
 
     @cached_property
     def closing(self) -> str:
-        """What the template writes after the assistant's last turn."""
+        """Return what the template writes after the assistant's last turn."""
         return self._try([USER, _REPLY | {"content": WORD}]).partition(WORD)[2].strip()
 
     @cached_property
     def opening(self) -> str:
-        """What the template writes before the user's first message."""
+        """Return what the template writes before the user's first message."""
         return self._try([USER | {"content": WORD}], as_prompt=True).partition(WORD)[0]
 
     @cached_property
@@ -102,7 +104,7 @@ class Template:
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """Whether the template takes only a list of parts as a message's content, as those of some vision models do."""
+        """Return whether the template needs a message's content as a list of parts, as some vision models' do."""
         probe = [USER | {"content": WORD}]
         return WORD not in self._try(probe, parts=False) and WORD in self._try(probe, parts=True)
 
@@ -121,7 +123,10 @@ class Template:
 
     @cached_property
     def _calls(self) -> _CallSpelling | None:
-        """The plainest spelling in which the template writes a call, and its result if any spelling achieves that."""
+        """Return the plainest spelling of a tool call that the template writes, or None.
+
+        A spelling with which it also writes the call's result is preferred.
+        """
         spellings = [_CallSpelling(*choice) for choice in product((False, True), repeat=3)]
         working = [spelling for spelling in spellings if self._writes_call(spelling)]
         return next((s for s in working if self._writes_result(s)), working[0] if working else None)
@@ -213,7 +218,7 @@ def _spelled(message: Message, as_parts: bool, null_content: bool) -> Message:
 
 
 def _with_ids(messages: Messages) -> Messages:
-    """Give each call an id if it has none, and each result without one that of the next unanswered call of its name."""
+    """Add missing ids to tool calls, and tie each result without an id to the next unanswered call of its name."""
     written, unanswered = [], list[Message]()
     for number, message in enumerate(messages):
         if "tool_calls" in message:

@@ -18,7 +18,7 @@ from framework.errors import InputError
 
 _UNIT = re.compile(rf"{TAG.pattern}|\w+|\S")
 _HEADER_UNITS = 64
-_OPENING_MESSAGES = 3  # within so many, a turn is rendered with all that comes before it
+_OPENING_MESSAGES = 3  # a turn within the first so many messages is rendered with all that precede it
 
 
 class Turn(NamedTuple):
@@ -27,15 +27,15 @@ class Turn(NamedTuple):
     start: int
     end: int
     limit: int
-    closed: int  # after the text with which the template ends the turn, for when that is no end token
+    closed: int  # where the template's closing text ends, for a turn that has no end token
 
 
 class TurnFinder(NamedTuple):
     layout: Layout
     messages: Messages
-    render: Callable[[Messages, bool], str]  # with or without the generation prompt
+    render: Callable[[Messages, bool], str]  # the flag adds the generation prompt
     specials: Container[str]
-    has_closing: bool  # False: the template ends a turn only by starting the next
+    has_closing: bool  # false if the template ends a turn only by starting the next
 
     def turns(self, trained: Container[int]) -> Iterator[Turn]:
         """Yield the stretches of the messages with these indices. Another speaker's text splits a turn in two."""
@@ -81,7 +81,7 @@ class TurnFinder(NamedTuple):
         size, their_size = _shared(between, ending)
         shared = between[:size].rstrip()
         ours, theirs = _UNIT.search(between, size), _UNIT.search(ending, their_size)
-        # A template may end earlier turns with another token than the last, or only by starting the next.
+        # A template may end earlier turns with a different token than the last turn, or only by starting the next.
         differs = (
             theirs and theirs[0] in self.specials and not any(u in self.specials for u in _UNIT.findall(shared)[-1:])
         )
@@ -106,7 +106,7 @@ class TurnFinder(NamedTuple):
 
 
 def _shared(one: str, other: str) -> tuple[int, int]:
-    """Return the lengths of the start that two texts share, in whole tags and words, whatever space is between them."""
+    """Return the length in each text of their common prefix, compared by whole tags and words, ignoring white space."""
     ends = (0, 0)
     for ours, theirs in zip(_UNIT.finditer(one), _UNIT.finditer(other), strict=False):
         if ours[0] != theirs[0]:
@@ -124,7 +124,7 @@ def _shared_space(one: str, other: str) -> int:
 def _header_end(between: str, asked: str) -> int:
     """Return how much of the text before a turn a prompt would give, if that prompt ended with `asked`."""
     size, their_size = _shared(between, asked)
-    # A template may add something to the last message alone, so the two can part and meet again.
+    # A template may add something to the last message only, so the two texts can diverge and then match again.
     ours = list(_UNIT.finditer(between, size))[-_HEADER_UNITS:]
     theirs = list(_UNIT.finditer(asked, their_size))[-_HEADER_UNITS:]
     if not ours or not theirs:

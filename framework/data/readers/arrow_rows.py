@@ -73,7 +73,7 @@ def _json_columns(schema: Any, are_decoded: bool) -> dict[str, Any]:
 
 
 def _decoded(value: Any, kind: Any) -> Any:
-    """Decode the JSON text as which `datasets` stores values of no single Arrow type, such as uneven messages."""
+    """Decode the JSON text that `datasets` uses for values without a single Arrow type, such as uneven messages."""
     if isinstance(value, dict):
         return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
     if isinstance(value, list):

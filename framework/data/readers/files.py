@@ -50,7 +50,7 @@ class Files:
     given: Sequence[str]
     settings: DataSettings
     known_columns: Collection[str]
-    are_documents: bool = False  # whether a text file is one row; if not, each of its lines is
+    are_documents: bool = False  # whether a text file is one row; otherwise each line is a row
 
     def __post_init__(self) -> None:
         self.tally = Tally()
@@ -85,12 +85,12 @@ class Files:
 
     @property
     def entry(self) -> int:
-        """The index in `given` of the latest record's source."""
+        """Return the index in `given` of the latest record's source."""
         return self.entries[self._index]
 
     @cached_property
     def digest(self) -> str:
-        """A digest of the sources' content and of the transform's file, which does not depend on their paths.
+        """Return a digest of the sources' content and of the transform's file, which does not depend on their paths.
 
         Checkpoints store it, so the way that it is made must not change.
         """
@@ -98,12 +98,17 @@ class Files:
 
     @cached_property
     def former_digest(self) -> str:
-        """The digest that release 0.1.0 stored. It differs only for a Hub data set, whose commit it follows."""
+        """Return the digest that release 0.1.0 stored.
+
+        It differs only for a Hub data set, where it depends on the commit.
+        """
         return self._digest_with(lambda name: self._dataset(name)._fingerprint)
 
     @cached_property
     def content_key(self) -> str:
-        """A key that changes whenever `digest` does, but needs no pass over a Hub data set whose commit is known."""
+        """Return a key that changes whenever `digest` does, but needs no pass over a Hub data set with a known
+        commit.
+        """
         return self._digest_with(lambda name: [name, self.key, self._commits[name] or self._content(name)])
 
     def _digest_with(self, of_hub: Callable[[str], Any]) -> str:
@@ -205,6 +210,6 @@ def _source(name: str) -> str:
         return name.removeprefix(GIVEN)
     if name.startswith(HUB):
         return hub_name(name).repository
-    if is_saved(folder := Path(name).expanduser().absolute()):  # a split is called as its DatasetDict is
+    if is_saved(folder := Path(name).expanduser().absolute()):  # a split is named after its DatasetDict
         return (folder.parent if is_saved(folder.parent) else folder).name
     return Path(name.removesuffix(".gz")).stem

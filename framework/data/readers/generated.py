@@ -16,7 +16,10 @@ def _part(items: list[Any], held_out: bool) -> list[Any]:
 
 
 def _sums(held_out: bool) -> list[dict[str, Any]]:
-    """Return sums of two numbers up to 30. Training sees a held-out pair in neither order."""
+    """Return addition problems with two numbers up to 30.
+
+    A held-out pair does not appear in training in either order.
+    """
     pairs = _part([(a, b) for a in range(1, 31) for b in range(a, 31)], held_out)
     ordered = [pair[:: -1 if index % 2 else 1] for index, pair in enumerate(pairs)]
     return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in ordered]

@@ -41,7 +41,7 @@ def pin(data: DataSettings, stored: Mapping[str, str] | None = None) -> tuple[Da
 
 
 def commit_of(name: str, data: DataSettings) -> str | None:
-    """Return the commit of a `hub:` name. Settings that `pin` has made need no network for it."""
+    """Return the commit of a `hub:` name. With settings from `pin`, this needs no network."""
     repository, revisions = hub_name(name).repository, _revisions(data)
     return _resolve(repository, revisions[repository]) if repository in revisions else None
 
@@ -56,10 +56,10 @@ def load_split(name: str, commit: str | None, default_splits: tuple[str, ...]) -
     """Return the rows of a `hub:` name or a saved folder as a Dataset, which is mapped from its Arrow files."""
     parts = hub_name(name) if name.startswith(HUB) else None
     try:
-        import datasets  # it takes a second, which runs on files are spared
+        import datasets  # importing it takes a second, so runs on files skip it
 
         found = _from_hub(parts, commit) if parts else datasets.load_from_disk(Path(name).expanduser().absolute())
-    except Exception as error:  # the library's, the Hub client's or the file system's
+    except Exception as error:  # the library, the Hub client and the file system raise many types
         at = f" at commit {commit} (data.revision can name another)" if commit else ""
         raise InputError(f"{name} cannot be loaded{at}. {brief(error)}") from None
     if not isinstance(found, dict):
@@ -102,13 +102,16 @@ def _revisions(data: DataSettings) -> dict[str, str | None]:
 
 
 def _resolve(repository: str, revision: str | None) -> str | None:
-    """Return None if the Hub cannot be reached and no revision is asked for: the library's cache may have the rows."""
+    """Return the commit of a revision.
+
+    If the Hub is unreachable and no revision was asked for, return None, since the `datasets` cache may have the rows.
+    """
     from huggingface_hub import HfApi
     from huggingface_hub.errors import RevisionResolutionError
 
     try:
         return HfApi().resolve_revision(repository, repo_type="dataset", revision=revision).resolved
-    except Exception as error:  # the Hub client's or the network's
+    except Exception as error:  # the Hub client and the network raise many types
         if revision is None and isinstance(error, RevisionResolutionError):
             return None
         at = f" at data.revision={revision}" if revision else ""

@@ -15,7 +15,7 @@ FORMATS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | dict.fromkeys
 
 
 def is_dataset(name: str) -> bool:
-    """Return whether the `datasets` library loads it."""
+    """Return whether a name is a Hub data set or a `save_to_disk` folder, which the `datasets` library loads."""
     return name.startswith(HUB) or is_saved(Path(name).expanduser())
 
 

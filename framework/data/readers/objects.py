@@ -25,7 +25,8 @@ _TAKES = "It takes a list of dicts, a datasets.Dataset, a data frame or a path."
 
 def as_rows(argument: str, data: Any) -> Any:
     """Return a Dataset or a list, either of which can be read many times. An iterator is read to its end."""
-    if _is_a(data, "datasets", "Dataset") and data.format["type"] != "custom":  # with_transform acts only on iteration
+    # with_transform applies only on iteration, so such a Dataset is read into a list below.
+    if _is_a(data, "datasets", "Dataset") and data.format["type"] != "custom":
         return data
     if _is_a(data, "pandas", "DataFrame"):
         if not data.columns.is_unique:

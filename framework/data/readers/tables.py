@@ -80,14 +80,15 @@ def _lines_above_header(head: list[str], known: Collection[str]) -> int:
     for index, line in enumerate(head):
         dialect = _dialect(line, known)
         cells, *below = csv.reader(head[index:], **dialect)
-        if not _filled(cells) or "".join(head[:index]).count('"') % 2:  # or it is within a cell
+        # an odd number of quotes means that the line is within a cell
+        if not _filled(cells) or "".join(head[:index]).count('"') % 2:
             continue
         names, is_wide = sum(cell.strip().lower() in known for cell in cells), _filled(cells) > 1
         if title is not None:
             return index if names and is_wide and {len(row) for row in below if row} == {len(cells)} else title
         if (
             names == 1 and wide is not None and _dialect(head[wide], known)["delimiter"] in line
-        ):  # a row under other names
+        ):  # this is a data row under a header with unknown names
             return wide
         if names and is_wide:
             return index

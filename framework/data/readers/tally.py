@@ -7,7 +7,7 @@ from typing import TypedDict
 
 class Count(TypedDict):
     rows: int
-    first: str  # the place of the first
+    first: str  # where the first such row is
 
 
 @dataclass

@@ -27,7 +27,8 @@ class Text:
         is_zipped = raw.read(2) == b"\x1f\x8b"
         raw.seek(0)
         stream = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if is_zipped else raw
-        while (sample := stream.read(4096)).isascii() and sample and b"\0" not in sample:  # ASCII tells nothing
+        # ASCII does not reveal the encoding
+        while (sample := stream.read(4096)).isascii() and sample and b"\0" not in sample:
             self._line += sample.count(b"\n")
         self._encoding = _encoding(sample := sample + stream.read(4096))
         if self._encoding in ("utf-8", "cp1252") and stream.tell() == len(sample) and b"\0" in sample[:4096]:
@@ -66,7 +67,7 @@ class Text:
 def _encoding(sample: bytes) -> str:
     if not sample:
         return "utf-8"
-    import chardet  # here, so that ASCII files are read on a machine that lacks it
+    import chardet  # imported here, so that ASCII files can be read without it
 
     found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False)
     return found["encoding"] or "utf-8"

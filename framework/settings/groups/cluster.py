@@ -86,12 +86,12 @@ class ClusterSettings(Group):
 
     @property
     def label_selectors(self) -> dict[str, dict[str, str]]:
-        """The pools' label selectors that are not empty, by the name of their setting."""
+        """Return the pools' non-empty label selectors, by the name of their setting."""
         others = {f"cluster.pools.{name}.label_selector": pool.label_selector for name, pool in self.pools.items()}
         return {key: value for key, value in {"cluster.label_selector": self.label_selector, **others}.items() if value}
 
     @property
     def cache_choices(self) -> dict[str, bool]:
-        """The value of `optimize_device_cache` by its key, if it is set."""
+        """Return the value of `optimize_device_cache` under its dotted key, or nothing if it is not set."""
         value = self.optimize_device_cache
         return {} if value is None else {"cluster.optimize_device_cache": value}

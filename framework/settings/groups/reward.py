@@ -107,7 +107,7 @@ class RewardSettings(Group):
 
     @property
     def is_by_source(self) -> bool:
-        """Whether no reward is given, so that each row's data source has to pick a built-in."""
+        """Return whether no reward is given, so that each row's data source has to pick a built-in."""
         return self.function is None and not self.functions and self.model.path is None
 
     @property

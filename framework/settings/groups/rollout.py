@@ -53,7 +53,7 @@ class RolloutSettings(Group):
 
     @property
     def needing_vllm(self) -> str | None:
-        """The first setting that requires vLLM, or None."""
+        """Return the first setting that requires vLLM, or None."""
         needs = {
             "rollout.backend=vllm": self.backend == "vllm",
             f"rollout.tensor_parallel_size={self.tensor_parallel_size}": self.tensor_parallel_size > 1,
