@@ -16,14 +16,14 @@ from framework.prefix_tree import SHORTEST_SHARED_PREFIX, PrefixTree
 
 # Attention's share of a token's cost matches that of the weights at about this context length.
 _BREAK_EVEN_TOKENS = 16384
-_CLOSE_ENOUGH = 1.002  # the ratio of two ranks' costs that is not worth cutting a subtree for
+_CLOSE_ENOUGH = 1.002  # a ratio of two ranks' costs below this is not worth cutting a subtree for
 
 
 class _Units(NamedTuple):
-    """A unit is what can't be divided: a sequence, or a whole group. Units that begin alike are neighbours."""
+    """A unit is what can't be divided: a sequence, or a whole group. Units with a common prefix are adjacent."""
 
     tree: PrefixTree
-    places: np.ndarray  # in the tree's order, from which a whole group's sequences are moved next to each other
+    places: np.ndarray  # positions in the tree's order, rearranged so that a whole group's sequences are adjacent
     shared: np.ndarray  # the tokens that each of those sequences shares with the one before it
     bounds: np.ndarray  # unit i has `places[bounds[i] : bounds[i + 1]]`
     joints: np.ndarray  # the tokens that all of a unit's sequences share with all of the previous unit's
@@ -106,7 +106,7 @@ def _ever_finer(units: _Units, ranks: int) -> Iterator[tuple[list[range], list[f
             heapq.heappush(heap, entry(first, cut))
             heapq.heappush(heap, entry(cut, stop))
         runs = [range(first, stop) for _, first, stop in heap]
-        yield runs, [1 + cost(run.start, run.stop) - on_every_rank for run in runs]  # no run may be free
+        yield runs, [1 + cost(run.start, run.stop) - on_every_rank for run in runs]  # every run has a positive cost
         if len(heap) == len(joints):
             return
         wanted *= 2
@@ -123,8 +123,8 @@ class _Piece:
 
     sequences: list[int]
     tokens: int  # the inputs that are computed, and each sequence's last token
-    copied_tokens: int  # whose keys and values a kernel that copies contexts holds again
-    planned_tokens: int  # as the memory plan counts, for which only a group's prompt is shared
+    copied_tokens: int  # tokens whose keys and values are held again by a kernel that copies contexts
+    planned_tokens: int  # as the memory plan counts them, with only a group's prompt shared
     prompts: dict[int, int]  # the tokens that each prompt's sequences share
 
     def counts_with(self, other: "_Piece", shared: int) -> tuple[int, int, int]:
@@ -182,7 +182,7 @@ def pack(batch: Batch, budget_tokens: int, copy_cost: float = 1.0) -> list[list[
     units = _Units.of(batch)
     forks: list[tuple[int, list[_Piece]]] = [
         (0, [])
-    ]  # on the path to the present unit: the depth, and what hangs there
+    ]  # each fork on the path to the current unit: its depth, and the pieces below it
     for piece, next_joint in zip(_indivisible_pieces(batch, units), np.roll(units.joints, -1).tolist(), strict=True):
         pieces = [piece]
         while forks[-1][0] > next_joint:
@@ -208,7 +208,7 @@ def pack_padded(batch: Batch, budget_tokens: int) -> list[list[int]]:
     lengths = batch.sequence_lengths().tolist()
     units = batch.groups() if batch.whole_groups else [[sequence] for sequence in range(len(batch))]
     bins: list[list[int]] = []
-    width = 0  # of the last bin
+    width = 0  # the longest sequence in the last bin
     for longest, unit in sorted(((max(lengths[s] for s in unit), unit) for unit in units), key=lambda pair: -pair[0]):
         if bins and width * (len(bins[-1]) + len(unit)) <= budget_tokens:
             bins[-1] += unit

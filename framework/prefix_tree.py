@@ -19,7 +19,7 @@ from framework.batch import Batch, starts
 # Further forks add no attention call, so they are shared however close together they are.
 SHORTEST_SHARED_PREFIX = 8
 
-_FIRST_COMPARED_TOKENS = 64  # most sequences that begin alike soon differ
+_FIRST_COMPARED_TOKENS = 64  # most sequences with a common start diverge early
 _END = -1  # stands for the token after a sequence's last
 
 
@@ -29,13 +29,13 @@ class Node(NamedTuple):
     parent: int | None  # the index of the node that ends at `start`
     start: int
     stop: int
-    sequence: int  # one of those that pass through it
+    sequence: int  # any one of the sequences that pass through the node
     ending: tuple[int, ...]  # the sequences that end at `stop`
 
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """The sequences are put in an order in which those of every subtree are neighbours. The arrays follow it."""
+    """The sequences in an order that keeps every subtree contiguous. The other arrays are in that order too."""
 
     order: np.ndarray
     lengths: np.ndarray
@@ -122,13 +122,14 @@ class _Inputs:
         return min(known, limit)
 
 
-_Forks = dict[int | None, list[tuple[int, int]]]  # by sequence: those that leave it, each with their common length
+_Forks = dict[int | None, list[tuple[int, int]]]  # for each sequence, those that fork from it, with the common length
 
 
 def _forks(inputs: _Inputs) -> _Forks:
     """Follow each sequence along the longer ones until it leaves them all. Roots are listed under None."""
     forks: _Forks = defaultdict(list)
-    taken: dict[tuple[int | None, int, int], int] = {}  # who first left a sequence at a position with a token
+    # the first sequence to fork from another at a position with a token
+    taken: dict[tuple[int | None, int, int], int] = {}
     prompt_ends: dict[int, tuple[int | None, int]] = {}  # where the other sequences of a prompt can start
     for sequence in sorted(range(len(inputs.lengths)), key=inputs.lengths.__getitem__, reverse=True):
         prompt, prompt_tokens = inputs.prompts[sequence], inputs.prompt_lengths[sequence]

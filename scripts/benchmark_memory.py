@@ -1,4 +1,4 @@
-"""Compare what `plan` predicts with the peak of real runs. docs/memory.md has the method."""
+"""Compare what `plan` predicts with the peak of real runs. docs/performance.md has the method."""
 
 import argparse
 import json

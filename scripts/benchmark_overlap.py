@@ -1,4 +1,4 @@
-"""Measure how much of sampling and scoring rollout.max_staleness=1 hides. docs/sampling.md has the method."""
+"""Measure how much of sampling and scoring rollout.max_staleness=1 hides. docs/performance.md has the method."""
 
 import argparse
 import tempfile

@@ -42,8 +42,8 @@ class Loop:
         self.recipe.begin()
         saved_step = start.step if start.is_own else 0
         self._saver = Saver(self._directory, roles.trained, self._run, saved_step, self._hooks, self._stop)
-        self.step = start.step  # the last that finished
-        self._merit: float | None = None  # of its validation
+        self.step = start.step  # the last step that finished
+        self._merit: float | None = None  # the result of that step's validation
         self._is_in_step = False
         self.validated: list[Episode] = []  # the episodes of the latest validation
 
@@ -63,7 +63,7 @@ class Loop:
         except Exception as error:
             is_between_updates, self._stop.is_abandonable = self._stop.is_abandonable, False
             is_between_updates |= isinstance(error, CallbackFailed) and not self._is_in_step
-            with suppress(RunError, OSError):  # a worker may be gone, and it is the first error that explains
+            with suppress(RunError, OSError):  # a worker may be gone, and the first error is the one to report
                 self._saver.finish_after_error()
                 if is_between_updates:
                     self._save_now()

@@ -50,7 +50,7 @@ def run(settings: Settings, callbacks: Sequence[Callback] = ()) -> Path:
 
 
 def _train_with_restarts(session: Session, start: Start, display: Display, added: list[Callback]) -> None:
-    """Replace lost workers, and go on from the newest checkpoint."""
+    """Train, and whenever workers are lost, replace them and continue from the newest checkpoint."""
     settings, stop = session.settings, session.stop
     restarts, is_restart, leaner = 0, False, dict[str, MicroBatchPlan]()
     while True:
@@ -65,9 +65,10 @@ def _train_with_restarts(session: Session, start: Start, display: Display, added
                 raise
             log.warning("%s", error)
             earlier, start, is_restart = start, find_start(settings, session.inputs, session.directory), True
-            if start.step > earlier.step:  # the limit is on restarts that get nowhere
+            if start.step > earlier.step:  # only restarts without a new checkpoint count towards the limit
                 stop.has_saved, restarts = True, 0
-            restarts += not isinstance(error, NeedsLeanerWorkers)  # each is leaner, so those end by themselves
+            # each of those has a leaner plan, so they cannot go on for ever
+            restarts += not isinstance(error, NeedsLeanerWorkers)
             if restarts > settings.run.max_restarts:
                 raise RunError(f"{error} run.max_restarts={settings.run.max_restarts} is used up.") from None
             if stop.is_overtime:

@@ -27,9 +27,9 @@ def attention_heads(config: Any) -> list[Heads]:
 
 
 def key_value_share(config: Any) -> float:
-    """Return an upper estimate of the keys' and values' share in what a layer keeps of a token for backward.
+    """Return an upper estimate of the keys' and values' share of the activations that a layer saves for backward.
 
-    Beside them, a layer keeps at least the queries, attention's output, and four vectors of the hidden size for its
+    Besides them, a layer saves at least the queries, attention's output, and four vectors of the hidden size for its
     norms and its MLP.
     """
     shares = (

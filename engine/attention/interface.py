@@ -1,7 +1,7 @@
 """The attention function that transformers' models call on the fast path.
 
 A model describes each layer's attention in two places: the mask that it asks for, and the arguments that it passes.
-Both are read here, and anything that is not understood declines the model.
+Both are read here, and anything that is not understood sends the model to the plain path.
 """
 
 import math
@@ -179,7 +179,7 @@ def _in_blocks(query: Tensor, key: Tensor, value: Tensor, layer: LayerAttention)
     batch, heads, queries, _ = query.shape
     keys, outputs = key.shape[2], []
     window = min(layer.window or keys, keys)
-    rows = max(BLOCK_SCORES // (batch * heads), 1)  # times the keys that they see, which are at most window + rows
+    rows = max(BLOCK_SCORES // (batch * heads), 1)  # a budget for the queries times the keys that they see
     rows = max(rows // keys, (math.isqrt(window**2 + 4 * rows) - window) // 2, 1)
     for first, block in zip(range(keys - queries, keys, rows), query.split(rows, 2), strict=True):
         seen = slice(max(first - window + 1, 0), first + block.shape[2])

@@ -1,4 +1,6 @@
-"""Attention over packed tokens with few calls per layer, for accelerators, on which each call has a price."""
+"""Attention over packed tokens with few calls per layer, for accelerators, where each kernel launch has a fixed
+cost.
+"""
 
 import inspect
 from dataclasses import dataclass, field
@@ -69,7 +71,7 @@ class _Bucket:
     first: int  # the position of the first query in every row
     width: int
     segments: list[Segment] = field(default_factory=list)
-    queries: int = 0  # without padding, like the keys
+    queries: int = 0  # this and `keys` exclude padding
     keys: int = 0
 
     def takes(self, segment: Segment) -> bool:

@@ -1,4 +1,4 @@
-"""Attention over a packed prefix tree, with one call per leaf. It can do whatever a layer asks for."""
+"""Attention over a packed prefix tree, with one call per leaf. It supports windows, soft caps and sinks."""
 
 from typing import ClassVar, NamedTuple
 

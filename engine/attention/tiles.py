@@ -104,8 +104,11 @@ def _weights(tile: _Tile, queries: Tensor, keys: Tensor, scale: float, future: T
 
 
 class _Tiled(torch.autograd.Function):
-    """A score of 50 has an error of 0.1 in bf16. So a first product finds each row's largest, and a second gives the
-    differences from that, which are exact where the weights are large."""
+    """Tiled attention with its own backward pass.
+
+    A score of 50 has an error of 0.1 in bf16. So a first product finds each row's largest score, and a second gives the
+    differences from that, which are precise where the weights are large.
+    """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[_Tile], scale: float) -> Tensor:
@@ -129,10 +132,10 @@ class _Tiled(torch.autograd.Function):
         *inputs, offsets, output = ctx.saved_tensors
         query, key, value = map(_with_room, inputs)
         tokens, future, scale = len(output), _future(query), ctx.scale
-        # By a score, the loss changes by its weight times (d_output . its value - d_output . output).
+        # A score's gradient is its weight times (d_output . its value - d_output . output).
         centres = -(grads[0].float() * output).sum(-1, keepdim=True).to(output.dtype)
         d_output, centres = _with_room(grads[0].transpose(0, 1)), _with_room(centres.transpose(0, 1))
-        # A row's changes sum to 0, so what all keys have in common would only magnify their rounding in d_query.
+        # A row's score gradients sum to 0, so the keys' mean would only magnify their rounding error in d_query.
         common = inputs[1].mean(1, keepdim=True) if key.dtype == torch.bfloat16 else 0
         d_query = torch.empty_like(query)
         d_key, d_value = torch.zeros_like(key, dtype=torch.float32), torch.zeros_like(value, dtype=torch.float32)

@@ -22,10 +22,10 @@ from framework.models.sources import ModelSource
 from framework.planning.memory import Footprint
 
 _TOKENS = 32
-_SAVED_PER_WIDTH = 24  # numbers per layer and token, in hidden sizes, for a model that can't run without data
+_SAVED_PER_WIDTH = 24  # activations per layer and token, in hidden sizes, if the model can't run without data
 _MEASURED: dict[tuple[Any, ...], Footprint] = {}
 
-logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)  # it would print what it also raises
+logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)  # it would log the errors that it also raises
 
 
 def measure(
@@ -70,7 +70,7 @@ def _measure(
     own_attention = plain_attention(model)
 
     attender, saved = _Attender(), None
-    with suppress(Exception):  # whatever stops the fast path here, the probe declines it for
+    with suppress(Exception):  # whatever fails here also makes the probe decline the fast path
         use_fast_attention(model)
         saved = _saved_bytes(backbone(model), attender)
     is_packed = fast_path and saved is not None
@@ -79,7 +79,7 @@ def _measure(
         cached = max((layer.keys * layer.size for layer in by_layer), default=width)
         attender.cached_bytes = 2 * len(layers) * cached * dtype.itemsize
         attender.scores = len(layers) * heads if own_attention == "eager" else 0
-        with suppress(Exception):  # its operations depend on the data, which `is_guess` tells the user
+        with suppress(Exception):  # if the model's operations depend on the data, `is_guess` tells the user
             saved = _saved_bytes(backbone(model), None)
     return Footprint(
         parameters=_count(counted.parameters()),

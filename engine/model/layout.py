@@ -30,7 +30,7 @@ class Layout:
     positions_N: Tensor  # the input position that each row reads, with a padded input's sequences laid end to end
     targets_N: Tensor
     rows_T: Tensor  # the row of each response token, or N if the token is not trained
-    pairs: int  # of a query and a key, in one layer
+    pairs: int  # query-key pairs in one layer
 
     def scored(self, per_position: Tensor) -> Tensor:
         return per_position.flatten(0, 1).index_select(0, self.positions_N)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-_ALIGNMENT = 256  # of a chunk's width
+_ALIGNMENT = 256  # a chunk's width is a multiple of this
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class ChunkedHead(torch.autograd.Function):
             top = logits.amax(-1)
             weights = logits.sub_(top[:, None]).exp()
             parts.append(torch.stack([top, weights.sum(-1), weights.mul_(logits).sum(-1)]))
-        tops, totals, moments = torch.stack(parts, 1)  # each by chunk and token
+        tops, totals, moments = torch.stack(parts, 1)  # each has the shape (chunks, tokens)
         top_N = tops.amax(0)
         factors = (tops := tops - top_N).exp()
         total_N = (factors * totals).sum(0)
@@ -85,7 +85,8 @@ class ChunkedHead(torch.autograd.Function):
             bias = None if bias_V is None else bias_V[chunk]
             logits, slope = ctx.transform.apply(linear(hidden_NH, weight_VH[chunk], bias))
             logits -= top_N[:, None]
-            # By logit i, the target's log-prob changes by [i is the target] - p_i, the entropy by -p_i (log p_i + H).
+            # The derivative by logit i is [i is the target] - p_i for the log-prob, and -p_i (log p_i + H) for the
+            # entropy.
             factor = d_log_probs
             if (d_entropy_N := grads[1]) is not None:
                 factor = factor + d_entropy_N[:, None] * (logits + (entropy_N - total_N.log())[:, None])

@@ -28,8 +28,8 @@ class FastPaths:
 
     packed: bool = False  # our attention over an unpadded prefix tree; else the model's own, padded
     chunked_head: bool = False  # our head on the trained positions; else the model's own logits
-    kernel: str = "segments"  # of packed attention
-    compiled: bool = False  # the blocks, but for attention
+    kernel: str = "segments"  # the kernel for packed attention
+    compiled: bool = False  # whether the blocks are compiled, except for attention
 
 
 class Network(nn.Module):
@@ -156,7 +156,7 @@ class Value(Network):
         weights |= {"head.weight": torch.zeros(self.head.weight.shape), "head.bias": torch.zeros(1)}
         if isinstance(score := getattr(stored, "score", None), nn.Linear) and score.out_features == 1:
             weights |= _named("head", score)
-            if (scale := self._score_scale) is not None:  # as the rewards are
+            if (scale := self._score_scale) is not None:  # standardise the values as the rewards are
                 weights["head.weight"] = weights["head.weight"].float() / scale.std
                 weights["head.bias"] = (weights["head.bias"].float() - scale.mean) / scale.std
         return weights

@@ -1,8 +1,8 @@
 """The start-up probe: a part of the fast path is used only if it gives what the model's plain forward pass gives.
 
-The device's own attention kernel and compiled blocks then have to give the same outputs and gradients as that.
-Eager attention is the reference only for models that have no other. In bf16 it rounds the scores, and those of
-models like Qwen2-7B are so large that it is then further from the truth than any kernel.
+The device's own attention kernel and compiled blocks then have to match the packed path's outputs and gradients. Eager
+attention is the reference only for models that have no other. In bf16 it rounds the scores, and those of models like
+Qwen2-7B are so large that it is then less accurate than any kernel.
 """
 
 import logging
@@ -85,7 +85,7 @@ def objection(world: World, trial: Callable[[], None]) -> str | None:
 def probe(
     engine: Probed, source: ModelSource, world: World, fast_path: bool, compiles: bool, tuning_tokens: int
 ) -> list[str]:
-    """Put the engine's network on the fastest path that passes. Return a note for each part that gave way.
+    """Put the engine's network on the fastest path that passes. Return a note for each part that fell back.
 
     The compiler tunes its kernels for the first sizes that it sees, so it first sees `tuning_tokens` in one pass.
     """
@@ -100,7 +100,7 @@ def probe(
     notes = []
 
     def tried(candidate: FastPaths, fallback: str, strictness: float = 1.0) -> list[Tensor] | None:
-        """Take the path if it passes, and then return what it gave."""
+        """Try a path, and return its results if it passes, or None. A path that passes becomes the current one."""
         nonlocal path
         found, is_in_pass = list[Tensor](), False
 
@@ -166,7 +166,7 @@ def _has_flash(config: Any, device: torch.device) -> bool:
 
 
 def _compile_something(device: torch.device) -> None:
-    """Try the compiler without a collective, in which the other ranks would wait for a node that lacks one."""
+    """Compile a trivial function with no collective, so that no rank is left waiting for a node without a compiler."""
     with torch.enable_grad():
         torch.compile(lambda x: x.sin().sum())(torch.ones(8, device=device, requires_grad=True)).backward()
 

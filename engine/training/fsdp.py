@@ -40,7 +40,8 @@ _FILLER = Batch.of([[0, 0]], [[[0]]])
 class UpdateResult:
     """This is one rank's part of an update. Its sums add up over ranks."""
 
-    grad_norm: float  # before clipping, and the same on all ranks; if it is not finite, no weight changed
+    # This is the norm before clipping, and the same on all ranks. If it is not finite, no weight changed.
+    grad_norm: float
     terms: dict[str, float]
     token_sums: dict[str, float]
     tokens: int
@@ -48,7 +49,7 @@ class UpdateResult:
 
 
 class FsdpEngine:
-    """All ranks of the world have to call each method together."""
+    """Runs and trains one sharded network. All ranks of the world have to call each method together."""
 
     def __init__(self, world: World, pretrained: Pretrained, spec: ModelSpec) -> None:
         dtype, training = world.compute_dtype(spec.dtype), spec.training
@@ -58,7 +59,7 @@ class FsdpEngine:
         self._frozen_dtype, self._hollow = torch.bfloat16 if is_stored_in_bf16 else dtype, pretrained.hollow(dtype)
         self.network = self._skeleton()
         fill(self.network, self.network.initial_weights(pretrained.stored), world)
-        # In the midst of a pass the network's own names lead to gathered copies.
+        # Keep the sharded parameters, because during a pass the network's attributes point to gathered copies.
         self._tensors: dict[str, Tensor] = dict(self.network.named_parameters(remove_duplicate=False))
         tuning_tokens = min(spec.tuning_tokens, spec.micro_batch.budget_tokens)
         self.notes = probe(self, pretrained.source, world, spec.fast_path, spec.compiles, tuning_tokens)
@@ -83,7 +84,7 @@ class FsdpEngine:
     def renew(self, micro_batch: MicroBatchPlan | None = None) -> None:
         """Put the same weights into new modules, since FSDP2 does not recover from a pass that raised.
 
-        The gradients so far go with the old modules.
+        Any gradients accumulated so far are discarded with the old modules.
         """
         self._spec = replace(self._spec, micro_batch=micro_batch or self._spec.micro_batch)
         path = self.network.path
@@ -109,7 +110,7 @@ class FsdpEngine:
 
     @torch.no_grad()
     def infer_at_start(self, batch: Batch) -> Tensor:
-        """Run `infer` with the adapter as it was before training. A new one was 0, which leaves the base model."""
+        """Run `infer` with the adapter as it was before training. For a new adapter, that is the base model."""
         shards = self._adapter_shards()
         present = [shard.clone() for shard in shards]
         torch._foreach_copy_(shards, self._starting_adapter)
@@ -205,8 +206,9 @@ class FsdpEngine:
     def model_weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Gather these weights one at a time, in the compute dtype, with the adapter merged into them.
 
-        Without an adapter they are rounded to the nearest, which gives the very numbers that the engine computes with.
-        The engine never merges an adapter, so there rounding has to keep a change that is smaller than its own error.
+        Without an adapter they are rounded to the nearest, which gives exactly the numbers that the engine computes
+        with. Merged weights are rounded stochastically, because the engine applies the adapter unmerged, and its change
+        is often smaller than the rounding error.
         """
         parameters, adapter = self._parameters(), self.network.adapter
 

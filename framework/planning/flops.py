@@ -8,9 +8,9 @@ class Extent(NamedTuple):
     """These sizes decide the operations of one forward pass."""
 
     tokens: int
-    pairs: float  # of a query and a key in the average layer, masked or not
+    pairs: float  # query-key pairs in the average layer, masked or not
     head_rows: int
-    redone_pairs: float = 0  # those for which backward repeats the first of attention's two products
+    redone_pairs: float = 0  # the pairs for which backward repeats the first of attention's two products
 
 
 class Flops(NamedTuple):

@@ -1,4 +1,4 @@
-"""Playing a set of rows to their ends. Training and validation both do this."""
+"""Rolling out a set of rows to completion, for both training and validation."""
 
 import time
 from collections import defaultdict
@@ -24,12 +24,12 @@ class Collector:
     play: Play
     scorer: Scorer
     run_seed: int
-    total_steps: int = 0  # which reward functions are told
+    total_steps: int = 0  # passed on to reward functions
 
     def collect(
         self, prompts: Mapping[int, Prompt], count: int, params: SamplingParams, step: int, *, validates: bool = False
     ) -> Played:
-        """Play `count` episodes of each prompt, which is given by its row number.
+        """Run `count` episodes of each prompt. `prompts` is keyed by row number.
 
         A group goes to the reward functions as soon as it has ended. Only the rollout's pool is called.
         Validation has the same seeds after every step, so that a change in the score is a change in the model.

@@ -1,4 +1,4 @@
-"""DAPO's dynamic sampling (Yu et al. 2025): a group whose episodes all score alike gives way to another row's."""
+"""DAPO's dynamic sampling (Yu et al. 2025): a group whose episodes all score the same is replaced by another row's."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ log = logging.getLogger("windlass")
 class DynamicSampling:
     settings: AlgorithmSettings
     run_seed: int
-    row_count: int  # of the training data
+    row_count: int  # the number of training rows
 
     def refill(
         self,
@@ -28,7 +28,7 @@ class DynamicSampling:
         play: Callable[[list[int]], list[Episode]],
         metrics: Metrics,
     ) -> tuple[list[Episode], list[list[Episode]]]:
-        """Return all episodes that were played, and the groups to train on. `play` gives further rows' scored ones.
+        """Return all episodes that were sampled, and the groups to train on. `play` samples and scores further rows.
 
         The further rows are picked at random, and keep their own turn in the epoch.
         """

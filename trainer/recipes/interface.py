@@ -19,7 +19,7 @@ Costs = dict[str, list[Cost]]  # by phase, as in timing_s/
 
 
 class StepResult(NamedTuple):
-    episodes: list[Episode]  # none in an offline recipe
+    episodes: list[Episode]  # empty in an offline recipe
     metrics: Metrics
     costs: Costs
 
@@ -31,7 +31,7 @@ class Validation(NamedTuple):
 
 class Validator(Protocol):
     def validate(self, step: int = 0) -> Validation:
-        """Judge the model, as it is after this step, on the validation rows."""
+        """Evaluate the model, as it is after this step, on the validation rows."""
 
 
 class Recipe(Validator, Protocol):

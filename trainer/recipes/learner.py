@@ -30,12 +30,12 @@ class Learner:
     role: ModelRole
     settings: TrainingSettings
     loss: LossFunction
-    has_gradient: Callable[[Batch], Tensor]  # for each sequence; those without one are not computed
+    has_gradient: Callable[[Batch], Tensor]  # a flag per sequence; those without a gradient are not computed
     aggregation: Aggregation
     total_steps: int
     max_skipped_updates: int
     scale_tokens: int = 1
-    first_step: int = 1  # on which it learns
+    first_step: int = 1  # the first step on which this model is updated
     skipped_in_a_row: int = 0
 
     def learn(self, batch: Batch, step: int, meter: Meter) -> None:
@@ -74,7 +74,10 @@ class Learner:
                 yield batch.select([sequence for group in groups[first : first + size] for sequence in group])
 
     def _worth_computing(self, batch: Batch) -> Tensor:
-        """Return the sequences that have a gradient, or else one without, so that every step has all its metrics."""
+        """Return the sequences that have a gradient.
+
+        If none has, return one anyway, so that the step has its metrics.
+        """
         sequences = self.has_gradient(batch).nonzero()[:, 0]
         return sequences if len(sequences) else batch.totals(batch.trained_T).nonzero()[:1, 0]
 

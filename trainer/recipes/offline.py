@@ -25,7 +25,7 @@ from trainer.startup.roles import Roles
 _VALIDATION_ROWS_AT_A_TIME = 1024
 _ROWS_FOR_A_SCALE = 128
 
-Result = dict[str, Any]  # of one example in validation
+Result = dict[str, Any]  # one example's validation result
 
 
 class OfflineRecipe:
@@ -36,7 +36,7 @@ class OfflineRecipe:
         self._algorithm, self._inputs, self._roles, self._hooks = settings.algorithm, session.inputs, roles, hooks
         self._has_pairs = settings.algorithm.loss in PAIR_LOSSES
         self._val_reference: dict[int, Tensor] = {}  # the reference's log-probs never change
-        self._results: list[Result] = []  # of the present weights
+        self._results: list[Result] = []  # the validation results of the current weights
         self._actor = Learner(
             role=roles.actor,
             settings=settings.actor,

@@ -83,7 +83,7 @@ class OnlineRecipe:
         return rollouts
 
     def _score(self, rollouts: Rollouts, meter: Meter) -> list[Episode]:
-        """An episode whose greedy baseline could not be scored counts as unscored too."""
+        """Return the sampled episodes with their scores. One whose greedy baseline has no score counts as unscored."""
         with meter.timed("reward"):
             episodes = self._scorer.score(rollouts.sampled, meter)
             if rollouts.greedy is None:
@@ -99,7 +99,7 @@ class OnlineRecipe:
     ) -> tuple[list[Episode], list[list[Episode]]]:
         """Return all of the step's episodes, which dynamic sampling may add to, and the groups to train on."""
         settings, metrics = self._settings, meter.metrics
-        metrics |= episode_metrics(episodes)  # of the step's own rows, which no filter has picked
+        metrics |= episode_metrics(episodes)  # measured before dynamic sampling filters any group
         groups = scored_groups(episodes)
         if settings.algorithm.refill_rounds:
             dynamic = DynamicSampling(
@@ -115,7 +115,10 @@ class OnlineRecipe:
         return episodes, groups
 
     def _require_scores(self, episodes: list[Episode], step: int) -> None:
-        """With `reward.on_error=skip`, a grader that is down would otherwise use up the whole run."""
+        """End the run after too many steps in a row without any score.
+
+        With `reward.on_error=skip`, a grader that is down would otherwise use up the whole run.
+        """
         self._unscored_in_a_row = 0 if any(episode.scored for episode in episodes) else self._unscored_in_a_row + 1
         if self._unscored_in_a_row >= (
             self._settings.reward.max_failed_steps or self._settings.run.max_skipped_updates
@@ -153,7 +156,10 @@ class OnlineRecipe:
             self._check.explain(difference, [episode.prompt for episode in episodes if episode.index == 0], step)
 
     def begin(self) -> None:
-        """Compare a sampler that has its own model code with the actor. The native one has had a probe."""
+        """Compare a sampler that has its own model code with the actor.
+
+        The native sampler has passed its probe already.
+        """
         if self._roles.rollout.backend.has_own_model_code:
             self._check.require(self._prompts, "Before training")
 
@@ -163,7 +169,10 @@ class OnlineRecipe:
         return self._validation.validate(step)
 
     def state(self) -> dict[str, Any]:
-        """Sampling has no state, since its seeds follow from the step."""
+        """Return the counts of skipped updates and the KL coefficient.
+
+        Sampling has no state, since its seeds follow from the step.
+        """
         skipped = {name: learner.skipped_in_a_row for name, learner in self._learners.items()}
         return {"skipped_in_a_row": skipped, "kl_coef": self._kl_penalty.coef}
 

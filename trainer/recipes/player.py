@@ -1,4 +1,4 @@
-"""Playing many episodes at once. Each is a coroutine, and the sampler serves their calls to `generate`."""
+"""Running many episodes at once. Each is a coroutine, and the sampler serves their calls to `generate`."""
 
 import asyncio
 import threading
@@ -21,20 +21,20 @@ class Game:
     play: Play
     prompt: Prompt
     params: SamplingParams
-    seed_of: Callable[[int], int]  # from the number of the episode's call to `generate`
+    seed_of: Callable[[int], int]  # gives the seed for the episode's nth call to `generate`
 
 
 @dataclass
 class _Call:
     request: Request
-    replica: int | None  # that served the episode's previous call
+    replica: int | None  # the replica that served the episode's previous call
     answer: "asyncio.Future[Finished]"
     key: int = -1  # set once the sampler has the request
 
 
 @dataclass
 class _News:
-    """What the episodes have done since the last look."""
+    """What the episodes have done since the last `advance`."""
 
     asked: list[_Call] = field(default_factory=list)
     cancelled: list[_Call] = field(default_factory=list)
@@ -63,7 +63,7 @@ class Player:
         self.unfinished += 1
 
     def advance(self) -> list[tuple[Name, Episode]]:
-        """Sample a few tokens, let the episodes go on with what has ended, and return those that are over."""
+        """Sample a few tokens, pass finished responses to their episodes, and return the episodes that have ended."""
         finished = self._rollout.advance(self.cost)
         answers = [(self._sampling.pop(one.key), one) for one in finished if one.key in self._sampling]
         starting, self._starting = self._starting, []

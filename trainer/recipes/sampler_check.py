@@ -18,7 +18,10 @@ _PROMPTS, _SAMPLES, _TOKENS = 8, 2, 32
 
 
 class SamplerCheck:
-    """Chance or staleness may explain a large difference in a step, so it only leads to a trial with equal weights."""
+    """Checks that the sampler agrees with the actor.
+
+    Chance or staleness may explain a large difference in a step, so that only triggers a comparison with equal weights.
+    """
 
     def __init__(self, roles: Roles, params: SamplingParams, limit: float | None) -> None:
         self._roles, self._limit, self._explained = roles, limit, 0.0

@@ -21,7 +21,7 @@ from workers.roles.model import ModelRole
 
 log = logging.getLogger("windlass")
 
-_PROMPT_END_CHARACTERS = 2000  # in which the built-in rewards look for a tag that the prompt has opened
+_PROMPT_END_CHARACTERS = 2000  # the built-in rewards search this much of the prompt for an open tag
 _LARGEST_SCORE = torch.finfo(torch.float32).max
 
 
@@ -31,7 +31,7 @@ class Played:
 
     episodes: list[Episode]
     scoring: Scoring
-    seconds: float  # that playing them took
+    seconds: float  # how long the rollouts took
     cost: Cost
     max_new_tokens: int
 

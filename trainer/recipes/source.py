@@ -1,4 +1,4 @@
-"""Where a step's episodes come from: the sampler now, or what it played while the last step trained."""
+"""The source of a step's episodes, which are sampled on demand or in the background while the previous step trains."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -33,7 +33,7 @@ def sampling_params(rollout: RolloutSettings, end_ids: frozenset[int]) -> Sampli
 
 
 class EpisodeSource:
-    """Episodes that were played ahead are in no checkpoint. A resumed run plays them again, from the same rows."""
+    """Supplies each step's episodes. Those sampled ahead are in no checkpoint, so a resumed run samples them again."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class EpisodeSource:
         self._ahead: Future[Rollouts] | None = None
 
     def take(self, step: int, rows: list[int], meter: Meter) -> Rollouts:
-        """Return these rows' episodes, and play them first unless they were played ahead."""
+        """Return these rows' episodes, sampling them now unless they were sampled ahead."""
         with meter.timed("gen"), self._stop.abandonable():
             rollouts = self._ahead.result() if self._ahead else self._play(step, self._prompts_of(rows))
         self._ahead = None

@@ -23,7 +23,7 @@ class OnlineValidation:
         self._params = replace(sampling_params(session.settings.rollout, session.inputs.end_ids), **own)
 
     def validate(self, step: int = 0) -> Validation:
-        """Play and score the validation rows with the model as it is after this step."""
+        """Sample and score the validation rows with the model as it is after this step."""
         count, params, meter = self._settings.samples_per_prompt, self._params, Meter()
         if count > 1 and (params.temperature == 0 or params.top_k == 1):
             log.warning(

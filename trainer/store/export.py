@@ -52,7 +52,7 @@ def write_export(session: Session, actor: ModelRole, recipe: Recipe, parent: Pat
 
 
 def export_checkpoint(arguments: Sequence[str]) -> None:
-    """The `export` command."""
+    """Run the `export` command, which writes a checkpoint's model to a folder."""
     if len(arguments) < 2 or any(text.startswith(("-", "model.")) for text in arguments[:2]):
         raise InputError(
             "Usage: export CHECKPOINT FOLDER [model.export_dtype=fp32] [model.path=...] [model.revision=...] "
@@ -86,7 +86,11 @@ def export_checkpoint(arguments: Sequence[str]) -> None:
 
 
 def _starting_model(checkpoint: Checkpoint, settings: Settings, *, is_trusted: bool) -> ModelSource:
-    """The checkpoint may be a stranger's, so its settings allow only code that this user has run before."""
+    """Find the model that the checkpoint's run started from.
+
+    The checkpoint may be a stranger's, so unless `is_trusted` is set, it allows only code that this user has run
+    before.
+    """
     identity = checkpoint.state.identity
     model = with_stored_models(settings, identity).model
     if model.trust_remote_code and not is_trusted:
@@ -105,7 +109,7 @@ def _starting_model(checkpoint: Checkpoint, settings: Settings, *, is_trusted: b
 
 @contextmanager
 def _destination(parent: Path, settings: Settings) -> Iterator[Destination]:
-    """Folders to fill, which get their names only once they are whole."""
+    """Yield temporary folders to fill, and give them their final names once they are complete."""
     names = ["adapter", "model"] if settings.model.lora.is_on else ["model"]
     partials = {name: parent / f"{name}.partial" for name in names}
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""`run.export_every`: the model of every Nth step, in exports/step_<n>, where it is whole or absent."""
+"""`run.export_every`: the model of every Nth step, in exports/step_<n>, which is either complete or absent."""
 
 import logging
 import shutil
@@ -20,7 +20,7 @@ def export_if_due(session: Session, actor: ModelRole, recipe: Recipe, step: int)
     folder, partial = run / _FOLDER / f"step_{step}", run / _FOLDER / f".step_{step}.partial"
     if not (every and step and step % every == 0) or folder.exists():
         return
-    for path in (folder.parent, partial):  # one at a time, or a run directory that was moved would be made anew
+    for path in (folder.parent, partial):  # without parents, so as not to recreate a run directory that was moved
         path.mkdir(exist_ok=True)
     try:
         write_export(session, actor, recipe, partial)
@@ -32,7 +32,10 @@ def export_if_due(session: Session, actor: ModelRole, recipe: Recipe, step: int)
 
 
 def set_aside_exports_after(run: Path, step: int) -> None:
-    """These steps will be trained again. Until then, their exports may be all that is left of them."""
+    """Move the exports of later steps aside, since those steps will be trained again.
+
+    They are not deleted yet, because they may be all that is left of those steps.
+    """
     for path in list(run.glob(f"{_FOLDER}/.step_*.partial")):
         _remove(path)
     for path in list(run.glob(f"{_FOLDER}/step_*")):

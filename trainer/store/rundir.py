@@ -41,7 +41,7 @@ def require_lasting(path: Path) -> None:
 
 class RunDirectory:
     def __init__(self, name: str | None) -> None:
-        """It is this process's alone until it is closed, or the process ends in any way."""
+        """Create or open the directory, and lock it until it is closed or this process ends in any way."""
         require_lasting(Path(name or "outputs").expanduser().absolute())
         try:
             if name is None:
@@ -95,7 +95,7 @@ class RunDirectory:
         for name, tree in (("environment.yaml", environment), ("config.yaml", stored)):
             write_atomically(self.path / name, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
         if identity is None:
-            (self.path / IDENTITY_FILE).unlink(missing_ok=True)  # of a run that failed to start
+            (self.path / IDENTITY_FILE).unlink(missing_ok=True)  # left by a run that failed to start
         else:
             write_atomically(self.path / IDENTITY_FILE, json.dumps(identity, indent=1))
 
@@ -123,7 +123,10 @@ class RunDirectory:
         return any(name.startswith("val/") for name in self.metrics_of(step))
 
     def drop_steps_after(self, step: int) -> None:
-        """Their metrics are kept apart: they may show what went wrong."""
+        """Remove the records of later steps.
+
+        Their metrics move to metrics_redone.jsonl, since they may show what went wrong.
+        """
         lines = list(self._metric_lines())
         if dropped := [line for line in lines if _step_of(line) > step]:
             with (self.path / "metrics_redone.jsonl").open("a", encoding="utf-8") as redone:
@@ -148,7 +151,7 @@ class RunDirectory:
         return path
 
     def exported_step(self) -> int | None:
-        """The step at which the run last finished."""
+        """Return the step at which the run last finished, or None if it never has."""
         file = self.path / _EXPORT_FILE
         try:
             return int(file.read_bytes()) if file.exists() else None
@@ -159,7 +162,7 @@ class RunDirectory:
             ) from None
 
     def make_room_for_export(self, step: int) -> None:
-        """What a shorter run exported stays, under a name with its step."""
+        """Rename an earlier export to a name with its step, and record this step as the exported one."""
         earlier = self.exported_step()
         for name in ("adapter", "model"):
             if (self.path / name).exists():
@@ -170,7 +173,7 @@ class RunDirectory:
 
 
 def _step_of(line: Mapping[str, Any]) -> int:
-    """A line that something else added, without a step, counts as the earliest, and so is kept."""
+    """Return a metrics line's step. A line without one, which something else added, gets -1 and so is kept."""
     return step if type(step := line.get("step")) is int else -1
 
 

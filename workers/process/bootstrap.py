@@ -35,11 +35,15 @@ class WorkerProcess:
         self.worker: Worker | None = None
 
     def take_device(self, environment: Mapping[str, str], assigned_id: str | None) -> Seated:
-        """The one that Ray assigned, or else a free one. `environment` gives way to the node's own values."""
+        """Bind the device that Ray assigned, or else a free one.
+
+        `environment` has defaults for variables that the node does not set.
+        """
         seat, device = self._seat, self._seat.device
         for name, value in environment.items():
             os.environ.setdefault(name, value)
-        if seat.size > 1:  # outside MPI, oneCCL learns its place from these; inherited ones would be another's
+        # Outside MPI, oneCCL reads its local rank from these. Inherited values would belong to another process.
+        if seat.size > 1:
             os.environ.update(LOCAL_RANK=str(seat.local_rank), LOCAL_WORLD_SIZE=str(seat.ranks_per_node))
         notes = [note] if (note := device.load_extensions()) else []
         if seat.size > 1 and not (device.compiles_on_several or self._cluster.force_compile):
@@ -73,7 +77,10 @@ class WorkerProcess:
         return address, port
 
     def reach_store(self, place: tuple[str, int] | Path) -> None:
-        """A stage of its own, so that a rank which can't get there is told from those that would wait for it."""
+        """Connect to the rendezvous store.
+
+        This is a separate stage, so that a rank which can't reach it can be told from those that would wait for it.
+        """
         if isinstance(place, Path):
             self._store = dist.FileStore(str(place), self._seat.size)
         elif self._store is None:

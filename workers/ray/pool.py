@@ -39,7 +39,9 @@ class _RayWorkerProcess(WorkerProcess):
 
     @ray.method(num_returns=2)
     def run_for_others(self, method: Callable[..., T]) -> tuple[T, None]:
-        """Return a second, empty result, by which the driver learns of a failure without fetching the first."""
+        """Return the method's result and an empty one, by which the driver learns of a failure without fetching the
+        first.
+        """
         return self.run(None, method), None
 
 
@@ -94,7 +96,10 @@ class RayPool:
         self._caller.give_up("The run is ending.")
 
     def relay(self, legs: Iterable[Leg], target: "RayPool") -> None:
-        """Pass the results through Ray's object store, not the driver. The next are made while one leg's travel."""
+        """Pass the results through Ray's object store, not the driver.
+
+        The next leg is prepared while one is in transit.
+        """
         travelling: deque[tuple[Leg, dict[Any, Target]]] = deque()
         receivers = [Target(host, f"the sampler's {name}") for host, name in target._targets]
         watch = Watch([*self._targets, *receivers], self._cluster, is_slow=False)  # either pool may wait for the other
