@@ -82,9 +82,7 @@ def _file_bytes() -> int:
 
 
 class StallClock:
-    """Measures how long a group of processes has gone without progress in any of them, since one may wait for
-    another.
-    """
+    """Measures how long none of some processes has made progress. They count together, as one may wait for another."""
 
     def __init__(self, stall_timeout_s: float) -> None:
         self._timeout_s = self.limit_s = stall_timeout_s

@@ -71,9 +71,7 @@ class Batch:
 
     @classmethod
     def of(cls, prompts: Sequence[Ids], groups: Sequence[Sequence[Ids]]) -> Self:
-        """Build a batch in which `groups[i]` holds the responses to `prompts[i]` and all response tokens are
-        trained.
-        """
+        """Build a batch in which `groups[i]` holds the responses to `prompts[i]`. All their tokens are trained."""
         responses = list(chain.from_iterable(groups))
         response_ids = joined(responses, np.int64)
         return cls(

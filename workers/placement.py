@@ -54,9 +54,7 @@ class Placement:
 
     @property
     def placing_order(self) -> list[PoolShape]:
-        """Return the pools with the fewest eligible nodes first, then the widest, so that no other takes their
-        nodes.
-        """
+        """Return the pools with the fewest eligible nodes first, then the widest, so no other takes their nodes."""
         choices = {pool.name: sum(node.matches(pool.label_selector) for node in self.nodes) for pool in self.pools}
         return sorted(self.pools, key=lambda pool: (choices[pool.name], -pool.devices_per_node))
 

@@ -1,6 +1,4 @@
-"""Attention over packed tokens with few calls per layer, for accelerators, where each kernel launch has a fixed
-cost.
-"""
+"""Attention over packed tokens with few calls per layer, since each launch on an accelerator has a fixed cost."""
 
 import inspect
 from dataclasses import dataclass, field

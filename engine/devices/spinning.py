@@ -65,8 +65,9 @@ def _follow(libgomp: ctypes.CDLL, crowded: Iterator[bool]) -> None:
 
 @contextmanager
 def spare_team(libgomp: ctypes.CDLL) -> Iterator[None]:
-    """Keep an extra team of sleeping OpenMP threads within the context. libgomp keeps a team for as long as the
-    thread that started it lives.
+    """Keep an extra team of sleeping OpenMP threads within the context.
+
+    libgomp keeps a team for as long as the thread that started it lives.
     """
     has_begun, has_ended = threading.Event(), threading.Event()
 

@@ -48,9 +48,7 @@ def _targets(model: Any, spec: AdapterSpec, head: Any) -> dict[str, list[str]]:
 
 
 def _for_text_model(model: Any, spec: AdapterSpec) -> AdapterSpec:
-    """Exclude a multimodal model's towers from a new adapter, or rename a stored adapter's weights to fit this
-    model.
-    """
+    """Exclude a multimodal model's towers from a new adapter, or rename a stored one's weights to fit this model."""
     if not spec.weights:
         text = path_of(model, model.get_decoder()) if is_wrapper(model) else ""
         return replace(spec, config=spec.config | {"exclude_modules": rf"(?!{re.escape(text)}\.).*"}) if text else spec
@@ -160,9 +158,7 @@ class Adapter:
         return base.to(torch.float32, copy=True).addmm_(*factors, alpha=layer.scaling["default"])
 
     def save(self, weights: Mapping[str, Tensor], folder: Path, base: ModelSource, renaming: Renaming) -> None:
-        """Write the adapter so that `PeftModel.from_pretrained` loads it onto the base model, in the base's own
-        class.
-        """
+        """Write the adapter so that `PeftModel.from_pretrained` loads it onto the base, in the base's own class."""
         config, weights = copy.copy(self._config), {renaming(name): weight for name, weight in weights.items()}
         if self._is_in_wrapper or renaming.prefixes:
             vars(config).update(_exact_targets(self._spec.config, weights, renaming))

@@ -32,9 +32,7 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 class IndexedReader(FileSystemReader):
-    """A checkpoint reader that loads the index safely when it is created. torch reads the tensors with
-    `weights_only`.
-    """
+    """A checkpoint reader that loads the index safely up front. torch reads the tensors with `weights_only`."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)

@@ -49,9 +49,7 @@ class Shards:
             self._save(state, writer, folder)
 
     def saved_files(self, wait: bool) -> dict[str, Checksum] | None:
-        """Return the checksums of the files that this rank wrote, or None if it is still writing and `wait` is not
-        set.
-        """
+        """Return the checksums of this rank's files, or None if it is still writing and `wait` is not set."""
         return self._saving.result() if wait or self._saving.done() else None
 
     def load(self, folder: Path, with_optimizer: bool) -> None:

@@ -36,9 +36,7 @@ class AdapterSpec:
     revision: str | None = None  # the Hub's commit of those weights
 
     def for_another_model(self) -> "AdapterSpec":
-        """Return a new adapter of this rank and alpha on all linear layers, since a critic may name them
-        differently.
-        """
+        """Return a new adapter of this rank and alpha on all linear layers, since a critic's names may differ."""
         size = {key: value for key, value in self.config.items() if key in ("r", "lora_alpha", "use_rslora")}
         return AdapterSpec(size | {"target_modules": "all-linear"}, self.seed)
 

@@ -162,9 +162,7 @@ class DataReader:
             yield found
 
     def _encoder(self, readers: Readers, validates: bool) -> tuple[Encode, list[Any]]:
-        """Return the function that tokenises rows, and its part of the cache key, besides the chat and data
-        settings.
-        """
+        """Return the function that tokenises rows, and what the cache key needs besides chat and data settings."""
         chat, data, objective = readers.chat, self._settings.data, self._settings.algorithm.objective
         limit = self._prompt_limit(readers, validates) if objective == "rl" else self._offline_limit(readers)
         scores_texts = objective == "reward_model"

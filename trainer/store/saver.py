@@ -124,9 +124,7 @@ class Saver:
         self._hooks.fire("save_end", step=step)
 
     def _watch(self, save: UnfinishedSave) -> None:
-        """Complete the save once every rank's receipt exists, even if the workers or the main thread are busy or
-        stuck.
-        """
+        """Complete the save once every rank's receipt exists, even if the workers or the main thread are stuck."""
         while not self._stops_watching.wait(_SECONDS_BETWEEN_LOOKS):
             if (files := save.written_files()) is not None:
                 with suppress(OSError):  # `finish` tries again, and reports it

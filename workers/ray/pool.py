@@ -39,9 +39,7 @@ class _RayWorkerProcess(WorkerProcess):
 
     @ray.method(num_returns=2)
     def run_for_others(self, method: Callable[..., T]) -> tuple[T, None]:
-        """Return the method's result and an empty one, by which the driver learns of a failure without fetching the
-        first.
-        """
+        """Return the result and an empty one, which shows the driver a failure without fetching the first."""
         return self.run(None, method), None
 
 

@@ -37,9 +37,7 @@ class Template:
         return self._apply(spelled, arguments, as_prompt).replace(SHIELD, "")
 
     def rewritten(self, parts: list[Messages], tools: list[Message] | None) -> tuple[list[Messages], bool]:
-        """Return a prompt and its responses in a form that the template can write, and whether Hermes tags were
-        added.
-        """
+        """Return a prompt and its responses as the template can write them, and whether Hermes tags were added."""
         prefill = parts[0][-1] if len(parts) == 1 else None  # the model has to continue it unchanged
         parts = [[m if m is prefill else self._with_reasoning_apart(m) for m in part] for part in parts]
         has_calls = any("tool_calls" in message for part in parts for message in part)

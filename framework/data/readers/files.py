@@ -106,9 +106,7 @@ class Files:
 
     @cached_property
     def content_key(self) -> str:
-        """Return a key that changes whenever `digest` does, but needs no pass over a Hub data set with a known
-        commit.
-        """
+        """Return a key that changes with `digest`, but needs no pass over a Hub data set with a known commit."""
         return self._digest_with(lambda name: [name, self.key, self._commits[name] or self._content(name)])
 
     def _digest_with(self, of_hub: Callable[[str], Any]) -> str:
