@@ -99,7 +99,7 @@ def require_gone(pids: list[int]) -> None:
 
 
 def run_to_the_end(folder: Path, overrides: list[str], kills: list[dict[str, Any]]) -> tuple[bytes, list[str]]:
-    """Gives the same command again after each death of the driver. Returns the weights, and the kills as they fell."""
+    """Repeat the command after each death of the driver. Return the weights, and the kills as they fell."""
     (job := folder.with_suffix(".json")).write_text(json.dumps([overrides, kills]))
     (log := folder.with_suffix(".log")).touch()
     groups = []

@@ -13,7 +13,7 @@ from workers.pool import Site
 
 
 def cluster_address(cluster: ClusterSettings) -> str | None:
-    """None for this machine. In a Ray job, Ray sets the variable."""
+    """Return the address of the cluster to join, or None for this machine. In a Ray job, Ray sets RAY_ADDRESS."""
     address = None if cluster.launcher == "inline" else cluster.address or os.environ.get("RAY_ADDRESS")
     return None if address in ("", "local") else address  # "local" is Ray's word for a new one
 

@@ -14,7 +14,7 @@ _PATIENCE_S = 10.0  # a network file system may take a moment to show another no
 
 
 def require_shared(pools: Iterable[Pool], folder: Path) -> None:
-    """A folder of the same name on a node's own disk is not enough, so the workers look for a new one inside it."""
+    """Check that all workers see the folder. They look for a new one inside it, since a node may have a namesake."""
     try:
         marker = tempfile.TemporaryDirectory(prefix=".windlass-", dir=folder)
     except OSError as error:

@@ -28,7 +28,7 @@ _STEPS_WITH_SAMPLES, _SAMPLES, _CHARACTERS = 200, 4, 2000
 
 
 class Reporter(Callback):
-    """Keeps a few samples of each step, whether or not all are dumped."""
+    """The reporter keeps a few samples of each step, and writes the report after each save and at the end."""
 
     def on_step_end(self, event: Event) -> None:
         with explaining_write_errors(event.directory), (event.directory / SAMPLES_FILE).open("a") as file:
@@ -47,7 +47,7 @@ class Reporter(Callback):
 
 
 def report(arguments: Sequence[str]) -> None:
-    """The `report` command."""
+    """Run the `report` command."""
     parser = argparse.ArgumentParser("report", description=__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("--output", help="a file or folder; default: the run, or for several this folder")
@@ -101,7 +101,7 @@ def _thinned(curve: Mapping[int, float]) -> dict[str, list[float]]:
 
 
 def _samples(run: History) -> dict[int, list[dict[str, Any]]]:
-    """Of evenly spaced steps, the last included. A step that was redone has its later samples."""
+    """Return the samples of evenly spaced steps, the last included. A step that was redone has its later ones."""
     if not (file := run.folder / SAMPLES_FILE).exists():
         return {}
     last = run.lines[-1]["step"]

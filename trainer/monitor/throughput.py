@@ -76,7 +76,7 @@ class Throughput(Callback):
             self._peak_tflops, self._checked_tflops = max(self._peak_tflops, self._ask_device()), tflops
 
     def _share_of_peak(self, tflops: float) -> Metrics:
-        """A measured peak that a step exceeds is wrong, and gives no share."""
+        """Return the rate's share of the peak, or nothing if it exceeds a measured peak, which must then be wrong."""
         return {"share_of_peak": tflops / self._peak_tflops} if self._is_given or tflops < self._peak_tflops else {}
 
     def on_run_end(self, event: Event) -> None:

@@ -25,13 +25,13 @@ _MOST_UNSENT = 10_000  # steps and validations; older ones give way
 
 class _Writer(Protocol):
     def write(self, step: int, metrics: Mapping[str, float], when: float) -> None:
-        """`when` is the end of the step, in seconds since 1970."""
+        """Record the metrics of a step that ended at `when`, in seconds since 1970."""
 
     def close(self, is_finished: bool) -> None: ...
 
 
 class _TensorBoard:
-    """Writes the event file itself, since SummaryWriter's thread prints a traceback when it cannot write."""
+    """This writer makes the event file itself, since SummaryWriter prints a traceback when it cannot write."""
 
     def __init__(self, event: Event, project: str, name: str) -> None:
         from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
@@ -93,7 +93,7 @@ _WRITERS: dict[str, Callable[[Event, str, str], _Writer]] = {
 
 
 class Tracker(Callback):
-    """Keeps what its service does not take, and tries again after ever longer pauses, during which training goes on."""
+    """A tracker keeps what its service does not take, and retries after ever longer pauses while training goes on."""
 
     def __init__(self, name: str) -> None:
         if find_spec(name) is None:

@@ -52,7 +52,7 @@ class Demand:
 
 
 def has_autoscaler(timeout_s: float) -> bool:
-    """Tell by the head's monitor process, since Ray has no call for this.
+    """Return whether the cluster can grow, judging by the head's monitor process. Ray has no call for this.
 
     On a fixed cluster, the monitor runs without an autoscaling config. `ray up` gives it one, and KubeRay's autoscaler
     replaces it with a container of its own.

@@ -22,7 +22,7 @@ class Late(RunError):
 
 
 class Caller:
-    """Once it has lost a worker it waits for nothing more, since the others may be stuck in a collective."""
+    """A caller waits for results. After a lost worker it gives up, since the others may be stuck in a collective."""
 
     def __init__(self) -> None:
         self._loss: str | None = None

@@ -44,7 +44,7 @@ _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"  # how a conversation with 
 
 @contextmanager
 def private_ray(resources: Mapping[str, float], cluster: ClusterSettings) -> Iterator[Path]:
-    """Yields a folder that lasts as long as it does."""
+    """Start a Ray on this machine, and yield a scratch folder that lasts as long as that Ray does."""
     with _session(_PRIVATE | {"RAY_AUTH_TOKEN": _TOKEN}, cluster) as (scratch, guardian, watch):
         # Unless this file is in its home, Ray's head asks the cloud metadata addresses where it is running.
         (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -66,7 +66,7 @@ def private_ray(resources: Mapping[str, float], cluster: ClusterSettings) -> Ite
 
 @contextmanager
 def _shielding() -> Iterator[None]:
-    """Processes that start within this never get SIGTERM or SIGHUP, which leaves the driver workers to save with.
+    """Block SIGTERM and SIGHUP in the processes that start meanwhile, so that the driver has workers to save with.
 
     `timeout`, containers and schedulers signal a whole process group or job. Ray does the same for SIGINT.
     """
@@ -86,7 +86,7 @@ def joined_ray(address: str, cluster: ClusterSettings) -> Iterator[None]:
         )
     with _session({}, cluster) as (scratch, _, watch):
         if address != "auto":
-            _require_answer(address, min(cluster.start_timeout_s, _ANSWER_TIMEOUT_S))
+            require_answer(address, min(cluster.start_timeout_s, _ANSWER_TIMEOUT_S))
         try:
             _init(address, scratch)
         except Exception as error:  # Ray's own errors share no narrower base
@@ -95,8 +95,8 @@ def joined_ray(address: str, cluster: ClusterSettings) -> Iterator[None]:
             yield
 
 
-def _require_answer(address: str, timeout_s: float) -> None:
-    """Left to itself, Ray keeps trying for many minutes."""
+def require_answer(address: str, timeout_s: float) -> None:
+    """Refuse an address at which no Ray head answers in time. Ray itself would keep trying for many minutes."""
     if not address.rpartition(":")[2].isdigit():
         raise InputError(f"cluster.address={address} is neither auto nor HOST:PORT, such as head:6379.")
     host, _, port = address.rpartition(":")
@@ -151,7 +151,7 @@ def _init(address: str, scratch: Path, **options: Any) -> None:
 
 
 def _shut_down(guardian: Guardian) -> None:
-    """The guardian kills a private Ray's processes, once the driver has had a moment to sign off.
+    """Leave Ray. The guardian kills a private Ray's processes once the driver has had a moment to sign off.
 
     `ray.shutdown` would wait for ever for a head that hangs. It neither waits for workers and agents, nor knows the
     processes of a start that was interrupted.

@@ -44,7 +44,7 @@ def require_head() -> None:
 
 
 class HeadWatch:
-    """Asks the head every second. Calls to workers do not pass through it, so they would not show that it is gone."""
+    """The watch pings the head every second. Calls to workers bypass the head, and would not show that it is gone."""
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s, self._is_over = timeout_s, threading.Event()
@@ -61,7 +61,7 @@ class HeadWatch:
             thread.join()
 
     def close(self) -> None:
-        """Call this once the driver has left Ray."""
+        """Forget a lost head, once the driver has left Ray."""
         global _loss
         self._exit.cancel()
         _loss = None
@@ -84,6 +84,6 @@ class HeadWatch:
                 has_warned = True
 
     def _end_the_driver(self) -> None:
-        """Most of Ray's calls wait for the head without a limit, and no signal interrupts them."""
+        """Exit at once, since most of Ray's calls wait for the head without a limit, and no signal interrupts them."""
         log.error("%s The driver could not leave Ray, and exits. The same command resumes the run.", _loss)
         os._exit(1)

@@ -59,7 +59,7 @@ def start_heartbeat(cluster: ClusterSettings) -> None:
 
 
 class Watch:
-    """Follows the workers that take part in one call."""
+    """A watch follows the heartbeats of the workers that take part in one call."""
 
     def __init__(self, targets: Iterable[Target], cluster: ClusterSettings, *, is_slow: bool) -> None:
         self._targets, self._is_slow = list(targets), is_slow
@@ -98,7 +98,7 @@ class Watch:
         raise WorkerLost(f"The worker of {name} hangs: {reason}.")
 
     def _stacks(self) -> list[str]:
-        """A task on each worker's node fetches them, since the worker itself takes no call."""
+        """Fetch each worker's stacks through a task on its node, since a worker that hangs takes no call."""
         task: Any = ray.remote(num_cpus=0, max_retries=0)(read_stacks)
         calls = {
             key: task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(beat.node_id, soft=False)).remote(

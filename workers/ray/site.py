@@ -32,7 +32,7 @@ class RaySite:
         self._surveyed: dict[str, Node] = {}
 
     def nodes(self) -> list[Node]:
-        """Each node is asked itself: the driver's may have no accelerator, and GPU doesn't say whose it is."""
+        """Ask each node what it has. The driver's may have no accelerator, and Ray's GPU resource names no vendor."""
         if self._local:
             return list(self._local[0].nodes)
         alive = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}
