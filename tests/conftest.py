@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from harness import pool_of
+from harness import ROOT, pool_of
 
 from engine.registry import find_device, known_devices
 from engine.sampler.backend import vllm_version
@@ -13,7 +13,11 @@ from framework.models.sources import quiet_transformers
 from workers.pool import broadcast, environment
 from workers.process.worker import Worker
 
+pytest.register_assert_rewrite("drivers", "learning")
 quiet_transformers()
+
+# Tests that take minutes begin first, so that no core is left idle at the end.
+FOLDERS_IN_ORDER = ["cluster", "workers", "end_to_end", "trainer", "engine", "framework"]
 
 
 def pytest_configure(config):
@@ -34,7 +38,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """`model(family)` is the folder of a tiny model that tests share, and so must not change."""
+    """Return a function that gives the folder of a family's tiny model. Tests share it, and must not change it."""
     return functools.cache(
         lambda family="llama", **options: tiny.save_model(tmp_path_factory.mktemp(family), family, **options)
     )
@@ -42,7 +46,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def pool(device):
-    """One rank in this process."""
+    """Yield a pool of one rank, in this process."""
     with pool_of(f"cluster.device={device}", "cluster.launcher=inline") as opened:
         yield opened
 
@@ -52,16 +56,32 @@ def uses_two_ranks(item):
     return "two_ranks" in item.fixturenames or parameters.get("ranks") == "two_ranks"
 
 
-@pytest.hookimpl(tryfirst=True)
+def place_of(item):
+    """Return the key by which tests are put in order. Those on two ranks follow the clusters'."""
+    folders = (place for place, name in enumerate(FOLDERS_IN_ORDER) if ROOT / "tests" / name in item.path.parents)
+    return 0.5 if uses_two_ranks(item) else next(folders, len(FOLDERS_IN_ORDER))
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    """A file's tests run together, but for those on two ranks, which all share one Ray."""
+    """Keep a file's tests in one process, except for those on two ranks, which all share one Ray."""
     if config.getoption("device_only"):
         items[:] = [item for item in items if "device" in item.fixturenames]
-    items.sort(key=lambda item: (item.path.parent.name != "cluster", not uses_two_ranks(item)))
     for item in items:
         if item.get_closest_marker("vllm") and not (vllm_version() or config.getoption("require_vllm")):
             item.add_marker(pytest.mark.skip("vLLM is not installed; scripts/test_vllm.sh runs this"))
         item.add_marker(pytest.mark.xdist_group("two_ranks" if uses_two_ranks(item) else item.path.stem))
+    yield  # xdist reads the groups, and pytest orders the tests by their fixtures
+    items.sort(key=place_of)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    """Compute on one thread in this process. Tiny models gain nothing from more, and other tests need the cores."""
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("engine.devices.cpu.usable_cores", lambda: 1)
+        yield
 
 
 class SharedRanks(ExitStack):
@@ -86,7 +106,7 @@ def ray_is_free_for_other_tests(request, shared_ranks):
 
 @pytest.fixture
 def two_ranks(device, shared_ranks, tmp_path_factory):
-    """Two ranks in a private Ray."""
+    """Return a pool of two ranks in a private Ray."""
     if find_device(device).ray_resources and find_device(device).count() < 2:
         pytest.skip(f"this machine has only one {device} device")
     if shared_ranks.pool is None or shared_ranks.pool.device.name != device:
@@ -105,7 +125,7 @@ def ranks(request, device):
 
 @pytest.fixture(autouse=True)
 def own_device_locks(tmp_path, monkeypatch):
-    """So that a test can use a device that `two_ranks` holds."""
+    """Let a test use a device that `two_ranks` holds."""
     monkeypatch.setenv("WINDLASS_LOCK_DIR", str(tmp_path.with_name(f"{tmp_path.name}-locks")))
 
 

@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("jobs")
 
 @pytest.fixture(scope="module")
 def cluster(request, tmp_path_factory):
-    """Two nodes with two devices each, of the module's KIND. The second node has variables of its own."""
+    """Yield two nodes with two devices each, of the module's KIND. The second node has variables of its own."""
     folder = tmp_path_factory.mktemp("cluster")
     with network(folder, ["head", "node1", "node2"]) as hosts:
         own = {"CCL_ATL_TRANSPORT": "mpi", "CUDA_VISIBLE_DEVICES": "5,3", "NCCL_SOCKET_IFNAME": "its_own"}
@@ -19,7 +19,7 @@ def cluster(request, tmp_path_factory):
 
 @pytest.fixture
 def ppo(model, tmp_path):
-    """All five roles. The rows and the reward function are in the job's working directory."""
+    """Return the overrides of a run with all five roles, whose rows and reward are in the job's working directory."""
     work = tmp_path / "work"
     work.mkdir()
     tiny.write_rows(work / "rows.jsonl", [{"prompt": "say " + "x" * number} for number in range(5)])

@@ -24,10 +24,10 @@ def can_make_hosts():
 
 
 class Host:
-    """It reaches the other hosts of its cluster and nothing else: it has no default route."""
+    """A host reaches the other hosts of its cluster and nothing else, since it has no default route."""
 
     def __init__(self, name, address, folder, local, environment):
-        """At the path `local`, it has a folder that no other host sees."""
+        """Start the host, with a folder at the path `local` that no other host sees."""
         self.name, self.address, self.local, self.environment = name, address, local, environment
         (folder / name).mkdir()
         mounts = {local: folder / name, "/etc/hosts": folder / "hosts", "/etc/resolv.conf": os.devnull}
@@ -62,7 +62,7 @@ class Host:
         return process
 
     def processes(self):
-        """All that live in this host's network namespace, and so were started through it."""
+        """Return the processes in this host's network namespace, which were all started through it."""
         found = []
         for process in psutil.process_iter():
             with suppress(OSError):
@@ -83,7 +83,7 @@ class Host:
 
 @contextmanager
 def network(folder, names):
-    """Hosts on a bridge in the first one. `folder` is shared; each host's `local` is not."""
+    """Yield hosts that a bridge in the first one connects. They share `folder`, but not their `local` folders."""
     if not can_make_hosts():
         pytest.skip("cannot make network namespaces here")
     with ExitStack() as stack:
@@ -92,7 +92,7 @@ def network(folder, names):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
             "HOME": str(folder),
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "PYTHONPATH": str(Path(__file__).parent),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_TMPDIR": str(local),

@@ -23,7 +23,7 @@ import windlass
 
 
 class StrictGloo(dist.ProcessGroup):
-    """Has only the collectives below. Any other fails, for want of a back end."""
+    """A process group with only the collectives below. Any other fails, for want of a back end."""
 
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)

@@ -31,7 +31,7 @@ def test_a_missing_device_is_named(cluster, ppo, tmp_path):
 
 
 def test_a_run_goes_on_without_a_node_that_is_lost(cluster, ppo, tmp_path):
-    """Last, since the node stays lost. The reward function waits for that in the third step."""
+    """This test comes last, since the node stays lost. In the third step, the reward function waits for the loss."""
     (tmp_path / "work" / "waits.py").write_text(
         "import os, time\nfrom user_rewards import varied\n"
         "def score(*arguments):\n"

@@ -38,7 +38,7 @@ def test_a_stuck_rank_on_another_node_is_shown_and_replaced_and_a_job_stop_saves
 
 
 def test_a_head_that_hangs_ends_the_run(cluster, ppo, tmp_path):
-    """Last, since the head stays stopped."""
+    """This test comes last, since the head stays stopped."""
     overrides = [f"data.train_files={tmp_path}/work/rows.jsonl", f"reward.function={REWARDS}:varied", PLUGIN]
     overrides += [f"cluster.address={HEAD}:6379", "cluster.heartbeat_timeout_s=10", f"run.dir={tmp_path}/run"]
     command = [sys.executable, "-m", "trainer", *ppo, *ENDLESS, *overrides]

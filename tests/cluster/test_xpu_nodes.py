@@ -95,9 +95,9 @@ def test_a_file_in_the_working_directory_that_hides_a_package_is_named(cluster, 
 @pytest.mark.parametrize(
     ("address", "variables", "phrase"),
     [
-        ("10.77.0.2:6379", {}, "no answer within 2 s"),
-        (f"{HEAD}:8265", {}, "not Ray's head"),
-        (f"http://{HEAD}:8265", {}, "ray job submit"),
+        pytest.param("10.77.0.2:6379", {}, "no answer within 2 s", marks=pytest.mark.thorough),
+        pytest.param(f"{HEAD}:8265", {}, "not Ray's head", marks=pytest.mark.thorough),
+        pytest.param(f"http://{HEAD}:8265", {}, "ray job submit", marks=pytest.mark.thorough),
         (f"{HEAD}:6379", {"RAY_AUTH_TOKEN": "wrong"}, "token"),
     ],
     ids=["nothing there", "dashboard's port", "job server's address", "wrong token"],

@@ -9,6 +9,8 @@ import time
 import pytest
 from harness import ROOT
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def script(monkeypatch):

@@ -20,6 +20,8 @@ from trainer.commands.evaluate import evaluate
 from trainer.commands.inspect_data import inspect_data
 from trainer.startup.compose import compose
 
+pytestmark = pytest.mark.long
+
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 
 

@@ -40,7 +40,7 @@ MEASURED = ("timing", "perf/max", "perf/peak", "perf/sampling_s", "perf/device_s
 
 @pytest.fixture
 def command(model, tmp_path):
-    """Three rows in steps of two, so that step 2 ends an epoch. The model has tied embeddings."""
+    """Return a function that gives a run's overrides. Step 2 ends an epoch, and the model has tied embeddings."""
 
     def overrides(kind, *more):
         recipe = "reward_model" if kind == "reward_model" else "dpo" if "dpo" in kind else "sft"
@@ -54,16 +54,16 @@ def command(model, tmp_path):
 
 @pytest.fixture
 def signal_at(monkeypatch):
-    """Sends this process signals, once, as the actor's update of a step begins."""
+    """Yield a function that has this process signalled, once, as the actor's update of a step begins."""
     previous, learn = signal.signal(signal.SIGINT, signal.default_int_handler), Learner.learn
 
     def arrange(at_step, *numbers):
         waiting = list(numbers)
 
-        def signalled(learner, batch, step):
+        def signalled(learner, batch, step, meter):
             while waiting and (step, learner.role.name) == (at_step, "actor"):
                 signal.raise_signal(waiting.pop(0))
-            return learn(learner, batch, step)
+            return learn(learner, batch, step, meter)
 
         monkeypatch.setattr(Learner, "learn", signalled)
 
@@ -199,11 +199,11 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(command, tmp_path, monkeypatc
     monkeypatch.setattr(World, "free_host_bytes", lambda world: host_bytes)
     begin = ModelWorker.begin_save
 
-    def begin_save(worker, role, folder):
+    def begin_save(worker, folder):
         if not folder.parent.name.startswith("step_1."):
             folder.mkdir(parents=True)
             (folder / "__0_0.distcp").symlink_to("/dev/full")
-        begin(worker, role, folder)
+        begin(worker, folder)
 
     monkeypatch.setattr(ModelWorker, "begin_save", begin_save)
     run = windlass.train(command("sft", "run.save_every=1", "run.keep_checkpoints=1", "run.steps=3"))
@@ -227,7 +227,7 @@ def test_the_newest_and_the_best_are_kept(command, monkeypatch, signal_at, is_st
     losses = iter([9, 5, 1, 4, 3, 2])
     monkeypatch.setattr(
         "trainer.recipes.offline.OfflineRecipe.validate",
-        lambda _: ([], {"val/loss": next(losses), "timing_s/testing": 0}),
+        lambda recipe, step: ([], {"val/loss": next(losses), "timing_s/testing": 0}),
     )
     overrides = command("sft", "run.steps=5", "run.val_every=1", "run.keep_best=true", "run.keep_checkpoints=1")
     if is_stopped:  # before the best step is validated
@@ -255,10 +255,10 @@ def test_a_stop_saves_even_if_nobody_reads_the_output(command, tmp_path, signal_
 def test_a_save_under_way_outlives_an_error(command, tmp_path, monkeypatch, error, raised):
     learn = Learner.learn
 
-    def failing(learner, batch, step):
+    def failing(learner, batch, step, meter):
         if step == 3:
             raise error
-        return learn(learner, batch, step)
+        return learn(learner, batch, step, meter)
 
     monkeypatch.setattr(Learner, "learn", failing)
     with pytest.raises(raised):
@@ -321,7 +321,7 @@ def test_export_gives_what_the_run_wrote(command, model, tmp_path, kind):
 
 @pytest.mark.slow
 def test_resuming_on_another_number_of_ranks(command, tmp_path):
-    """From one rank to two and back."""
+    """The run goes from one rank to two and back."""
     constant = ["actor.lr_schedule=constant", "actor.lr=1e-3"]
     whole = windlass.train(command("ppo", *constant, f"run.dir={tmp_path}/whole", "run.steps=5"))
     windlass.train(command("ppo", *constant, "run.steps=1"))

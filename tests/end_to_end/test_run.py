@@ -4,14 +4,14 @@ import json
 import sys
 from pathlib import Path
 
-import plain
+import learning
 import pytest
 import safetensors.torch
 import tiny
 import torch
 import transformers
 import yaml
-from harness import REWARDS, run_trainer, tiny_run
+from harness import run_trainer, tiny_run
 
 import windlass
 from framework.masking import MASK
@@ -28,36 +28,9 @@ def rows(tmp_path):
     return tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"say {number}"} for number in range(7)])
 
 
-@pytest.mark.parametrize(
-    ("recipe", "launcher"),
-    [("grpo", INLINE), ("ppo", INLINE), pytest.param("grpo", "cluster.devices_per_node=2", marks=pytest.mark.slow)],
-)
-@pytest.mark.slow
-def test_a_tiny_model_learns(model, rows, tmp_path, recipe, launcher):
-    held_out = tiny.write_rows(tmp_path / "val.jsonl", [{"prompt": f"say {number}"} for number in (7, 8, 9)])
-    overrides = [
-        f"recipe={recipe}",
-        launcher,
-        "cluster.device=cpu",
-        f"data.val_files={held_out}",
-        f"run.dir={tmp_path}/run",
-    ]
-    overrides += [
-        f"reward.function={REWARDS}:share_of_a",
-        "rollout.max_new_tokens=6",
-        "actor.lr=1e-2",
-        "critic.lr=1e-3",
-    ]
-    folder = model(initializer_range=0.02)
-    run = windlass.train(
-        tiny_run(folder, rows, *overrides, "run.steps=25", "val.temperature=1.0", "val.samples_per_prompt=16")
-    )
-    first, *_, last = tiny.read_rows(run / "metrics.jsonl")
-    assert first["val/score"] < 0.1
-    assert last["val/score"] > 0.8
-    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model")
-    prompt = tokenizer.encode("[user]say 8</s>[assistant]")
-    assert plain.log_probs(tiny.eager(run / "model"), [(prompt, tokenizer.encode("aaa")[1:])]).exp().min() > 0.7
+@pytest.mark.parametrize("recipe", ["grpo", "ppo"])
+def test_a_tiny_model_learns(model, tmp_path, recipe):
+    learning.assert_has_learned(windlass.train(learning.overrides(model, tmp_path, f"recipe={recipe}", INLINE)))
 
 
 def test_the_run_directory(model, rows, tmp_path, monkeypatch, capsys):

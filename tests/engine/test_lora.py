@@ -37,7 +37,7 @@ from trainer.startup.compose import compose
 from workers.pool import broadcast
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
-pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:fan_in_fan_out")]
 
 
 def save_adapter(folder, base, **options):

@@ -34,6 +34,8 @@ from framework.planning.memory import MicroBatchPlan
 from framework.sampling import SamplingParams
 from trainer.store.export import export_checkpoint
 
+pytestmark = pytest.mark.long
+
 WRAPPER = transformers.AutoModelForImageTextToText
 TEXT = tiny.CONFIGS["qwen2"]
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -12,10 +12,10 @@ import huggingface_hub
 import offline_rows
 import pytest
 import safetensors.torch
-import test_hub_data
 import tiny
 import torch
 from harness import offline_run, role_on, settings_of, tiny_run
+from hub_server import HubHandler
 
 import windlass
 from engine.model.export import Destination
@@ -30,7 +30,7 @@ from trainer.startup.revisions import as_begun
 from trainer.store.export import export_checkpoint
 
 
-class Hub(test_hub_data.Hub):
+class Hub(HubHandler):
     """Like many mirrors, it serves files and a model's description, and no tree listing."""
 
     def do_GET(self):

@@ -38,7 +38,7 @@ def unsupported(*_, **__):
 
 
 def within_the_node(*_):
-    """A lock that succeeds, whatever other nodes hold."""
+    """Take a lock that succeeds, whatever other nodes hold."""
 
 
 FILE_SYSTEMS = {

@@ -37,7 +37,7 @@ REWARDS = SUPPORT / "user_rewards.py"
 
 @functools.cache
 def settings_of(*overrides):
-    """With placeholders for the settings that have no default."""
+    """Compose the settings, with placeholders for those that have no default."""
     return compose(["model.path=model", "data.train_files=train.jsonl", "reward.function=gsm8k", *overrides])
 
 
@@ -48,7 +48,7 @@ def pool_of(*overrides):
 
 
 def tiny_run(folder, rows_file, *overrides):
-    """The overrides of a short run on a tiny model."""
+    """Return the overrides of a short run on a tiny model."""
     return [
         f"model.path={folder}",
         f"data.train_files={rows_file}",
@@ -67,7 +67,7 @@ def offline_run(recipe, folder, file, *overrides):
 
 @contextmanager
 def recipe_on(pool, overrides, total_steps=10, **changed_inputs):
-    """The real step on real workers, without the loop around it. Yields the recipe, its roles and its settings."""
+    """Yield a recipe, its roles and its settings: the real step on real workers, without the loop around it."""
     settings = compose(overrides)
     with RewardFunctions(settings.reward) as rewards:
         rewards.start(settings.reward.terms if settings.algorithm.is_online else {})
@@ -126,7 +126,7 @@ def log_probs_in(episode):
 
 
 def paths_of(pool, role):
-    """(packed attention, chunked head), on which all ranks have to agree."""
+    """Return whether attention is packed and whether the head is chunked. All ranks have to agree."""
     (path,) = set(broadcast(pool, lambda worker: worker.models[role].engine.network.path))
     return path.packed, path.chunked_head
 
@@ -146,7 +146,7 @@ def weights_of(pool, role):
 
 
 def record_updates(pool, role):
-    """Returns a function that gives, for each optimizer step since, the whole weights and gradients before it."""
+    """Return a function that gives, for each optimizer step since, the whole weights and gradients before it."""
 
     def install(worker):
         engine = worker.models[role].engine
@@ -166,7 +166,7 @@ def record_updates(pool, role):
 
 
 def running_out(role, where, is_too_much, ranks=(0,)):
-    """For a worker: fail between two layers in each pass of which `is_too_much(number, tokens, engine)` holds."""
+    """Return a call that makes a worker fail between two layers whenever `is_too_much(pass, tokens, engine)`."""
 
     def install(worker):
         engine, passes = worker.models[role].engine, []
@@ -200,7 +200,7 @@ def load(module, weights, prefix=""):
 
 
 def gradient_error(module, found, prefix=""):
-    """The largest error of any parameter's gradient, as a share of its size. Some, such as a key bias's, are zero."""
+    """Return the largest relative error of any parameter's gradient. Some, such as a key bias's, are zero."""
     expected = {
         prefix + name: parameter.grad for name, parameter in module.named_parameters() if parameter.requires_grad
     }
@@ -224,7 +224,7 @@ def random_batch(seed, *, prompts=4, samples=4, longest=14, vocabulary=40, openi
 
 
 def pairs_of(batch):
-    """Each sequence as (prompt ids, response ids)."""
+    """Return each sequence as (prompt ids, response ids)."""
     prompts = batch.prompts()
     return [(prompts[p].tolist(), r.tolist()) for p, r in zip(batch.prompt_of_S, batch.responses(), strict=True)]
 

@@ -36,7 +36,7 @@ def labelled(turns):
 
 
 def side(index):
-    """(prompt ids, response ids) for each pair's chosen (1) or rejected (2) response."""
+    """Return (prompt ids, response ids) for each pair's chosen (1) or rejected (2) response."""
     return [(ids(f"<s>[user]{pair[0]}</s>[assistant]"), ids(f"{pair[index]}</s>")) for pair in PAIRS]
 
 
@@ -45,7 +45,7 @@ def scores(classifier, index):
 
 
 def loss(recipe, model, reference=None, beta=0.1, name="sigmoid", smoothing=0.0):
-    """Over all the recipe's rows."""
+    """Return the loss over all the recipe's rows."""
     if recipe == "pretrain":
         documents = [ids(f"<s>{text}</s>") for text in DOCUMENTS]
         return plain.cross_entropy(model, [(tokens, [True] * len(tokens)) for tokens in documents])

@@ -23,7 +23,7 @@ def _responses(per_position, pairs):
 
 
 def log_probs_and_entropy(model, pairs, temperature=1.0):
-    """For each response token of the (prompt ids, response ids) pairs, end to end."""
+    """Return both for each response token of the (prompt ids, response ids) pairs, end to end."""
     distribution = torch.distributions.Categorical(
         logits=_responses(model(**_padded(pairs)).logits, pairs) / temperature
     )
@@ -48,7 +48,7 @@ class Critic(torch.nn.Module):
 
 
 def grpo(scores, groups):
-    """An advantage per sequence."""
+    """Return an advantage per sequence."""
     advantages = []
     for score, group in zip(scores, groups, strict=True):
         peers = [other for other, theirs in zip(scores, groups, strict=True) if theirs == group]
@@ -57,7 +57,7 @@ def grpo(scores, groups):
 
 
 def gae(rewards, values, lengths, gamma, lam):
-    """Whitened advantages and returns, per token."""
+    """Compute whitened advantages, and returns, per token."""
     advantages = []
     for r, v in zip(rewards.split(lengths), values.split(lengths), strict=True):
         deltas = [r[t] + gamma * (v[t + 1] if t + 1 < len(v) else 0) - v[t] for t in range(len(v))]
@@ -92,7 +92,7 @@ def aggregate(per_token, lengths, how):
 
 
 def cross_entropy(model, sequences):
-    """transformers' own loss, over (ids, trained) sequences."""
+    """Return transformers' own loss, over (ids, trained) sequences."""
     inputs = _padded([(ids, []) for ids, _ in sequences])
     width = inputs["input_ids"].shape[1]
     trained = torch.tensor([mask + [False] * (width - len(mask)) for _, mask in sequences])
@@ -100,7 +100,7 @@ def cross_entropy(model, sequences):
 
 
 def scores(classifier, texts):
-    """Of each text alone."""
+    """Score each text in a pass of its own."""
     return torch.stack([classifier(torch.tensor([ids])).logits[0, 0] for ids in texts])
 
 

@@ -60,7 +60,7 @@ CONFIGS = {
 
 
 def tokenizer(*, template=CHAT_TEMPLATE, alphabet=ALPHABET, merges=(), adds="<s>:0 $A:0", **options):
-    """A token per character, and one per merge. It has no pad token, and adds a start token to plain text."""
+    """Make a tokenizer with a token per character and per merge. It has no pad token, and adds a start token."""
     tokens = ["<s>", "</s>", "<unk>", *alphabet, *(left + right for left, right in merges)]
     tokens += [f"<{index}>" for index in range(VOCABULARY - len(tokens))]
     model = tokenizers.models.BPE({token: index for index, token in enumerate(tokens)}, list(merges), unk_token="<unk>")
@@ -81,7 +81,7 @@ def save_model(folder, family="llama", *, classifier=False, dtype=torch.float32,
 
 
 def save_biased_model(folder):
-    """Like Qwen2-7B, it has q and k biases that add 65,536 to every score of its first layer, which softmax ignores."""
+    """Save a model whose q and k biases, like Qwen2-7B's, add 65,536 to every attention score of its first layer."""
     shape = {"hidden_size": 128, "head_dim": 64, "initializer_range": 0.1, "rope_parameters": {"rope_theta": 1e6}}
     model = eager(save_model(folder, "qwen2", **shape))
     attention = model.model.layers[0].self_attn

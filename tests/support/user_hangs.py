@@ -18,7 +18,7 @@ def is_asked(name):
 
 
 def deadlock(library):
-    """No signal ends this. ctypes.PyDLL also keeps the GIL."""
+    """Block in a way that no signal ends. ctypes.PyDLL also keeps the GIL."""
     mutex = ctypes.create_string_buffer(64)
     library(None).pthread_mutex_lock(mutex)
     library(None).pthread_mutex_lock(mutex)

@@ -4,7 +4,7 @@ import zlib
 
 
 def varied(data_source, solution_str, ground_truth, extra_info):
-    """Arbitrary but repeatable, and the same for all the samples of a row whose answer is "flat"."""
+    """Return an arbitrary but repeatable score, which is the same for all samples of a row whose answer is "flat"."""
     return 0.1 if ground_truth == "flat" else zlib.crc32(solution_str.encode()) / 2**31 - 1
 
 

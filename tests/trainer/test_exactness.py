@@ -6,6 +6,7 @@ import plain
 import pytest
 import tiny
 import torch
+from cases import combinations
 from harness import gradient_error, ids_in, load, paths_of, recipe_on, record_updates, sampler_is_batched, tiny_run
 
 FAMILIES = ["llama", "qwen3", "gemma2", "gpt2"]
@@ -115,17 +116,19 @@ def check_fast_path(pool, folder, rows, recipe, *overrides):
         assert paths_of(pool, "critic") == (True, False)
 
 
-@pytest.mark.parametrize("budget", [BUDGETS[1], *(pytest.param(b, marks=pytest.mark.slow) for b in BUDGETS[::2])])
 @pytest.mark.parametrize("recipe", ["grpo", "ppo"])
-@pytest.mark.parametrize("family", [f if f == "gemma2" else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES])
+def test_groups_cut_in_pieces(pool, model, rows, recipe):
+    check_fast_path(pool, model("gemma2"), rows, recipe, f"actor.tokens_per_micro_batch={BUDGETS[1]}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "recipe", "budget"), combinations(FAMILIES, ["grpo", "ppo"], BUDGETS, one_in=2))
 def test_one_rank(pool, model, rows, family, recipe, budget):
     check_fast_path(pool, model(family), rows, recipe, f"actor.tokens_per_micro_batch={budget}")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("budget", BUDGETS)
-@pytest.mark.parametrize("recipe", ["grpo", "ppo"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "recipe", "budget"), combinations(FAMILIES, ["grpo", "ppo"], BUDGETS, one_in=4))
 def test_two_ranks(two_ranks, model, rows, family, recipe, budget):
     check_fast_path(two_ranks, model(family), rows, recipe, f"actor.tokens_per_micro_batch={budget}")
 

@@ -7,11 +7,14 @@ import pytest
 import tiny
 import torch
 import transformers
+from cases import combinations
 from harness import gradient_error, load, offline_run, paths_of, recipe_on, record_updates
 
 from framework.data.examples import batch_of
 from trainer.startup.compose import compose
 from trainer.startup.inputs import read_inputs
+
+pytestmark = pytest.mark.long
 
 CASES = {
     "pretrain": ["data.max_tokens=40"],
@@ -23,10 +26,11 @@ CASES = {
     "dpo-ipo": ["algorithm.loss=ipo"],
 }
 RECIPES = ["pretrain", "sft", "reward_model", "dpo"]
+OTHER_FAMILIES = ["llama", "qwen3", "gpt2", "bloom"]
 
 
 def two_steps(pool, folder, tmp_path, case, *overrides):
-    """On all rows. The first step moves the actor off the reference and a score head off zero."""
+    """Take two steps on all rows. The first moves the actor off the reference and a score head off zero."""
     recipe = case.partition("-")[0]
     file = offline_rows.write(tmp_path, recipe)
     common = ["actor.lr=3e-3", "actor.max_grad_norm=null", f"data.val_files={file}", *CASES[case], *overrides]
@@ -64,12 +68,22 @@ def test_in_micro_batches(ranks, model, tmp_path, case):
     assert paths_of(ranks, "actor") == (True, "reward_model" not in case)
 
 
+def check_family(pool, model, tmp_path, recipe, family):
+    check(pool, model(family), tmp_path, recipe, f"actor.tokens_per_micro_batch={150 if family == 'bloom' else 2048}")
+    assert paths_of(pool, "actor")[0] == (family != "bloom")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "bloom"])
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_other_families(ranks, model, tmp_path, recipe, family):
-    check(ranks, model(family), tmp_path, recipe, f"actor.tokens_per_micro_batch={150 if family == 'bloom' else 2048}")
-    assert paths_of(ranks, "actor")[0] == (family != "bloom")
+def test_other_families(pool, model, tmp_path, recipe, family):
+    check_family(pool, model, tmp_path, recipe, family)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "family"), combinations(RECIPES, OTHER_FAMILIES, one_in=4))
+def test_other_families_on_two_ranks(two_ranks, model, tmp_path, recipe, family):
+    check_family(two_ranks, model, tmp_path, recipe, family)
 
 
 def test_a_score_is_read_before_an_end_token_that_is_also_the_pad_token(pool, model, tmp_path):

@@ -22,6 +22,8 @@ from framework.algorithms.policy_losses import ppo
 from framework.errors import InputError, RunError
 from framework.models.buckets import bucketed, layer_of
 
+pytestmark = pytest.mark.long
+
 AHEAD = ["rollout.max_staleness=1", "cluster.pools.sampling.roles=rollout"]
 
 
@@ -175,7 +177,7 @@ def test_a_difference_that_staleness_explains_is_a_warning(pool, overrides, capl
 
 
 def test_a_signal_during_the_update_does_not_abandon_the_step(pool, overrides):
-    """Or the loop would save the new weights under the number of the step before."""
+    """If it did, the loop would save the new weights under the number of the step before."""
     with recipe_on(pool, [*overrides, *AHEAD]) as (recipe, roles, _), closing(recipe):
         stop, update, source = recipe._scorer.stop, roles.actor.update, recipe._source
         recipe._check.is_doubtful = lambda difference: True

@@ -18,6 +18,8 @@ from trainer.commands.compare import compare
 from trainer.monitor.report import report
 from trainer.startup.compose import compose
 
+pytestmark = pytest.mark.long
+
 HOSTILE = "</script><img src=x onerror=\"document.title='taken'\"><b>bold</b><!--/*SLOT*/"
 
 

@@ -20,6 +20,8 @@ from trainer.monitor.throughput import Throughput
 from trainer.recipes.interface import Meter
 from workers.roles.cost import Cost
 
+pytestmark = pytest.mark.long
+
 RECORDER = """
 class Recorder(windlass.Callback):
     pass
@@ -110,7 +112,7 @@ def test_a_callback_that_fails_loses_no_training(model, rows, tmp_path, hook, fa
     ],
 )
 def test_operations_are_within_5_percent_of_torchs_count(pool, model, rows, family, more, monkeypatch):
-    """With attention as plain products, since torch does not count the CPU's fused kernel."""
+    """Attention runs as plain products here, since torch does not count the CPU's fused kernel."""
     monkeypatch.setattr(
         "engine.attention.interface.causal_lower_right", lambda q, k: torch.ones(q, k).tril(k - q).bool()
     )
@@ -126,7 +128,7 @@ def test_operations_are_within_5_percent_of_torchs_count(pool, model, rows, fami
 
 
 def test_so_are_those_of_sampling(pool, model, rows, monkeypatch):
-    """With plain weights, since torch does not count products with packed ones."""
+    """The weights are plain here, since torch does not count products with packed ones."""
     monkeypatch.setattr(
         "engine.attention.interface.causal_lower_right", lambda q, k: torch.ones(q, k).tril(k - q).bool()
     )

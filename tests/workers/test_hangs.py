@@ -15,8 +15,8 @@ import psutil
 import pytest
 import tiny
 import torch
+from drivers import HANGS, alive, log_of, training
 from harness import ROOT, offline_run, pool_of, tiny_run, wait_for
-from test_ray import HANGS, alive, training
 
 import windlass
 from engine import progress
@@ -50,11 +50,6 @@ def sft(model, tmp_path):
 def stuck_in(folder, hook, step):
     (folder / "stuck.py").write_text(CALLBACK.format(hook=hook, step=step))
     return [f"run.callbacks=[{folder}/stuck.py:Stuck]", "cluster.stall_timeout_s=3"]
-
-
-def log_of(folder):
-    file = folder / "run" / "log.txt"
-    return file.read_text() if file.exists() else ""
 
 
 def names(folder):
@@ -211,12 +206,12 @@ def test_signals_to_a_forked_child_are_not_the_drivers(tmp_path):
 
 @pytest.mark.slow
 def test_workers_that_are_lost_after_the_time_limit_are_not_replaced(sft, tmp_path, monkeypatch):
-    def learn(learner, batch, step):
+    def learn(learner, batch, step, meter):
         if step == 2:
             wait_for(lambda: names(tmp_path) == ["step_1"])
             monkeypatch.setattr(Stop, "is_overtime", True)
             raise WorkerLost("It hangs.")
-        return real(learner, batch, step)
+        return real(learner, batch, step, meter)
 
     real = Learner.learn
     monkeypatch.setattr(Learner, "learn", learn)

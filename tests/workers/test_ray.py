@@ -10,12 +10,13 @@ import sys
 import threading
 import time
 import uuid
-from contextlib import contextmanager, suppress
 
+import learning
 import psutil
 import pytest
 import tiny
 import torch
+from drivers import HANGS, alive, log_of, training
 from harness import REWARDS, ROOT, assert_near, pool_of, run_trainer, running_out, tiny_run, wait_for
 
 import windlass
@@ -24,7 +25,6 @@ from trainer.store.checkpoints import checkpoint_paths, newest_whole
 from workers.pool import broadcast
 
 pytestmark = pytest.mark.slow
-HANGS = REWARDS.with_name("user_hangs.py")
 
 
 @pytest.fixture
@@ -38,48 +38,8 @@ def is_loopback(address):
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
 
 
-def alive(processes):
-    found = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
-
-
-@contextmanager
-def training(overrides, folder):
-    """A long run that has taken a step, with all its processes."""
-    command = [sys.executable, "-m", "trainer", *overrides, "run.steps=1000000"]
-    with (folder / "output").open("w") as output:
-        driver = psutil.Popen(
-            command,
-            cwd=folder,
-            env=os.environ | {"TROUBLE": str(folder)},
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job would ignore it
-        )
-    family = [driver]
-    try:
-        deadline = time.monotonic() + 300
-        while not (folder / "run" / "metrics.jsonl").exists():
-            assert driver.poll() is None and time.monotonic() < deadline, (folder / "output").read_text()
-            time.sleep(0.1)
-        family += driver.children(recursive=True)
-        yield driver, family
-    finally:
-        for process in alive([*family, *(driver.children(recursive=True) if driver.poll() is None else [])]):
-            process.kill()
-
-
-def log_of(folder):
-    return (folder / "run" / "log.txt").read_text()
-
-
 def wait_for_new_workers(folder, restarts):
-    """Wait until they have taken a step."""
+    """Wait until the workers of that restart have taken a step."""
     wait_for(lambda: re.search(rf"(?s)(Starting new workers.*?){{{restarts}}} step +\d+/", log_of(folder)))
 
 
@@ -87,15 +47,25 @@ def head_of(family):
     return next(process for process in alive(family) if process.name() == "gcs_server")
 
 
+def assert_listens_on_loopback(family):
+    listening = [c.laddr.ip for p in alive(family) for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert len(listening) > 3
+    assert all(map(is_loopback, listening)), listening
+
+
 @pytest.mark.parametrize(
-    ("ending", "status"), [("ctrl-c", 130), pytest.param("terminate", 143, marks=pytest.mark.thorough)]
+    ("ending", "size", "status"),
+    [
+        ("ctrl-c", 1, 130),
+        pytest.param("ctrl-c", 2, 130, marks=pytest.mark.thorough),
+        pytest.param("terminate", 2, 143, marks=pytest.mark.thorough),
+    ],
 )
-def test_it_listens_on_loopback_and_is_gone_however_the_run_ends(overrides, tmp_path, ending, status):
+def test_it_listens_on_loopback_and_is_gone_however_the_run_ends(overrides, tmp_path, ending, size, status):
     """Before the Ctrl-C, Ray's head hangs and is replaced."""
-    with training([*overrides, "cluster.heartbeat_timeout_s=10"], tmp_path) as (driver, family):
-        listening = [c.laddr.ip for p in alive(family) for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
-        assert len(listening) > 3
-        assert all(map(is_loopback, listening)), listening
+    overrides += [f"cluster.devices_per_node={size}", "cluster.heartbeat_timeout_s=10"]
+    with training(overrides, tmp_path) as (driver, family):
+        assert_listens_on_loopback(family)
         if ending == "ctrl-c":
             head_of(family).suspend()
             wait_for_new_workers(tmp_path, 1)
@@ -121,6 +91,7 @@ def test_a_worker_that_dies_or_hangs_is_replaced_until_the_restarts_are_used_up(
 
     overrides += ["run.max_restarts=1", "cluster.heartbeat_timeout_s=8", "run.save_every=0"]
     with training(overrides, tmp_path) as (driver, family):
+        assert_listens_on_loopback(family)  # with two ranks, which also listen for each other
         wait_for(steps)
         worker().kill()
         wait_for(lambda: steps().count("1") == 2)
@@ -171,17 +142,33 @@ def test_a_second_sigterm_ends_a_run_whose_rank_is_stuck(overrides, tmp_path):
     assert "did not stop" not in log_of(tmp_path) and "Traceback" not in (tmp_path / "output").read_text()
 
 
+def kill_and_find_nothing_left(driver, family):
+    family += driver.children(recursive=True)
+    scratch = next(process.cwd() for process in alive(family) if process.name() == "raylet")
+    driver.kill()
+    wait_for(lambda: not alive(family), 15)
+    assert not os.path.exists(scratch)
+
+
+def test_nothing_outlives_a_killed_driver_and_its_run_resumes(overrides, tmp_path, monkeypatch):
+    overrides += ["cluster.devices_per_node=1", "run.save_every=1"]
+    with training(overrides, tmp_path) as (driver, family):
+        wait_for(lambda: checkpoint_paths(tmp_path / "run"))
+        kill_and_find_nothing_left(driver, family)
+    monkeypatch.chdir(tmp_path)
+    last = newest_whole(tmp_path / "run").state.step + 2
+    run = windlass.train([*overrides, "cluster.launcher=inline", f"run.steps={last}"])
+    assert "Resuming from" in log_of(tmp_path)
+    assert [line["step"] for line in tiny.read_rows(run / "metrics.jsonl")] == list(range(1, last + 1))
+
+
 @pytest.mark.thorough
 def test_a_dead_head_is_replaced_and_nothing_outlives_a_killed_driver(overrides, tmp_path):
     overrides += ["cluster.devices_per_node=1", "cluster.heartbeat_timeout_s=8", "run.save_every=1"]
     with training(overrides, tmp_path) as (driver, family):
         head_of(family).kill()
         wait_for_new_workers(tmp_path, 1)
-        family += driver.children(recursive=True)
-        scratch = next(process.cwd() for process in alive(family) if process.name() == "raylet")
-        driver.kill()
-        wait_for(lambda: not alive(family), 15)
-    assert not os.path.exists(scratch)
+        kill_and_find_nothing_left(driver, family)
     assert re.search(r"(?s)Ray's head \(GCS\) has not answered.*go on after step [1-9]", log_of(tmp_path))
 
 
@@ -226,7 +213,8 @@ def marked_processes(mark):
 def test_an_error_leaves_a_message_and_no_process(overrides, tmp_path):
     mark = uuid.uuid4().hex
     environment = os.environ | {"WINDLASS_TEST_MARK": mark, "SPT_NOENV": "1"}  # or Ray's titles overwrite the mark
-    result = run_trainer(*overrides, f"reward.function={REWARDS}:fails_on_odd", cwd=tmp_path, env=environment)
+    overrides += [f"reward.function={REWARDS}:fails_on_odd", "cluster.devices_per_node=1"]
+    result = run_trainer(*overrides, cwd=tmp_path, env=environment)
     assert result.returncode == 1
     assert re.search(r"(?s)rows\.jsonl, row \d.*user_rewards\.py.*ValueError: odd", result.stderr)
     assert alive(marked_processes(mark)) == []
@@ -243,30 +231,42 @@ def can_trace():
     return shutil.which("strace") and subprocess.run(["strace", "-o", os.devnull, "true"]).returncode == 0
 
 
-@pytest.mark.skipif(not can_trace(), reason="strace is not available")
-def test_it_contacts_no_other_host(overrides, tmp_path):
-    """strace waits for every process that the run started, so its exit also shows that none is left."""
-    if set(psutil.net_if_addrs()) != {"lo"}:
-        pytest.skip("runs only where there is no network but loopback")
+@pytest.fixture(scope="module")
+def whole_run(model, tmp_path_factory):
+    """Train on two ranks, under strace if that works here, and return the folder that holds `run` and `calls`."""
+    folder = tmp_path_factory.mktemp("whole")
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-s", "0", "-o", "calls"]
+    command = [*(trace if can_trace() else []), sys.executable, "-m", "trainer"]
     environment = {name: value for name, value in os.environ.items() if name != "RAY_USAGE_STATS_ENABLED"}
-    result = run_trainer(*overrides, cwd=tmp_path, command=[*trace, sys.executable, "-m", "trainer"], env=environment)
+    overrides = learning.overrides(model, folder, "recipe=grpo", "cluster.devices_per_node=2")
+    result = run_trainer(*overrides, cwd=folder, command=command, env=environment)
     assert result.returncode == 0, result.stderr
-    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text()))
+    return folder
+
+
+def test_a_tiny_model_learns_on_two_ranks(whole_run):
+    learning.assert_has_learned(whole_run / "run")
+
+
+@pytest.mark.skipif(not can_trace(), reason="strace is not available")
+@pytest.mark.skipif(set(psutil.net_if_addrs()) != {"lo"}, reason="runs only where there is no network but loopback")
+def test_it_contacts_no_other_host(whole_run):
+    """strace waits for every process that the run started, so its exit also shows that none is left."""
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (whole_run / "calls").read_text()))
     assert addresses
     assert all(map(is_loopback, addresses)), addresses
 
 
 @pytest.mark.thorough
 def test_the_soak_script_in_short(tmp_path):
-    """A worker's death in sampling, and the driver's in an update, which none of its processes may outlive."""
+    """A worker is killed in sampling, and the driver in an update. None of the driver's processes may outlive it."""
     result = run_trainer("kills", 2, "--ranks=1", cwd=tmp_path, command=(sys.executable, ROOT / "scripts" / "soak.py"))
     assert result.returncode == 0, result.stderr
     assert "rank 0, aimed at" in result.stdout and "driver, aimed at" in result.stdout
 
 
 def test_one_of_two_ranks_runs_out_in_backward(model, tmp_path, monkeypatch, capsys):
-    """In step 2, while the other waits for it in a collective. That costs none of the restarts."""
+    """Rank 1 runs out in step 2, while rank 0 waits for it in a collective. That costs none of the restarts."""
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": text} for text in ("one", "two", "three", "four")])
     common = ["recipe=ppo", "actor.lr=1e-3", "critic.lr=1e-3"]
     common += ["cluster.device=cpu", "run.steps=3", "run.max_restarts=0", "actor.tokens_per_micro_batch=60"]

@@ -16,7 +16,7 @@ from framework.errors import InputError
 
 
 def template(turn, asks="", before=""):
-    """A template that writes `turn` for each message `m`, between a header and an end token."""
+    """Return a template that writes `turn` for each message `m`, between a header and an end token."""
     return (
         before + "{% for m in messages %}<|go|>{{ m.role }}:" + turn + "<|eot|>{% endfor %}"
         "{% if add_generation_prompt %}<|go|>assistant:" + asks + "{% endif %}"

@@ -54,7 +54,7 @@ def test_every_token_is_trained_once_after_its_own_documents_tokens(tmp_path, sm
 
 
 def test_a_long_text_gets_the_tokens_that_it_would_get_whole(tmp_path, small_parts):
-    """With a tokenizer that marks the start of a text, and a file that is too large to be one row."""
+    """The tokenizer marks the start of a text, and the file is too large to be one row."""
     tokenizer = tiny.tokenizer(alphabet="abc\u2581\n", merges=[("\u2581", "a"), ("b", "c"), ("\n", "\n")])
     tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Sequence(
         [tokenizers.normalizers.Prepend("\u2581"), tokenizers.normalizers.Replace(" ", "\u2581")]

@@ -24,7 +24,7 @@ def turns(*contents, **last):
 
 
 def shown(tokenizer, example, index=0):
-    """With the trained tokens in braces."""
+    """Return the text with the trained tokens in braces."""
     runs = groupby(
         zip(example.responses[index].tolist(), example.trained[index], strict=True), key=lambda pair: pair[1]
     )
@@ -58,7 +58,7 @@ def test_only_the_assistants_tokens_and_their_end_are_trained(seen):
 
 
 def test_a_template_that_rewrites_earlier_turns(seen):
-    """Like Qwen3's, it drops the reasoning of all but the last."""
+    """Like Qwen3's, the template drops the reasoning of all turns but the last."""
     template = (
         "{% for m in messages %}[{{ m.role }}]{{ m.content if loop.last else m.content.split('+')[-1] }}</s>\n\n"
         "{% endfor %}{{ '[assistant]' if add_generation_prompt }}"

@@ -127,9 +127,10 @@ def test_templates_of_several_shapes():
 
 
 @pytest.mark.slow
-def test_all_templates():
-    counts = outcomes(TEMPLATES)
-    print(f"{len(TEMPLATES)} templates, {len(CONVERSATIONS)} conversations: {dict(counts)}")
+@pytest.mark.parametrize("one_in", [4, pytest.param(1, marks=pytest.mark.thorough)])
+def test_all_templates(one_in):
+    counts = outcomes(names := list(TEMPLATES)[::one_in])
+    print(f"{len(names)} templates, {len(CONVERSATIONS)} conversations: {dict(counts)}")
     assert counts["refused"] < 0.01 * counts.total() and counts["right"] > 0.7 * counts.total()
 
 

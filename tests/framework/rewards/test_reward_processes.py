@@ -16,6 +16,8 @@ from framework.rewards.processes import RewardCall, RewardFunction, RunProgress
 from framework.settings.schema import RewardTerm
 from framework.user_code import IMPORTING, UserCode
 
+pytestmark = pytest.mark.long
+
 CALLS = [RewardCall(f"row {n + 1}", "quiz", str(n), n, {}, {"level": n}, [5] * (n + 1), "why") for n in range(4)]
 
 

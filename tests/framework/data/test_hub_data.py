@@ -3,11 +3,12 @@
 import hashlib
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from harness import settings_of
+from hub_server import HubHandler
 
 from framework.data.readers.hub import pin
 from framework.data.rows import files_of
@@ -17,8 +18,8 @@ ROWS = [{"prompt": "one", "answer": "1"}, {"prompt": "two", "answer": "2"}]
 NAME = "hub:owner/sums"
 
 
-class Hub(BaseHTTPRequestHandler):
-    """One repository. The server has its `commits`, each with its files, and its `branches`."""
+class Hub(HubHandler):
+    """A Hub with one repository. The server has its `commits`, each with its files, and its `branches`."""
 
     def do_GET(self):
         parts = unquote(urlsplit(self.path).path).strip("/").removeprefix("api/").split("/")[3:]
@@ -39,16 +40,6 @@ class Hub(BaseHTTPRequestHandler):
         return self.reply(200, json.dumps(answer).encode(), {})
 
     do_HEAD = do_POST = do_GET
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for header in (headers | {"Content-Length": str(len(body))}).items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else body)
-
-    def log_message(self, *_):
-        pass
 
 
 def sha1(data):
