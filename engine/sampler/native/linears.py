@@ -1,8 +1,8 @@
 """Linear layers for decoding: those that read the same input are merged, and the device packs their weights."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -27,17 +27,16 @@ def linear_groups(model: nn.Module, forward: Callable[[], object]) -> list[list[
     return [[name for name, _ in group] for _, group in groupby(once, key=lambda call: call[1])]
 
 
-@contextmanager
-def packed_linears(model: nn.Module, groups: list[list[str]], pack: Pack) -> Iterator[None]:
-    """Replace these layers by packed copies of their weights, which do not follow changes to the model's own."""
+def pack_linears(model: nn.Module, groups: list[list[str]], pack: Pack) -> ExitStack:
+    """Replace these layers by packed copies, which do not follow changes to the weights, until the result is closed."""
     with ExitStack() as undo:
         for names in groups:
             layers = [model.get_submodule(name) for name in names]
             product = _Product(layers, pack)
             for index, (name, layer) in enumerate(zip(names, layers, strict=True)):
-                model.set_submodule(name, _Part(layer, product, index))
                 undo.callback(model.set_submodule, name, layer)
-        yield
+                model.set_submodule(name, _Part(layer, product, index))
+        return undo.pop_all()
 
 
 class _Product:

@@ -22,7 +22,7 @@ from engine.sampler.counting import count_flops
 from engine.sampler.interface import Bucket, complete
 from engine.sampler.native.batched import BatchedDecoding, Room, cache_dtype
 from engine.sampler.native.cache import Layers
-from engine.sampler.native.linears import linear_groups, packed_linears
+from engine.sampler.native.linears import linear_groups, pack_linears
 from engine.sampler.native.plain import PlainDecoding
 from engine.sampler.native.tables import flash_takes
 from engine.sampler.tokens import Response
@@ -144,8 +144,7 @@ class NativeSampler:
     def _awake(self) -> BatchedDecoding | PlainDecoding:
         """Return what decodes. After a rest it is made anew from the responses, whatever state the last was left in."""
         if self.batched and not self._packing and (pack := self._device.pack_linear):
-            self._packing = ExitStack()
-            self._packing.enter_context(packed_linears(self.model, self._linears, pack))
+            self._packing = pack_linears(self.model, self._linears, pack)
         if self._decoding is None:
             # Other programs may have taken some of the memory that the plan counted on.
             self._room_bytes = min(self._kv_bytes, self._ceiling_bytes, _SHARE_OF_FREE * self._world.free_bytes())
