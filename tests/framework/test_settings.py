@@ -91,7 +91,7 @@ def test_the_presets_need_no_further_settings():
 
 
 def test_the_public_names_are_those_that_the_manual_lists():
-    table = (ROOT / "docs" / "training.md").read_text().partition("| `windlass.` | Use |")[2].partition("\n\n")[0]
+    table = (ROOT / "docs" / "python.md").read_text().partition("| `windlass.` | Use |")[2].partition("\n\n")[0]
     listed = {name for cell in re.findall(r"(?m)^\|(.*?)\|", table) for name in re.findall(r"`(\w+)", cell)}
     assert listed == set(windlass.__all__)
     assert all(callable(getattr(windlass, name)) for name in listed)
