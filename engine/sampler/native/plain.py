@@ -22,8 +22,9 @@ class PlainDecoding:
 
     def __init__(self, model: Any, most_running: int, count: Callable[[Response, range, bool], None]) -> None:
         self._model, self._most_running, self._count = model, most_running, count
-        takes_count = "logits_to_keep" in inspect.signature(model.forward).parameters
-        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if takes_count else {})
+        arguments = inspect.signature(model.forward).parameters
+        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in arguments else {})
+        self._takes_positions = "position_ids" in arguments
         self._waiting: OrderedDict[int, Response] = OrderedDict()
         self._running: dict[int, Response] = {}
         self._rows: list[Response] = []  # those that have ended keep their rows until all have
@@ -72,7 +73,10 @@ class PlainDecoding:
     def _decode(self, version: int) -> None:
         length, live = len(self._tokens[0]), set(self._running.values())
         first = length - 1 if self._cache else 0
-        output = self._model(self._longs([row[first:] for row in self._tokens]), **self._cache, **self._options)
+        inputs = {"input_ids": self._longs([row[first:] for row in self._tokens])}
+        if self._takes_positions:  # some models, such as Bamba, count from 0 whatever their cache holds
+            inputs["position_ids"] = self._longs([range(first, length)] * len(self._tokens))
+        output = self._model(**inputs, **self._cache, **self._options)
         self._cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
         seeds_B, index_B = self._longs([(response.request.seed, len(response.ids)) for response in self._rows]).T
         tokens, log_probs = (

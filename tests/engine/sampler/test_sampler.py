@@ -80,9 +80,11 @@ def test_the_models_generation_config_does_not_shape_sampling(pool, model, tmp_p
     assert ids_of(generate(sampler_on(pool, tmp_path, fast_path=fast_path), REQUESTS, PARAMS)) == expected
 
 
-@pytest.mark.parametrize("family", ["lfm2", "bloom", "mamba", "recurrent_gemma"])
+@pytest.mark.parametrize("family", ["lfm2", "bloom", "mamba", "recurrent_gemma", "bamba"])
 def test_the_plain_path_keeps_the_models_cache_between_advances(pool, model, monkeypatch, family):
-    """RecurrentGemma returns no cache, so it computes all its tokens in each step."""
+    """RecurrentGemma returns no cache, so it computes all its tokens in each step. Bamba needs positions."""
+    mixer = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+    monkeypatch.setitem(tiny.CONFIGS, "bamba", tiny.CONFIGS["qwen2"] | mixer | {"attn_layer_indices": [1]})
     monkeypatch.setitem(tiny.CONFIGS, "mamba", {"vocab_size": 48, "hidden_size": 16, "num_hidden_layers": 2})
     monkeypatch.setitem(
         tiny.CONFIGS, "recurrent_gemma", tiny.CONFIGS["qwen2"] | {"num_hidden_layers": 3, "lru_width": 32}
