@@ -31,6 +31,11 @@ class _Replica:
     aborted: list[int] = field(default_factory=list)  # keys to abort in the next call
     awaited: int = 0  # how many ranks have not answered the current call
 
+    @property
+    def is_decoding(self) -> bool:
+        """Whether a call is working on unfinished requests. One may also be left over from requests that have ended."""
+        return bool(self.awaited) and len(self.unfinished) > len(self.added)
+
     def take(self, key: int, request: Request) -> None:
         self.added[key], self.unfinished[key] = request, _most_tokens(request)
         self.tokens += self.unfinished[key]
@@ -87,7 +92,7 @@ class RolloutRole:
         """Keep all replicas decoding, wait for the first that reports, and return the responses that it finished."""
         if not self.is_busy:
             return []
-        if self._actor is not None and not any(replica.awaited for replica in self._replicas) and self._is_empty():
+        if self._actor is not None and not any(replica.is_decoding for replica in self._replicas) and self._is_empty():
             self.load_weights(self._actor)
         self._deal()
         for replica in self._replicas:

@@ -294,6 +294,18 @@ def test_a_sampler_that_drops_its_weights_gets_them_again_before_it_samples(pool
     assert pool.worker.residency.offload._sets["rollout"]._slabs == []
 
 
+def test_a_call_left_over_from_earlier_requests_does_not_hold_back_the_weights(pool, tied):
+    """With tensor parallelism, a replica's other ranks may answer after the one that returned the last response."""
+    actor = role_on(pool, tied)
+    broadcast(pool, Worker.set_offload, True)
+    sampler = sampler_on(pool, tied, actor=actor)
+    key = sampler.add(Request([3, 4], 0, SamplingParams(100)))
+    assert not sampler.advance()
+    sampler.abort(key)
+    actor.infer(random_batch(0))
+    assert difference(tiny.eager(tied), REQUESTS, generate(sampler, REQUESTS, PARAMS), 0.8) < 1e-3
+
+
 @pytest.mark.vllm
 def test_temperatures_follow_the_rows_of_the_runner_that_vllm_has_for_accelerators():
     """That runner needs Triton, so a stand-in has the signature of its `sample`."""
