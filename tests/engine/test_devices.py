@@ -245,7 +245,8 @@ def test_the_cache_is_freed_after_each_phase(model, tmp_path, monkeypatch, capsy
 
 
 def test_spellings_of_the_cache_setting_have_to_agree():
-    assert settings_of("cluster.optimize_device_cache=true", "cluster.optimize_xpu_cache=true").cluster.cache_choices
+    agreeing = settings_of("cluster.optimize_device_cache=true", "cluster.optimize_xpu_cache=true")
+    assert agreeing.cluster.optimize_device_cache is True
     with pytest.raises(InputError, match=r"optimize_device_cache=false and cluster\.optimize_cuda_cache=true"):
         settings_of("cluster.optimize_device_cache=false", "cluster.optimize_cuda_cache=true")
 

@@ -89,9 +89,3 @@ class ClusterSettings(Group):
         """Return the pools' non-empty label selectors, by the name of their setting."""
         others = {f"cluster.pools.{name}.label_selector": pool.label_selector for name, pool in self.pools.items()}
         return {key: value for key, value in {"cluster.label_selector": self.label_selector, **others}.items() if value}
-
-    @property
-    def cache_choices(self) -> dict[str, bool]:
-        """Return the value of `optimize_device_cache` under its dotted key, or nothing if it is not set."""
-        value = self.optimize_device_cache
-        return {} if value is None else {"cluster.optimize_device_cache": value}

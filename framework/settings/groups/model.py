@@ -60,8 +60,8 @@ class ModelSettings(Group):
     )
     fast_path: bool = setting(
         True,
-        "Pack sequences without padding, and use Windlass's own decoding loop. false uses the model's padded forward "
-        "pass and `generate`, which is slower.",
+        "Pack sequences without padding, and use Windlass's own attention and KV cache. false trains on padded "
+        "batches, and samples with the model's own forward pass and cache, which is slower.",
     )
     compile: bool | Literal["auto"] = setting(
         "auto",
