@@ -42,6 +42,8 @@ def test_the_readmes_example_and_then_a_hydra_program_in_one_script_without_a_gu
     assert result.returncode == 0, result.stderr
     (exported,) = re.findall(r"(?m)^\S+/model$", result.stdout)
     assert (tmp_path / exported / "model.safetensors").is_file() and "score 0.25 1" in result.stdout
+    (hydras_log,) = tmp_path.glob("outputs/*/*/example.log")
+    assert result.stdout.count("2 validation rows.") == hydras_log.read_text().count("2 validation rows.") == 1
     metrics = tiny.read_rows((tmp_path / exported).parent / "metrics.jsonl")
     assert len(metrics) == 2 and all(line["actor/grad_norm"] > 0 for line in metrics)
 
@@ -107,8 +109,8 @@ def test_a_run_on_objects_is_stored_resumed_exported_and_evaluated(model, tmp_pa
 
     class Samples(windlass.Callback):
         def on_validation_end(self, event):
-            event.metrics["samples"] = len(event.samples)
+            event.metrics["scores"] = sum(sample["score"] for sample in event.samples)
 
     settings |= {"model.path": tmp_path / "export" / "model", "run.dir": tmp_path / "eval"}
     metrics = windlass.evaluate(settings, data=rows, callbacks=[Samples], **arguments)
-    assert (metrics["val/score"], metrics["samples"]) == (lines[-1]["val/score"], 1)
+    assert metrics["val/score"] == metrics["scores"] == lines[-1]["val/score"]

@@ -14,7 +14,7 @@ from trainer.recipes.choose import validator_for
 from trainer.recipes.interface import Validation
 from trainer.session import Session, open_session
 from trainer.stopping import Stop
-from trainer.store.records import finite
+from trainer.store.records import Records, finite
 from workers.roles.model import NeedsLeanerWorkers
 
 log = logging.getLogger("windlass")
@@ -33,7 +33,7 @@ def evaluate(settings: Settings, as_json: bool = False, callbacks: Sequence[Call
             results, metrics = _validate(session)
             file = session.directory.dump("validation", 0, results)
             try:
-                hooks.fire("validation_end", metrics=metrics, samples=results)
+                hooks.fire("validation_end", metrics=metrics, samples=Records(results))
             finally:
                 session.directory.append_metrics(0, metrics)
         width = max(map(len, metrics), default=0)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -54,6 +55,25 @@ def _clean(record: logging.LogRecord) -> bool:
     return True
 
 
+@contextmanager
+def _printed_once() -> Iterator[None]:
+    """Keep our records from the caller's handlers that print, such as Hydra's. Its other handlers still get them."""
+
+    def is_theirs(record: logging.LogRecord) -> bool:
+        return record.name != "windlass"
+
+    consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    streaming = (handler for handler in logging.root.handlers if isinstance(handler, logging.StreamHandler))
+    printing = [handler for handler in streaming if handler.stream in consoles]
+    for handler in printing:
+        handler.addFilter(is_theirs)
+    try:
+        yield
+    finally:
+        for handler in printing:
+            handler.removeFilter(is_theirs)
+
+
 def excerpt(text: str) -> str:
     text = text.replace("\n", "\\n")
     return text if len(text) <= 200 else f"{text[:120]} [...] {text[-70:]}"
@@ -97,7 +117,8 @@ class Display(logging.Handler, Callback):
         logger.addFilter(_clean)
         logger.addHandler(self)
         try:
-            yield self
+            with _printed_once():
+                yield self
         except Exception as error:  # only log it here, since whoever catches it prints it
             self._record(f"{'Stopped' if isinstance(error, OutOfTime) else 'Error'}: {error}")
             raise
