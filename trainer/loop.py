@@ -9,6 +9,7 @@ from framework.errors import OutOfTime, RunError
 from framework.masking import masked
 from framework.metrics import Metrics, timed
 from trainer.callbacks import CallbackFailed, Hooks
+from trainer.exports import export_if_due
 from trainer.monitor.before_after import keep_if_first
 from trainer.monitor.throughput import Throughput
 from trainer.recipes.choose import recipe_for
@@ -16,7 +17,6 @@ from trainer.session import Session
 from trainer.startup.resume import Start
 from trainer.startup.roles import Roles
 from trainer.store.checkpoints import State
-from trainer.store.periodic_exports import export_if_due
 from trainer.store.records import Records
 from trainer.store.saver import Saver
 

@@ -9,6 +9,7 @@ from framework.errors import RunError, WorkerLost
 from framework.planning.memory import MicroBatchPlan
 from framework.settings.schema import Settings
 from trainer.callbacks import Callback, CallbackFailed, Event, Hooks, users_callbacks
+from trainer.exports import export_run, set_aside_exports_after
 from trainer.loop import Loop
 from trainer.monitor.advice import Advice
 from trainer.monitor.before_after import show_before_and_after
@@ -21,8 +22,6 @@ from trainer.session import Session, open_session
 from trainer.startup.resume import Start, find_start, rewind
 from trainer.startup.roles import Roles
 from trainer.stopping import Stop
-from trainer.store.export import export_run
-from trainer.store.periodic_exports import set_aside_exports_after
 from trainer.watchdog import watching_the_driver
 from workers.roles.model import NeedsLeanerWorkers
 

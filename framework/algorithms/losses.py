@@ -22,7 +22,7 @@ class PolicyOutput(NamedTuple):
 
 class ValueOutput(NamedTuple):
     values_T: Tensor
-    hidden_TH: Tensor
+    hidden_NH: Tensor
 
 
 class Loss(NamedTuple):

@@ -8,8 +8,8 @@ import tiny
 from harness import ROOT, run_trainer, tiny_run
 
 from framework.errors import InputError
+from trainer.commands.export import export_checkpoint
 from trainer.monitor.report import report as report_command
-from trainer.store.export import export_checkpoint
 
 STAND_IN = os.environ | {"PYTHONPATH": str(ROOT / "tests" / "cluster"), "STAND_IN_DEVICES": "xpu:3"}
 

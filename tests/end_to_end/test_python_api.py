@@ -12,8 +12,8 @@ from harness import ROOT, run_trainer
 from jupyter_client import KernelManager
 
 import windlass
+from trainer.commands.export import export_checkpoint
 from trainer.monitor.report import report
-from trainer.store.export import export_checkpoint
 
 pytestmark = pytest.mark.slow
 

@@ -24,9 +24,9 @@ from engine.devices.world import World
 from engine.training.shards import saved_weights
 from framework.errors import InputError, OutOfTime, RunError
 from framework.models.sources import find_model
+from trainer.commands.export import export_checkpoint
 from trainer.recipes.learner import Learner
 from trainer.store.checkpoints import checkpoint_paths
-from trainer.store.export import export_checkpoint
 from trainer.store.rundir import RunDirectory
 from workers.process.model_worker import ModelWorker
 

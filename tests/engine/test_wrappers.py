@@ -32,7 +32,7 @@ from framework.models.adapters import find_adapter
 from framework.models.sources import find_model, find_policy
 from framework.planning.memory import MicroBatchPlan
 from framework.sampling import SamplingParams
-from trainer.store.export import export_checkpoint
+from trainer.commands.export import export_checkpoint
 
 pytestmark = pytest.mark.long
 

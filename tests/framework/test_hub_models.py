@@ -23,11 +23,11 @@ from engine.model.pretrained import Pretrained
 from framework.errors import InputError
 from framework.models.adapters import find_adapter
 from framework.models.sources import find_model, find_policy
+from trainer.commands.export import export_checkpoint
 from trainer.startup.compose import compose
 from trainer.startup.inputs import read_inputs
 from trainer.startup.resume import identity_of
 from trainer.startup.revisions import as_begun
-from trainer.store.export import export_checkpoint
 
 
 class Hub(HubHandler):

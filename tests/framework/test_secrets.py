@@ -8,8 +8,9 @@ from harness import settings_of
 import windlass
 from framework.masking import MASK, masked, remember_secrets
 from trainer.monitor.display import Display
+from trainer.overrides import masked_override
 from trainer.startup.compose import compose, restored
-from trainer.startup.hydra_output import masked_override, masked_printing
+from trainer.startup.hydra_output import masked_printing
 
 
 @pytest.fixture(autouse=True)

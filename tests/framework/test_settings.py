@@ -119,3 +119,8 @@ def test_trls_names_are_real_and_lead_to_real_settings():
 def test_text_cannot_steer_the_terminal(capsys):
     Display().line("[bold]x[/bold] :smile: \x1b[2J\r\x07")
     assert capsys.readouterr().out == "[bold]x[/bold] :smile: \\x1b[2J\\r\\x07\n"
+
+
+def test_the_list_of_rewards_can_be_deleted_as_in_the_first_release():
+    assert settings_of("~reward.functions").reward.functions == {}
+    assert list(settings_of("~reward.functions", "+reward.functions=[format]").reward.functions) == ["format"]

@@ -10,8 +10,8 @@ import tiny
 from harness import tiny_run
 
 import windlass
+from trainer.commands.export import export_checkpoint
 from trainer.store.checkpoints import Checkpoint, Damaged
-from trainer.store.export import export_checkpoint
 from trainer.store.rundir import RunDirectory
 from trainer.store.write_errors import explaining_write_errors
 

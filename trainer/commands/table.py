@@ -26,7 +26,7 @@ COMMANDS = {
     "prepare": Command("trainer.commands.prepare:prepare", "Fetch the models and data, for a run without a network"),
     "doctor": Command("trainer.commands.doctor:doctor", "Check the nodes, devices and collectives", has_json=True),
     "export": Command(
-        "trainer.store.export:export_checkpoint",
+        "trainer.commands.export:export_checkpoint",
         "Write a checkpoint's model in Hugging Face's format",
         "CHECKPOINT FOLDER [model.export_dtype=fp32] [model.path=...] [model.revision=...] "
         "[model.trust_remote_code=true]",

@@ -15,7 +15,7 @@ from framework.errors import InputError, brief
 from framework.masking import masked, scrubbed
 from trainer.callbacks import Callback, Event
 from trainer.monitor.mlflow_writer import MlflowWriter
-from trainer.startup.hydra_output import masked_override
+from trainer.overrides import masked_override
 
 log = logging.getLogger("windlass")
 

@@ -16,8 +16,8 @@ from framework.settings.schema import Settings, named_terms
 from framework.settings.types import as_list
 from framework.user_code import refuse_run_within_import
 from trainer.monitor.display import shown
+from trainer.overrides import as_overrides, written
 from trainer.startup.compose import composed_tree, config_errors
-from trainer.startup.overrides import as_overrides, written
 from trainer.startup.plugins import load_plugins
 
 _FILES = {"data": "train_files", "val_data": "val_files"}

@@ -25,7 +25,7 @@ from framework.settings.deprecated import CURRENT, DEPRECATED, respell
 from framework.settings.hints import not_a_single_setting, unknown_key
 from framework.settings.schema import FREE_FORM, Settings, is_group, is_setting
 from trainer.monitor.display import shown
-from trainer.startup.hydra_output import masked_override, remember_secrets_of
+from trainer.overrides import masked_override, remember_secrets_of
 from trainer.verl.translate import translate
 
 _TRAINER = Path(__file__).resolve().parents[1]
@@ -60,7 +60,7 @@ def checked_override(text: str) -> str:
         raise InputError(f"recipe= takes a name. To read a file of settings, give --config {value}.")
     if is_group(key) and value and not (override.is_add() or "{" in value):
         raise InputError(not_a_single_setting(key))
-    if key in DEPRECATED and override.is_delete():
+    if override.is_delete() and key in (*DEPRECATED, "reward.functions"):  # Hydra cannot delete a key that is null
         return f"++{key}=null"
     if f"{key}.".startswith(FREE_FORM) or key in DEPRECATED:
         return text if text.startswith(("+", "~")) else f"++{text}"

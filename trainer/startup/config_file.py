@@ -12,8 +12,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from framework.errors import InputError
 from framework.settings.checks import refuse_url
+from trainer.overrides import as_overrides, key_of
 from trainer.startup.compose import checked_override
-from trainer.startup.overrides import as_overrides, key_of
 from trainer.verl.translate import translate
 
 

@@ -4,44 +4,20 @@ import atexit
 import io
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from framework.masking import MASK, masked, remember_secrets, scrubbed
+from framework.masking import masked, scrubbed
 from trainer.monitor.display import shown
+from trainer.overrides import masked_override
 
 MASKING_OVERRIDE = f"++hydra.callbacks.masking._target_={__name__}.MaskFiles"
-
-
-def _key_and_values(override: str) -> tuple[str, list[Any]]:
-    """Return an override's key and values, of which a sweep has several. An unparsable value is returned as text."""
-    parse = OverridesParser.create().parse_override
-    key, _, text = override.partition("=")
-    try:
-        parsed = parse(override)
-        choices = parsed.sweep_string_iterator() if parsed.is_sweep_override() else [text]
-        return parsed.key_or_group, [parse(f"key={choice}").value() for choice in choices]
-    except HydraException:
-        return key.lstrip("+~"), [text]
-
-
-def remember_secrets_of(overrides: Iterable[str]) -> None:
-    for key, values in map(_key_and_values, overrides):
-        remember_secrets(values, key)
-
-
-def masked_override(text: str) -> str:
-    """Return the override, with its whole value replaced by MASK if that holds a secret."""
-    key, values = _key_and_values(text)
-    return text if masked(values, key) == values else f"{text.partition('=')[0]}={MASK}"
 
 
 def _with_masked_overrides(tree: Any) -> Any:

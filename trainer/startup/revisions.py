@@ -11,8 +11,8 @@ from framework.dotted import changed, value_of
 from framework.models.sources import ModelSource, is_folder
 from framework.settings.schema import Settings
 from trainer.store.checkpoints import STATE_FILE
+from trainer.store.rundir import IDENTITY_FILE
 
-IDENTITY_FILE = "identity.json"
 COMMITS = "commits"  # the part of an identity that holds {"models" or "data": {"NAME@REVISION": commit}}
 
 _MODEL_GROUPS = ("model", "model.lora", "critic.model", "reference.model", "reward.model")

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from framework.errors import InputError, brief
 from framework.settings.checks import refuse_url
-from trainer.startup.hydra_output import masked_override
+from trainer.overrides import masked_override
 
 _LONGEST_NAME = 120
 _SALT_FILE = ".sweep_salt"

@@ -1,1 +1,1 @@
-"""The run directory: metrics, rollouts, checkpoints and exported models."""
+"""The run directory: metrics, rollouts and checkpoints."""

@@ -21,12 +21,12 @@ from framework.locks import Held, Lock
 from framework.masking import masked
 from framework.settings.schema import Settings
 from framework.versions import versions
-from trainer.startup.revisions import IDENTITY_FILE
 from trainer.store.history import json_lines
 from trainer.store.records import Records, finite
 from workers.placement import Placement
 
 _RESULTS = ("metrics.jsonl", "model", "adapter", "rollouts", "validation", "checkpoints", "exports")
+IDENTITY_FILE = "identity.json"
 FIRST_VALIDATION_FILE = "first_validation.jsonl"
 _EXPORT_FILE = "exported_step"
 
@@ -120,7 +120,8 @@ class RunDirectory:
         return {name: math.nan if value is None else value for name, value in numbers.items() if name != "step"}
 
     def has_validation(self, step: int) -> bool:
-        return any(name.startswith("val/") for name in self.metrics_of(step))
+        """Return whether a validation of this step is recorded. Every validation has one of these two metrics."""
+        return not {"val/response_length", "val/loss"}.isdisjoint(self.metrics_of(step))
 
     def drop_steps_after(self, step: int) -> None:
         """Remove the records of later steps.

@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from framework.errors import InputError, suggest
 from framework.settings.hints import TRL_NAMES, unknown_key
 from framework.settings.schema import LOSSES, is_setting
-from trainer.startup.overrides import key_of, written
+from trainer.overrides import key_of, written
 from trainer.verl.rules import ONLINE_RULES, SFT_RULES, Get, Ours, implied_by
 
 _GROUPS = {name.upper(): f"actor_rollout_ref.{name}" for name in ("actor", "ref", "rollout", "model")}

@@ -1,18 +1,20 @@
-"""Writing a mapping of settings as Hydra's overrides, so that it takes the same path as a command line."""
+"""Hydra's overrides: writing a mapping of settings as a command line would have them, and masking their secrets."""
 
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, unquote
 
 import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 from framework.errors import InputError
-from framework.masking import remember_secrets
+from framework.masking import MASK, masked, remember_secrets
 from framework.settings.hints import unknown_key
 from framework.settings.schema import holds_a_value, is_group
 
@@ -90,3 +92,26 @@ def _plain(value: Any, key: str) -> Any:
     raise InputError(
         f"{key} holds a value of type {type(value).__name__}. Settings are text, numbers, lists and dicts.{hint}"
     )
+
+
+def _key_and_values(override: str) -> tuple[str, list[Any]]:
+    """Return an override's key and values, of which a sweep has several. An unparsable value is returned as text."""
+    parse = OverridesParser.create().parse_override
+    key, _, text = override.partition("=")
+    try:
+        parsed = parse(override)
+        choices = parsed.sweep_string_iterator() if parsed.is_sweep_override() else [text]
+        return parsed.key_or_group, [parse(f"key={choice}").value() for choice in choices]
+    except HydraException:
+        return key.lstrip("+~"), [text]
+
+
+def remember_secrets_of(overrides: Iterable[str]) -> None:
+    for key, values in map(_key_and_values, overrides):
+        remember_secrets(values, key)
+
+
+def masked_override(text: str) -> str:
+    """Return the override, with its whole value replaced by MASK if that holds a secret."""
+    key, values = _key_and_values(text)
+    return text if masked(values, key) == values else f"{text.partition('=')[0]}={MASK}"
