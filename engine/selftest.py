@@ -162,7 +162,7 @@ def update_error(world: World, dtype_setting: str, training: TrainingSettings) -
     )
     batch = Batch.of([rows[world.rank, 0, :8].tolist()], [rows[world.rank, :, 8:].tolist()])
     result = engine.update(batch, lambda output, _: Loss(-output.log_probs_T.sum(), {}, {}), lr=1e-3)
-    if not gradients:  # they were not finite
+    if not gradients:  # the update was skipped, since the gradients were not finite
         return torch.inf, engine.notes
 
     rows = rows.flatten(0, 1)

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 FinishReason = Literal["eos", "stop", "length"]
 
-PREFILL_TOKENS = 4096  # the most that a sampler prefills in one pass
-LOGIT_COPIES = 6  # rows of fp32 logits that a sequence has alive while its token is chosen
+PREFILL_TOKENS = 4096  # the most tokens that a sampler prefills in one pass
+LOGIT_COPIES = 6  # the rows of fp32 logits that exist per sequence while its token is chosen
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Request:
     prompt_ids: list[int]
     seed: int
     params: SamplingParams
-    continues_text: bool = False  # the prompt is plain text, or ends inside the assistant's turn
+    continues_text: bool = False  # whether the prompt is plain text, or ends inside the assistant's turn
 
 
 class Completion:
@@ -48,7 +48,7 @@ class Completion:
         text: str = "",
         versions: tuple[tuple[int, int], ...] = ((0, 0),),
     ) -> None:
-        """`versions` has, for each run of tokens that the same weights wrote, its first index and their version."""
+        """Store a response. `versions` has the first index and the weights' version of each run of tokens."""
         self.tokens, self.token_log_probs = np.asarray(ids, np.int32), np.asarray(log_probs, np.float32)
         self.finish_reason, self.text, self.versions = finish_reason, text, versions
         self.text_with_special_tokens = text
@@ -76,23 +76,23 @@ class Completion:
 class Backend:
     name: Literal["native", "vllm"]
     tensor_parallel_size: int = 1
-    sleeps: bool = False  # it leaves the device while other roles use it
+    sleeps: bool = False  # whether it releases its device memory while other roles run
     options: Mapping[str, Any] = field(default_factory=dict)  # for vLLM's engine
-    drops_weights: bool = False  # whenever it leaves the device, since an actor beside it can send them all again
+    drops_weights: bool = False  # whether it discards its weights then, since an actor in its pool can resend them all
 
     @property
     def has_own_model_code(self) -> bool:
-        """Whether it computes the model in its own way, so that its log-probs need a trial and a correction."""
+        """Return whether it has its own model implementation, so that its log-probs need a check and a correction."""
         return self.name == "vllm"
 
     @property
     def takes_whole_layers(self) -> bool:
-        """Whether it fuses a layer's weights, and so has to be sent all of them when one changes."""
+        """Return whether it fuses a layer's weights, and so has to be sent all of them when one changes."""
         return self.name == "vllm"
 
     @property
     def needs_plain_allocator(self) -> bool:
-        """Whether its own allocator and all-reduce fail with torch's expandable segments."""
+        """Return whether its own allocator and all-reduce fail with torch's expandable segments."""
         return self.name == "vllm"
 
 
@@ -101,9 +101,10 @@ class CacheSize:
     """What a sampler may use on each device, beside its weights."""
 
     total_bytes: int
-    # The plan's division of that. vLLM needs all of these, and the native sampler takes 0 as no further limit.
+    # The plan divides the total as follows. vLLM needs all of these, and the native sampler takes 0 as no further
+    # limit.
     kv_bytes: int = 0  # for keys and values, which all sequences share by their lengths
-    sequences: int = 0  # at a time, since each needs room for its logits
+    sequences: int = 0  # the most that run at a time, since each needs room for its logits
     sequence_tokens: int = 0
 
 
@@ -134,7 +135,7 @@ def add_texts(tokenizer: Any, request: Request, completion: Completion) -> None:
 
 
 def sample_seed(run_seed: int, step: int, row: int, sample: int, turn: int = 0) -> int:
-    """Return a 63-bit seed that owes nothing to the rank or the batch in which the sample is drawn."""
+    """Return a 63-bit seed that does not depend on the rank or the batch in which the sample is drawn."""
     name = f"{run_seed},{step},{row},{sample}" + (f",{turn}" if turn else "")
     digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 1

@@ -1,4 +1,6 @@
-"""vLLM on its own, sampling for the `grpo` workload. Usage: benchmark_vllm.py VARIANT MODEL ROWS.jsonl FOLDER DTYPE
+"""Time vLLM on its own, sampling for the `grpo` workload.
+
+Usage: benchmark_vllm.py VARIANT MODEL ROWS.jsonl FOLDER DTYPE
 
 The variant is `compiled` or `eager`.
 """

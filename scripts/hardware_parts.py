@@ -57,12 +57,12 @@ _DEVICE_TESTS += ("sampler", "sampler_contract", "decoding", "blocks")
 class Workload(NamedTuple):
     shape: dict[str, Any]
     rows: int
-    tokens: int  # of a prompt, and of a response
+    tokens: int  # the length of a prompt, and of a response
     plain_micro_batch: int
 
 
 def workload(device: Device) -> Workload:
-    """Return the largest that the plain loop has room for, or on the CPU time for."""
+    """Return the largest workload that the plain loop has the memory for or, on the CPU, the time for."""
     if not device.ray_resources:
         small = {"vocab_size": 32000, "hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
         return Workload(QWEN_1_5B | small | {"num_hidden_layers": 8}, 2, 64, 8)
@@ -86,7 +86,7 @@ def toy_overrides(device: Device, recipe: str) -> list[str]:
 
 
 def workload_overrides(device: Device) -> list[str]:
-    """Every text reaches its length limit, as `plan` assumes."""
+    """Return the workload's overrides. Every text reaches its length limit, as `plan` assumes."""
     work = workload(device)
     prompts = [chr(ord("a") + row) * work.tokens for row in range(work.rows)]
     sizes = [f"data.rows_per_step={work.rows}", f"data.max_prompt_tokens={work.tokens}"]
@@ -160,7 +160,10 @@ def learning(recipe: str, device: Device) -> Result:
 
 
 def resume(device: Device) -> Result:
-    """Redo a run's last step from its checkpoint, with offload. A device's sums differ in their last bits."""
+    """Redo a run's last step from its checkpoint, with offload, and compare the weights.
+
+    The comparison has a tolerance, since a device's sums differ in their last bits.
+    """
     overrides = [*toy_overrides(device, "ppo"), "run.steps=3", "run.save_every=1"]
     whole = windlass.train([*overrides, "run.dir=whole"])
     shutil.copytree(whole, "resumed", ignore=shutil.ignore_patterns("step_3", "model", "exported_step"))
@@ -176,7 +179,7 @@ def resume(device: Device) -> Result:
 
 
 def plan(device: Device) -> Result:
-    """A plan keeps a tenth of the memory free, which is how far it may be too low."""
+    """Compare the predicted peak memory with a real run's. It may be too low by the tenth that a plan keeps free."""
     shape, overrides = workload(device).shape, workload_overrides(device)
     save_random_model(Path("model"), shape, device.name)
     device.empty_cache()
@@ -217,7 +220,7 @@ PARTS: dict[str, Callable[[Device], Result]] = {
 
 
 def _is_fallback(text: str) -> bool:
-    """The probe's notes all give their reason in this way."""
+    """Return whether a log message reports a fallback. All of the probe's notes contain ", because "."""
     return ", because " in text or "out of memory" in text.lower()
 
 
@@ -250,7 +253,7 @@ def main(part: str, device_name: str) -> None:
         if not (device := find_device(device_name)).count():
             raise InputError(f"torch finds no {device.name} device. {device.why_absent() or ''}")
         result = PARTS[part](device)
-    except Exception as error:  # reporting it is the point
+    except Exception as error:  # any error is this part's result
         traceback.print_exc()
         result = {"ok": False, "error": brief(error)}
     notes.write(result | {"seconds": round(time.monotonic() - began, 1)})

@@ -1,4 +1,4 @@
-"""What the records of all accelerators share, and that of the NPU, which adds little to it."""
+"""What the records of all accelerators share, and the NPU's record, which adds little to that."""
 
 import importlib
 import importlib.util
@@ -10,7 +10,7 @@ import torch
 from engine.devices.host_limits import usable_cores
 from engine.devices.record import HOST_BACKEND, Device
 
-_MOST_THREADS = 16  # the host only converts and copies weights, for which more are no faster
+_MOST_THREADS = 16  # the host only converts and copies weights, for which more threads are no faster
 
 
 def _namespace(name: str) -> Any:
@@ -27,9 +27,10 @@ def _count(name: str) -> int:
 
 def _bind(name: str, index: int, workers_on_node: int) -> torch.device:
     """Select a device. All stay visible, since a mask per rank can hang oneCCL (uxlfoundation/oneCCL 217)."""
-    torch.set_num_threads(min(max(usable_cores() // workers_on_node, 1), _MOST_THREADS))  # Ray gives an actor one
+    # Ray limits an actor to one thread by default.
+    torch.set_num_threads(min(max(usable_cores() // workers_on_node, 1), _MOST_THREADS))
     _namespace(name).set_device(index)
-    _namespace(name).init()  # or a device mesh picks a device of its own
+    _namespace(name).init()  # otherwise a device mesh picks a device of its own
     return torch.device(name, index)
 
 

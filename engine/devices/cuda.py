@@ -66,10 +66,11 @@ def _check(device: torch.device, ranks: int) -> list[str]:
 
 
 def _capture(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """Record the call as a graph. It runs once before, since libraries can't set themselves up during a capture.
+    """Capture the call as a CUDA graph. It runs once first, since libraries can't initialise during a capture.
 
-    A wait for the device would spoil the capture and leave torch in a bad state. So until a capture has succeeded,
-    which the probe sees to, that first run raises on one. Later, that mode would also hit a save that runs meanwhile.
+    A device synchronisation would spoil the capture and leave torch in a bad state. So until a capture has succeeded,
+    which happens in the probe, that first run raises an error on any synchronisation. Later, that debug mode would also
+    affect a save that runs in the background.
     """
     global _has_captured
     mode = torch.cuda.get_sync_debug_mode()

@@ -24,13 +24,13 @@ _LEAST_COLLECTIVE_TIMEOUT_S = 1800.0
 
 @dataclass(frozen=True)
 class Seat:
-    """A worker's place in its pool. The ranks of a node are neighbours."""
+    """A worker's place in its pool. The ranks of a node are consecutive."""
 
     device: Device
     rank: int = 0
     nodes: int = 1
     ranks_per_node: int = 1
-    workers_on_node: int = 1  # of all the run's pools
+    workers_on_node: int = 1  # counting all the run's pools
     hybrid: bool = False  # shard within each node, and keep a copy per node
 
     @property
@@ -76,7 +76,7 @@ class World:
     def __init__(self, seat: Seat, torch_device: torch.device, store: dist.Store, stall_timeout_s: float = 0) -> None:
         self.device, self.rank, self.size, self.torch_device = seat.device, seat.rank, seat.size, torch_device
         self.seat, self.shards = seat, seat.shards
-        self.flops, self.waited_s = Flops(), 0.0  # so far, on this rank
+        self.flops, self.waited_s = Flops(), 0.0  # totals so far on this rank
         # The driver should notice a stall first: it shows the ranks' stacks, and XCCL enforces no limit at all.
         self._timeout = timedelta(seconds=max(2 * stall_timeout_s, _LEAST_COLLECTIVE_TIMEOUT_S))
         dist.init_process_group(
@@ -104,12 +104,12 @@ class World:
         # torch gives a composite group without NCCL no default back end, and then warns of that as it destroys it.
         assert dist.group.WORLD is not None
         dist.group.WORLD._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
-        close_other_users()  # vLLM takes the group with it
+        close_other_users()  # vLLM also destroys the process group
         if dist.is_initialized():
             dist.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:
-        """Return every rank's small value. It travels between hosts, so devices only ever have to sum."""
+        """Gather a small Python value from every rank. It goes over the host group, not the devices' collectives."""
         values = [value] * self.size
         if self.size > 1:
             began = time.perf_counter()

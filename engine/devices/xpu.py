@@ -15,7 +15,7 @@ from framework.errors import InputError
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _INTEGRATED_GRAPHICS = "0000:00:02.0"
-_EXECUTION_UNITS_PER_TILE = 512  # of a Max 1550
+_EXECUTION_UNITS_PER_TILE = 512  # on a Max 1550
 
 
 def _free_bytes(workers_on_node: int) -> int:
@@ -23,12 +23,12 @@ def _free_bytes(workers_on_node: int) -> int:
     total, allocated = torch.xpu.get_device_properties().total_memory, torch.xpu.memory_allocated()
     try:
         return min(_COMMON.free_bytes(workers_on_node), total - allocated)
-    except RuntimeError:  # a tenth is left for what torch doesn't know of
+    except RuntimeError:  # leave a tenth for memory that torch doesn't track
         return int(0.9 * total) - allocated
 
 
 def _peak_factor(index: int) -> float:
-    """Return a device's size in tiles. A Max 1550 shows as two tiles or as one card, and some have units off."""
+    """Return a device's size in tiles. A Max 1550 appears as two tiles or one card, and some have units disabled."""
     properties = torch.xpu.get_device_properties(index)
     return properties.gpu_eu_count / _EXECUTION_UNITS_PER_TILE if "Max 1550" in properties.name else 1.0
 
@@ -90,9 +90,9 @@ XPU = replace(
     load_extensions=load_ipex,
     environment={
         "RAY_EXPERIMENTAL_NOSET_ZE_AFFINITY_MASK": "1",
-        "RAY_EXPERIMENTAL_NOSET_ONEAPI_DEVICE_SELECTOR": "1",  # its name before Ray 2.58
+        "RAY_EXPERIMENTAL_NOSET_ONEAPI_DEVICE_SELECTOR": "1",  # the variable's name before Ray 2.58
         "CCL_ATL_TRANSPORT": "ofi",
-        "CCL_PROCESS_LAUNCHER": "torchrun",  # or oneCCL reads MPI's local rank instead of LOCAL_RANK
+        "CCL_PROCESS_LAUNCHER": "torchrun",  # otherwise oneCCL reads MPI's local rank instead of LOCAL_RANK
     },
     visibility_variable="ZE_AFFINITY_MASK",
     allocator_share=0.95,  # when the driver runs out, the device may be lost (intel/torch-xpu-ops 1170)

@@ -1,1 +1,1 @@
-"""Sampling responses from a copy of the model that is apart from the one being trained."""
+"""Sampling responses from a copy of the model that is separate from the one being trained."""

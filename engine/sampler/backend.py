@@ -1,4 +1,4 @@
-"""Which back end samples. Nothing here imports vLLM or torch, which take seconds."""
+"""Choosing the back end that samples. Nothing here imports vLLM or torch, which take seconds."""
 
 import re
 from importlib import metadata

@@ -6,7 +6,7 @@ from framework.planning.flops import Extent, Flops, Shape
 
 
 def count_flops(world: World, shape: Shape, response: Response, positions: range, is_decoded: bool) -> None:
-    """Add what these positions of a response took. Those that were computed before, and then lost, are no useful work.
+    """Add the FLOPs of these positions of a response. Positions that were computed before count as recomputation.
 
     Decoded tokens go through the head, and see only those before them. In prefill, masked pairs count too.
     """

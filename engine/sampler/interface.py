@@ -9,7 +9,7 @@ from framework.sampling import Completion, Request
 
 Bucket = list[tuple[str, Tensor]]  # whole layers, under transformers' names
 
-ADVANCE_TOKENS = 16  # of each running response, in one call to `advance`
+ADVANCE_TOKENS = 16  # tokens per running response, in one call to `advance`
 
 
 class Sampler(Protocol):
@@ -18,7 +18,7 @@ class Sampler(Protocol):
     It adds the operations that it does to its world's `flops`.
     """
 
-    notes: list[str]  # on how it computes
+    notes: list[str]  # remarks for the log on how it computes
 
     def add(self, key: int, request: Request) -> None:
         """Queue a request. Whatever the cache already holds of its prompt is not computed again."""
@@ -33,9 +33,10 @@ class Sampler(Protocol):
         """
 
     def load_weights(self, buckets: Iterable[Bucket], version: int, is_last: bool) -> None:
-        """Load new weights. A transfer may take several calls, and nothing is sampled before its last.
+        """Load new weights. A transfer may take several calls, and nothing is sampled before the last one.
 
-        Responses that have begun keep their cache and go on. No other gets anything that the old weights computed.
+        Responses that have begun keep their KV cache and continue. No other response reuses what the old weights
+        computed.
         """
 
     def weight_tensors(self) -> Iterable[Tensor]:
@@ -46,7 +47,7 @@ class Sampler(Protocol):
 
 
 def complete(sampler: Sampler, requests: Sequence[Request]) -> list[Completion]:
-    """Run these requests to their ends, on a sampler that has no others."""
+    """Run these requests to completion, on a sampler that has no others."""
     for key, request in enumerate(requests):
         sampler.add(key, request)
     completions: dict[int, Completion] = {}

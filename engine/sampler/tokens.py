@@ -89,7 +89,7 @@ class Response:
 
     @property
     def length(self) -> int:
-        """The number of tokens so far. Like its limit, it includes the prompt."""
+        """Return the number of tokens so far. Like `length_limit`, it includes the prompt."""
         return len(self.request.prompt_ids) + len(self.ids)
 
     @property
@@ -105,7 +105,7 @@ class Response:
         return [*self.request.prompt_ids, *self.ids]
 
     def extend(self, ids: Sequence[int], log_probs: Sequence[float], version: int) -> None:
-        """Add tokens up to the one that ends the response. Any after it were decoded in vain."""
+        """Append tokens up to the one that ends the response, and discard any after it."""
         for token, log_prob in zip(ids, log_probs, strict=True):
             if self.completion is not None:
                 return
@@ -144,7 +144,7 @@ class Response:
 def choose_for(
     responses: Sequence[Response], logits_BV: Tensor, seeds_B: Tensor, index_B: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Choose a token for each response by its own settings. Neighbours that draw in the same way take one call."""
+    """Choose a token for each response by its own settings. Adjacent responses with equal settings share one call."""
     chosen, rows = [], slice(0, 0)
     for _, (first, *others) in groupby(responses, key=lambda response: response.way_of_drawing):
         rows = slice(rows.stop, rows.stop + 1 + len(others))

@@ -26,14 +26,14 @@ from framework.roles import ROLES
 from framework.sampling import Backend, CacheSize
 from framework.settings.schema import Settings
 
-USABLE_SHARE = 0.9  # the rest is for the allocator's gaps and the model's error
-# What glibc's heap leaves unused, as a multiple of the short-lived tensors, and of the gradients made among them.
+USABLE_SHARE = 0.9  # the rest is for fragmentation and for errors in the memory model
+# Fragmentation in glibc's heap, as a multiple of the short-lived tensors, and of the gradients allocated among them.
 _PASSING_GAPS, _GRADIENT_GAPS = 0.15, 1.5
 _CACHE_UNIT_BYTES = 2**20
-_CHECKPOINTING_COST = 4 / 3  # time, as a multiple of that without
+_CHECKPOINTING_COST = 4 / 3  # the time with activation checkpointing, relative to that without
 _OVERSIZE_COST = 1.05  # a micro-batch over the device's best has to save this much, since it takes more memory
 _SHORT_PROMPT_TOKENS = 1024  # a limit up to the default one is no sign that prompts are long
-# What a device computes while a byte crosses PCIe: 125 TFLOP/s beside 25 GB/s, as assumed for an A100.
+# The FLOPs that a device computes while a byte crosses PCIe: 125 TFLOP/s and 25 GB/s, as assumed for an A100.
 _FLOPS_PER_COPIED_BYTE = 5000
 
 
@@ -77,9 +77,9 @@ class Fit:
             busy = {"actor": Counter(weights=max(4 * largest, 2 * bucket)), "rollout": self.sampler.loading()}
             phases.append(self._phase("weight transfer", busy))
         step_bytes = self.sampler.work.sequences * self.sampler.sequence_bytes
-        if self.sampler.is_vllm:  # it takes its whole cache at once
+        if self.sampler.is_vllm:  # vLLM allocates its whole cache at once
             return [self.sampling(self.cache_bytes), *phases]
-        if self.validates and self.cache_bytes > step_bytes:  # if it has that many rows
+        if self.validates and self.cache_bytes > step_bytes:  # validation may have enough rows to fill it
             phases.append(self.sampling(self.cache_bytes, "validation"))
         return [self.sampling(min(self.cache_bytes, step_bytes)), *phases]
 
@@ -105,7 +105,7 @@ class Fit:
 
     @property
     def drops_sampler_weights(self) -> bool:
-        """Whether the sampler's weights need no host copy, because an actor in its pool trains and sends them all."""
+        """Return whether the sampler's weights need no host copy, because an actor in its pool sends them all."""
         actor = self.models.get("actor")
         sends_all = actor is not None and actor.trained == actor.model.parameters
         return sends_all and self._sampler_leaves
@@ -117,7 +117,10 @@ class Fit:
 
     @property
     def copied_bytes(self) -> int:
-        """What crosses between host and device in a step. Weights come twice: for a forward pass, and to be trained."""
+        """Return the bytes that cross between host and device in a step.
+
+        Trained weights make two round trips: for a forward pass, and for the update.
+        """
         has_company = len(self.models) + (self.sampler is not None) > 1
         copied = 0
         for model in self.models.values() if self.offload else ():
@@ -233,9 +236,10 @@ def _choose(fit: Fit, role: str, settings: Settings) -> MicroBatchPlan:
 
 
 def _budgets(model: ModelMemory) -> Iterator[int]:
-    """Yield halves of the device's best, and with long prompts the sizes of a group and of its halves.
+    """Yield candidate micro-batch budgets: the device's best size, halved repeatedly.
 
-    They end at the longest sequence, which goes whole anyway.
+    The halving ends at the longest sequence, which is never split. With long prompts, the sizes of a group and of its
+    halves are candidates too.
     """
     work = model.work
     yield (budget := model.hardware.micro_batch_tokens)
@@ -268,7 +272,10 @@ def _cost(choice: MicroBatchPlan, model: ModelMemory) -> float:
 
 
 def _cache_bytes(fit: Fit, setting: float | Literal["auto"]) -> int:
-    """Return room for a step's sequences at their limits, or what fits. Validation gets up to the updates' peak."""
+    """Return the size of a KV cache that holds a step's sequences at their length limits, or as much as fits.
+
+    With validation, it may grow up to the updates' peak memory.
+    """
     if fit.sampler is None:
         return 0
     if setting != "auto":
@@ -287,7 +294,7 @@ def _cache_bytes(fit: Fit, setting: float | Literal["auto"]) -> int:
 
 
 def _lasting_cache_bytes(fit: Fit, settings: Settings) -> int:
-    """Return the size of a cache that stays through other roles' phases: at most half of what their weights leave."""
+    """Return the size of a KV cache that stays during other roles' phases: at most half of what the weights leave."""
     assert fit.sampler is not None
     if settings.rollout.cache_gib != "auto":
         return _cache_bytes(fit, settings.rollout.cache_gib)

@@ -8,11 +8,12 @@ from framework.sampling import LOGIT_COPIES, PREFILL_TOKENS, Backend, CacheSize
 from framework.settings.schema import Settings
 
 GIB = 2**30
-WORKER_BYTES = GIB // 2  # of host memory, for Python and its libraries
-BLOCK_SCORES = 2**26  # that exist at a time, in attention that has no fused kernel
+WORKER_BYTES = GIB // 2  # a worker's host memory for Python and its libraries
+BLOCK_SCORES = 2**26  # the most scores that exist at a time, in attention that has no fused kernel
 _VLLM_BLOCK_TOKENS = 128  # the largest of its devices' defaults
-MOST_SEQUENCES = 1024  # that a sampler decodes at a time
-SPARE_BLOCKS = 2  # beside a sequence's own: one for the rows that pad a batch, and one from which it copies a prefix
+MOST_SEQUENCES = 1024  # the most that a sampler decodes at a time
+# Besides a sequence's own blocks, there is one for the rows that pad a batch, and one from which it copies a prefix.
+SPARE_BLOCKS = 2
 _BYTES_PER_SCORE = 20  # in a decoding step, over all its copies
 KINDS = ("weights", "gradients", "optimizer", "activations", "sampler", "kv_cache", "runtime")
 
@@ -30,19 +31,19 @@ class Footprint:
     """What a model's config tells of its memory, in one compute dtype. Sizes without a unit count parameters."""
 
     parameters: int
-    trained: int  # if the model is trained: all, or an adapter's
+    trained: int  # all parameters or an adapter's, if the model is trained
     layers: int
     largest_layer: int
     outside_layers: int  # embeddings and the head
     width: int
     vocabulary: int  # 0 without a language-model head
     is_stored_in_bf16: bool
-    saved_bytes_per_token: int  # that all layers keep for backward
-    is_guess: bool  # that figure, since the model did not run without data
+    saved_bytes_per_token: int  # the activations that all layers save for backward
+    is_guess: bool  # whether that figure is a guess, because the model did not run without data
     cached_bytes_per_token: int  # keys and values
     heads: int
     cached_heads: int
-    scores_per_pair: int  # of a query and a key, in all heads and layers that the plain path computes eagerly
+    scores_per_pair: int  # scores per query-key pair, over all heads and layers that the plain path computes eagerly
     is_packed: bool
     has_chunked_head: bool
     plain_tokens: float  # the longest sequence that meets no window or soft cap
@@ -54,22 +55,25 @@ class Hardware:
     """A device of a pool."""
 
     memory_bytes: int
-    host_bytes: int | None  # this worker's share, if it is known
+    host_bytes: int | None  # this worker's share of host memory, if it is known
     is_host: bool
     ranks: int
     shards: int
     itemsize: int  # of the compute dtype
     micro_batch_tokens: int
     head_chunk_logits: int
-    copies_prompt_keys: bool = True  # for each response, in training
+    copies_prompt_keys: bool = True  # whether training copies a prompt's keys for each response
     decodes_in_fp32: bool = False
-    packs_weights: bool = False  # in a copy, while it samples
+    packs_weights: bool = False  # whether the sampler keeps a packed copy of the weights
     attention_padding: float = 0.0  # as a share of the tokens
-    cache_block_tokens: int = 256  # of the native sampler
+    cache_block_tokens: int = 256  # the native sampler's block size
 
     @property
     def runtime_bytes(self) -> int:
-        """On an accelerator, what is assumed for the driver's context and the collectives' buffers."""
+        """Return the fixed overhead.
+
+        On an accelerator, it is assumed for the driver's context and collectives' buffers.
+        """
         return WORKER_BYTES if self.is_host else GIB
 
 
@@ -139,7 +143,7 @@ class ModelMemory:
         return min(max(choice.budget_tokens, self.work.smallest_micro_batch), self.work.tokens(self.model.is_packed))
 
     def busy(self, choice: MicroBatchPlan) -> Bytes:
-        """Return what comes on top in an update, or for a frozen model in a forward pass."""
+        """Return the memory beyond `idle` during an update or, for a frozen model, during a forward pass."""
         model, itemsize, shards = self.model, self.hardware.itemsize, self.hardware.shards
         tokens = self.pass_tokens(choice)
         stays_whole = shards == 1 and self.trained == model.parameters
@@ -160,7 +164,7 @@ class ModelMemory:
 
     def _saved(self, tokens: int) -> int:
         model, work, hardware = self.model, self.work, self.hardware
-        state = model.width * hardware.itemsize  # which the head keeps of each token
+        state = model.width * hardware.itemsize  # the hidden state that the head saves for each token
         if not model.is_packed:
             return tokens * (model.saved_bytes_per_token + state + 10 * model.scores_per_pair * work.sequence_tokens)
         copied = 0.0
@@ -187,7 +191,7 @@ class SamplerMemory:
 
     model: Footprint
     hardware: Hardware
-    work: Work  # of a replica
+    work: Work  # one replica's share
     backend: Backend
 
     @property
@@ -196,7 +200,10 @@ class SamplerMemory:
 
     @property
     def has_blocks(self) -> bool:
-        """Whether the cache is in blocks. The plain path decodes a group at a time, with the model's own cache."""
+        """Return whether the cache is in blocks.
+
+        The plain path decodes a group at a time, with the model's own cache.
+        """
         return self.is_vllm or self.model.is_packed
 
     @property
@@ -209,19 +216,22 @@ class SamplerMemory:
 
     @property
     def _token_bytes(self) -> int:
-        """The bytes of a token on one rank. Ranks share out the key heads, and keep copies if those are too few."""
+        """Return a token's cache bytes on one rank.
+
+        Ranks divide the key heads, and replicate them if there are too few.
+        """
         if self.hardware.decodes_in_fp32 and self.model.is_packed and not self.is_vllm:
             return 4 * self.model.cached_bytes_per_token // self.hardware.itemsize
         return self.model.cached_bytes_per_token // min(self.backend.tensor_parallel_size, self.model.cached_heads)
 
     @property
     def sequence_tokens(self) -> int:
-        """The length limit of a sequence, in whole blocks."""
+        """Return a sequence's length limit, rounded up to whole blocks."""
         return self.work.sequence_tokens + -self.work.sequence_tokens % self._block_tokens
 
     @property
     def sequence_bytes(self) -> int:
-        """What a sequence takes at its length limit, if it shares no prefix."""
+        """Return the memory of a sequence at its length limit, if it shares no prefix."""
         return self.sequence_tokens * self._token_bytes + self._logit_bytes
 
     @property
@@ -229,9 +239,10 @@ class SamplerMemory:
         return self.model.parameters * self.hardware.itemsize // self.backend.tensor_parallel_size
 
     def most_sequences(self, cache_bytes: int) -> int:
-        """Return how many sequences may run at a time. Most are shorter than their limit, so more than fit at it.
+        """Return how many sequences may run at a time.
 
-        The logits of those further ones may take a quarter of the cache, and have to leave room for one at its limit.
+        Most are shorter than their limit, so more may run than would fit at it. The logits of those further ones may
+        take a quarter of the cache, and have to leave room for one sequence at its limit.
         """
         if not self.has_blocks:
             return self.work.group_size
@@ -251,7 +262,7 @@ class SamplerMemory:
         )
 
     def idle(self, cache_bytes: int) -> Bytes:
-        """Return what it holds while it rests. vLLM keeps its cache, unless it sleeps."""
+        """Return the sampler's memory while it rests. vLLM keeps its cache, unless it sleeps."""
         if self.backend.sleeps:
             return Counter()
         return Counter(sampler=self.weight_bytes, kv_cache=cache_bytes * self.is_vllm)
@@ -260,7 +271,7 @@ class SamplerMemory:
         return Counter(sampler=self.weight_bytes * self.backend.sleeps)
 
     def busy(self, cache_bytes: int) -> Bytes:
-        """Return what comes on top while it samples."""
+        """Return the memory beyond `idle` during sampling."""
         model, work, sequences = self.model, self.work, self.most_sequences(cache_bytes)
         per_token = model.saved_bytes_per_token // model.layers
         if not self.has_blocks:

@@ -100,7 +100,10 @@ class Forecaster:
         return measure(spec.source, spec.head, dtype, spec.adapter, spec.fast_path)
 
     def remedies(self) -> list[list[str]]:
-        """Return sets of overrides, each of which fits. They give settings back to `auto` where that is needed."""
+        """Return sets of overrides, each of which makes the run fit.
+
+        They reset settings to `auto` where that is needed.
+        """
         settings, found = self._settings, []
         automatic = {key: "auto" for key in _AUTOMATIC if value_of(settings, key) != "auto"}
         automatic = {key: "auto" for key in automatic if "critic" in roles_of(settings) or not key.startswith("critic")}

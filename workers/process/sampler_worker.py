@@ -14,12 +14,12 @@ from workers.process.residency import Residency
 
 
 class SamplerWorker:
-    """All ranks of a replica have to get the same calls."""
+    """One rank of a replica. All ranks of a replica have to get the same calls."""
 
     def __init__(self, spec: ModelSpec, cache: CacheSize, backend: Backend, world: World, residency: Residency) -> None:
         self.world, self._residency = world, residency
-        self._answers = world.rank % backend.tensor_parallel_size == 0  # one rank speaks for the replica
-        self._requests: dict[int, Request] = {}  # those that are unfinished
+        self._answers = world.rank % backend.tensor_parallel_size == 0  # only one rank returns the replica's results
+        self._requests: dict[int, Request] = {}  # the unfinished requests
         dtype, pretrained = world.compute_dtype(spec.dtype), spec.pretrained()
         self._tokenizer = pretrained.source.tokenizer()
         self.sampler: Sampler
@@ -33,7 +33,8 @@ class SamplerWorker:
         residency.rest_sampler = self.rest
         self._drops_weights = backend.drops_weights and (backend.sleeps or residency.offload.is_on)
         self._is_empty = False
-        if backend.has_own_model_code and self._drops_weights:  # so that the trial before training covers a wake
+        # so that the check before training also covers waking up
+        if backend.has_own_model_code and self._drops_weights:
             self.rest()
         self.summary = spec.summary(dtype, self.sampler.notes)
 
@@ -53,7 +54,7 @@ class SamplerWorker:
             raise RunError(f"Sampling does not fit. {OUT_OF_MEMORY_ADVICE} {error}") from None
         for key, completion in ended.items():
             request = self._requests.pop(key)
-            if self._answers:  # texts are made here, since the driver would take minutes for all of them
+            if self._answers:  # decode the texts here, since the driver would take minutes for all of them
                 add_texts(self._tokenizer, request, completion)
         if not self._requests:
             self._residency.end_phase()

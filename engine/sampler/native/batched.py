@@ -21,16 +21,16 @@ class Room(NamedTuple):
 
     blocks: int
     sequences: int
-    first_blocks: int  # that are allocated at once. Beyond them, the cache doubles whenever it is full
+    first_blocks: int  # allocated up front; beyond these, the cache doubles whenever it is full
 
 
 class BatchedDecoding:
-    """Holds all that the fast path has on the device. The responses outlive it, and another can go on with them."""
+    """Holds the fast path's state on the device. The responses outlive it, and a new instance can continue them."""
 
     def __init__(
         self, model: Any, layers: Layers, device: Device, room: Room, count: Callable[[Response, range, bool], None]
     ) -> None:
-        """`count` is told which positions of a response were computed, and whether they were decoded."""
+        """Set up decoding. `count` is told which positions of a response were computed, and whether by decoding."""
         self._model, self._device, self._count, self._first_blocks = model, device, count, room.first_blocks
         self.scheduler = Scheduler(room.blocks, device.cache_block_tokens, room.sequences)
         self._cache = KvCache(layers, device.cache_block_tokens, cache_dtype(model, device), model.device)
@@ -69,7 +69,7 @@ class BatchedDecoding:
         return ended
 
     def _prefill(self, most_tokens: int) -> int:
-        """Admit and prefill what waits, and return how many of these tokens are left."""
+        """Admit and prefill waiting responses, and return how much of this budget of tokens is left."""
         while (plan := self.scheduler.plan_prefill(min(most_tokens, PREFILL_TOKENS))).pieces or plan.copies:
             self._grow_cache()
             prefill(self._model, self._cache, plan, self._device.attention)
@@ -88,7 +88,7 @@ class BatchedDecoding:
             self._cache.grow(min(blocks, pool.capacity) + 1)
 
     def _decode(self, sequences: list[Running], version: int) -> None:
-        """Draw a few tokens for each of these sequences, and only then read them."""
+        """Sample a few tokens for each of these sequences, and only then copy them to the host."""
         self._grow_cache()
         sequences.sort(key=lambda sequence: sequence.response.way_of_drawing)
         responses = [sequence.response for sequence in sequences]

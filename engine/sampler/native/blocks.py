@@ -1,4 +1,4 @@
-"""The host's account of the KV cache: which blocks are in use, and which prefix each one holds."""
+"""The host's bookkeeping for the KV cache: which blocks are in use, and which prefix each one holds."""
 
 import hashlib
 from array import array
@@ -18,12 +18,12 @@ _by_tokens = attrgetter("tokens")
 class Block:
     slot: int  # its place in the cache's tensors
     users: int = 0
-    prefix: bytes | None = None  # the digest of all tokens before it, while it can be found
+    prefix: bytes | None = None  # the digest of all tokens before the block, while it is in the prefix cache
     tokens: bytes = b""
 
 
 def digest(prefix: bytes, tokens: Sequence[int]) -> bytes:
-    """Return the digest of a prefix that one more block of tokens extends. That of no tokens is empty."""
+    """Return the digest of a prefix extended by one more block of tokens. The empty prefix has an empty digest."""
     return hashlib.blake2b(prefix + _packed(tokens), digest_size=16).digest()
 
 
@@ -40,13 +40,13 @@ def _common_tokens(first: bytes, second: bytes) -> int:
 
 
 class BlockPool:
-    """Hands out blocks. One that nobody uses any more can still be found, until its room is needed."""
+    """Allocates blocks. A released block stays in the prefix cache until its slot is needed."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.blocks: list[Block] = []  # all that were needed so far, by slot
+        self.blocks: list[Block] = []  # all blocks created so far, by slot
         self._empty: list[Block] = []
-        self._idle: OrderedDict[Block, None] = OrderedDict()  # the one that was used longest ago comes first
+        self._idle: OrderedDict[Block, None] = OrderedDict()  # the least recently used comes first
         self._after: dict[bytes, list[Block]] = {}  # by prefix, in the order of their tokens
 
     @property
@@ -68,7 +68,7 @@ class BlockPool:
         block.users += 1
 
     def release(self, blocks: Sequence[Block]) -> None:
-        """Give up a sequence's blocks. Its last ones will be evicted first, since they are useless without the rest."""
+        """Release a sequence's blocks. Its last ones will be evicted first, since they are useless without the rest."""
         for block in reversed(blocks):
             block.users -= 1
             if not block.users and block.prefix is None:
@@ -77,20 +77,20 @@ class BlockPool:
                 self._idle[block] = None
 
     def publish(self, block: Block, prefix: bytes, tokens: Sequence[int]) -> None:
-        """Let later requests find these first tokens of a block."""
+        """Add a block, with these first tokens, to the prefix cache."""
         self._unlist(block)
         block.prefix, block.tokens = prefix, _packed(tokens)
         insort(self._after.setdefault(prefix, []), block, key=_by_tokens)
 
     def find(self, prefix: bytes, tokens: Sequence[int]) -> tuple[Block | None, int]:
-        """Return the block after this prefix that begins with the most of these tokens, and with how many."""
+        """Return the block after this prefix that begins with the most of these tokens, and how many those are."""
         blocks, wanted = self._after.get(prefix, []), _packed(tokens)
         place = bisect_left(blocks, wanted, key=_by_tokens)  # in sorted order, the best match is a neighbour
         matches = [(block, _common_tokens(block.tokens, wanted)) for block in blocks[max(place - 1, 0) : place + 1]]
         return max([(None, 0), *matches], key=lambda match: match[1])
 
     def forget(self) -> None:
-        """Make all blocks unfindable, because the weights that computed them are gone. Their users keep them."""
+        """Empty the prefix cache, because the weights have changed. Running sequences keep their blocks."""
         for block in self.blocks:
             block.prefix = None
         self._empty += self._idle
@@ -100,7 +100,7 @@ class BlockPool:
     def arrange(self, runs: Iterable[Sequence[Block]]) -> list[tuple[int, int]]:
         """Give the first slots to the blocks of the first run, the next to the second, and so on, moving few blocks.
 
-        Returns the old and the new slot of each block whose content has to move.
+        Return the old and the new slot of each block whose content has to move.
         """
         targets, span = dict[Block, int](), range(0)
         for run in runs:

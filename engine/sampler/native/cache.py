@@ -27,7 +27,7 @@ class Layers:
 
     @classmethod
     def of(cls, model: Any) -> "Layers":
-        """Find out by a pass over one token."""
+        """Record the layers' shapes and kinds in a forward pass over one token."""
         layers, token = cls(), torch.zeros(1, 1, dtype=torch.long, device=model.device)
         model(**fast_inputs(token, token, layers))
         return layers

@@ -15,7 +15,7 @@ Pack = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
 
 def linear_groups(model: nn.Module, forward: Callable[[], object]) -> list[list[str]]:
     """Return the names of the linear layers that this pass calls once, grouped by the tensor that they are given."""
-    calls: list[tuple[str, Tensor]] = []  # which keeps the tensors, and so their ids
+    calls: list[tuple[str, Tensor]] = []  # this keeps the tensors alive, so that their ids stay unique
     with ExitStack() as hooks:
         for name, layer in model.named_modules():
             if type(layer) is nn.Linear:
@@ -58,5 +58,5 @@ class _Product:
 class _Part(nn.Module):
     def __init__(self, layer: Any, product: _Product, index: int) -> None:
         super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias  # of which models read the dtype or the device
+        self.weight, self.bias = layer.weight, layer.bias  # models read their dtype or device
         self.forward = partial(product.part, index)

@@ -27,7 +27,7 @@ class PlainDecoding:
         self._takes_positions = "position_ids" in arguments
         self._waiting: OrderedDict[int, Response] = OrderedDict()
         self._running: dict[int, Response] = {}
-        self._rows: list[Response] = []  # those that have ended keep their rows until all have
+        self._rows: list[Response] = []  # finished responses keep their rows until all have finished
         self._tokens: list[list[int]] = []  # by row
         self._cache: dict[str, Any] = {}
 

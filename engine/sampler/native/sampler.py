@@ -57,9 +57,9 @@ class NativeSampler:
         self._world, self._tokenizer = world, tokenizer
         self.model = model = _empty_model(world, pretrained, dtype)
         self._count = partial(count_flops, world, shape_of(pretrained.stored))
-        self._responses: dict[int, Response] = {}  # that have not been returned, the oldest first
+        self._responses: dict[int, Response] = {}  # those not yet returned, the oldest first
         self._ended: list[int] = []
-        self._decoding: BatchedDecoding | PlainDecoding | None = None  # None while it rests
+        self._decoding: BatchedDecoding | PlainDecoding | None = None  # None while the sampler rests
         self._packing: ExitStack | None = None
         self.load_weights([list(pretrained.stored.named_parameters())], version=0, is_last=True)
 
@@ -142,7 +142,10 @@ class NativeSampler:
             self._packing = None
 
     def _awake(self) -> BatchedDecoding | PlainDecoding:
-        """Return what decodes. After a rest it is made anew from the responses, whatever state the last was left in."""
+        """Return the decoding state.
+
+        After a rest it is rebuilt from the responses, whatever the last one was left as.
+        """
         if self.batched and not self._packing and (pack := self._device.pack_linear):
             self._packing = pack_linears(self.model, self._linears, pack)
         if self._decoding is None:
@@ -177,11 +180,11 @@ class NativeSampler:
 
     @property
     def _fewest_blocks(self) -> int:
-        """The number of blocks with which any request so far can run alone."""
+        """Return the number of blocks with which any request so far can run alone."""
         return -(-self._longest // self._world.device.cache_block_tokens) + SPARE_BLOCKS - 1
 
     def _find_what_works(self, dtype: torch.dtype) -> None:
-        """Start without any of the device's own ways of decoding, and add those that pass, one at a time."""
+        """Turn off all of the device's decoding optimisations, and turn those that pass back on, one at a time."""
         world = self._world
         self._given_up = {name: plain for name, (plain, _) in _TUNINGS.items() if getattr(world.device, name) != plain}
         if reason := objection(world, lambda: self._probe(dtype)):

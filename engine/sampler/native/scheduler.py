@@ -8,7 +8,7 @@ from typing import NamedTuple
 from engine.sampler.native.blocks import Block, BlockPool, digest
 from engine.sampler.tokens import Response
 
-# A response is admitted only if all that run can then grow by this share of its length. So even when the cache is
+# A response is admitted only if all running ones can then grow by this share of its length. So even when the cache is
 # full, it decodes a good part of what a preemption would make it compute again.
 _HEADROOM = 0.25
 
@@ -19,9 +19,9 @@ class Running:
 
     response: Response
     blocks: list[Block]
-    cached: int  # tokens
+    cached: int  # how many of its tokens are in the cache
     prefixes: list[bytes]  # the digest of what precedes each block, as far as they are published
-    is_stale: bool = False  # older weights computed some of its blocks
+    is_stale: bool = False  # whether older weights computed some of its blocks
 
     @property
     def uncached(self) -> int:
@@ -50,7 +50,7 @@ class PrefillPlan:
 
 
 class Scheduler:
-    """Serves responses in the order of their arrival. When blocks run out, the youngest go back to waiting."""
+    """Serves responses in order of arrival. When blocks run out, the newest are preempted and go back to waiting."""
 
     def __init__(self, blocks: int, block_tokens: int, most_running: int) -> None:
         self.pool, self._block_tokens, self._most_running = BlockPool(blocks), block_tokens, most_running
@@ -64,7 +64,7 @@ class Scheduler:
             self.pool.release(sequence.blocks)
 
     def forget(self) -> None:
-        """Keep whatever the weights have computed so far from all responses that are not running yet."""
+        """Invalidate the prefix cache after a weight update, and preempt the responses that have no token yet."""
         self.pool.forget()
         for key, sequence in reversed(list(self.running.items())):
             sequence.is_stale = True

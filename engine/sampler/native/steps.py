@@ -19,7 +19,7 @@ from engine.sampler.native.cache import KvCache, Places, longs
 from engine.sampler.native.tables import TableAttention
 from engine.sampler.native.tiers import Tier, TierAttention, by_readers, seating
 
-Step = Callable[[Tensor, Tensor], Tensor]  # from tokens and their positions to logits, which the next may overwrite
+Step = Callable[[Tensor, Tensor], Tensor]  # maps tokens and positions to logits, which the next call may overwrite
 
 _SMALLEST_UNIT = 8
 _GRAPHS_KEPT = 4  # each has its own memory
@@ -27,7 +27,7 @@ _GRAPHS_KEPT = 4  # each has its own memory
 
 class Sizes(NamedTuple):
     rows: int
-    width: int  # of the table, in blocks
+    width: int  # of the block table, in blocks
     tiers: tuple[Tier, ...]  # none if the kernel follows the table itself
 
 
@@ -40,11 +40,11 @@ class _Graph(NamedTuple):
 
 
 class Steps:
-    """Has to be replaced when the cache's tensors are."""
+    """Builds and caches the decoding steps. It has to be replaced whenever the KV cache's tensors are."""
 
     def __init__(self, model: Any, cache: KvCache, device: Device) -> None:
         self._model, self._cache, self._device = model, cache, device
-        self._graphs: OrderedDict[Sizes, _Graph] = OrderedDict()  # the one that was used longest ago comes first
+        self._graphs: OrderedDict[Sizes, _Graph] = OrderedDict()  # the least recently used comes first
 
     def over(self, tables: Sequence[Sequence[Block]], pool: BlockPool) -> Step:
         """Return the step for sequences with these blocks. Rows that pad the batch decode a token that nobody reads."""
@@ -65,7 +65,7 @@ class Steps:
         return step
 
     def _unit(self, size: int) -> int:
-        """Return the number to a multiple of which a size is rounded up."""
+        """Return the multiple to which this size is rounded up."""
         if self._device.decodes_by_prompt:
             return 1
         # Graphs are captured anew after each rest, and shapes are compiled only once.

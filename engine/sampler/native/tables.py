@@ -48,7 +48,7 @@ class TableAttention:
             key=keys.transpose(1, 2),  # the kernel follows all strides but the last
             value=values.transpose(1, 2),
             cu_seq_q=self._bounds,
-            cu_seq_k=self._key_bounds,  # it has to be given, but `seqused_k` and the table replace it
+            cu_seq_k=self._key_bounds,  # required, but `seqused_k` and the block table override it
             max_q=1,
             max_k=self._longest,
             scale=layer.scale,

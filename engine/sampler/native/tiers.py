@@ -24,7 +24,7 @@ _READERS_WORTH_A_PRODUCT = 4
 
 class Tier(NamedTuple):
     slots: range
-    seats: int  # at each of its blocks
+    seats: int  # the number of seats at each of its blocks
 
 
 def by_readers(tables: Sequence[Sequence[Block]]) -> dict[int, list[Block]]:
@@ -175,7 +175,7 @@ class _Routes:
 
 
 def _blocks_of(cached: Tensor, tier: Tier) -> Tensor:
-    """Return a view of (blocks * heads, tokens, size), by one call, since a step is mostly the cost of calls."""
+    """Return a tier's blocks as a (blocks * heads, tokens, size) view, in one call, since overhead dominates."""
     _, heads, tokens, size = cached.shape
     shape, first = (len(tier.slots) * heads, tokens, size), tier.slots.start * heads * tokens * size
     return cached.as_strided(shape, (tokens * size, size, 1), first)
@@ -187,7 +187,7 @@ def _product_in_fp32(left: Tensor, right: Tensor, scale: float, out: Tensor) -> 
         torch.baddbmm(out, left, right, beta=0, alpha=scale, out=out)
     elif _has_fp32_results(left.device):
         torch.bmm(left, right, torch.float32, out=out).mul_(scale)
-    else:  # the second product subtracts before it rounds, and so gives what the first has lost
+    else:  # The second product subtracts before it rounds, and so recovers what the first has lost.
         rounded = left.bmm(right)
         out.copy_(rounded).add_(torch.baddbmm(rounded, left, right, beta=-1)).mul_(scale)
 

@@ -25,8 +25,8 @@ from framework.sampling import Backend, CacheSize, Completion, Request, Sampling
 
 class _Submitted(NamedTuple):
     response: Response
-    name: str  # under which vLLM reports it
-    internal_id: str  # under which vLLM's batches have it
+    name: str  # the id under which vLLM reports the request
+    internal_id: str  # the id that vLLM's batches use
 
 
 class VllmSampler:
@@ -37,23 +37,25 @@ class VllmSampler:
     ) -> None:
         ranks = backend.tensor_parallel_size
         self._world, self._sleeps, self._asleep = world, backend.sleeps, list[str]()
-        self._sleep_level = 2 if backend.drops_weights else 1  # 1 copies the weights to the host and back
+        self._sleep_level = 2 if backend.drops_weights else 1  # level 1 copies the weights to the host and back
         self._tokenizer = pretrained.source.tokenizer()
         self._count = partial(count_flops, world, shape_of(pretrained.stored))
-        self._counts_flops = world.rank % ranks == 0  # for the whole replica
+        self._counts_flops = world.rank % ranks == 0  # one rank counts for the whole replica
         self._waiting: OrderedDict[int, Response] = OrderedDict()
         self._submitted: dict[int, _Submitted] = {}
         self._ended: dict[int, Completion] = {}
         self._serials = count()
         self._version = self._salt = 0
-        self._late_versions: deque[int] = deque()  # of the steps that were under way when the weights changed
+        # the versions of the steps that were under way when the weights changed
+        self._late_versions: deque[int] = deque()
         try:
             self._llm = start_engine(world, pretrained, dtype, cache, backend)
             self._engine, self._temperatures = self._llm.llm_engine, Temperatures(self._llm)
             self._most_submitted = 2 * self._engine.vllm_config.scheduler_config.max_num_seqs
             self._weights = WeightLoader(self._llm, pretrained, dtype)
             self.load_weights(self._weights.buckets_of(pretrained), version=0, is_last=True)
-            complete(self, [Request([0], 0, SamplingParams(1, 0.5))])  # kernels refuse late
+            # Sample once now, since an unsupported kernel fails only when it is first used.
+            complete(self, [Request([0], 0, SamplingParams(1, 0.5))])
         except Exception as error:  # vLLM has no one kind of error for a model that it does not support
             raise InputError(
                 f"vLLM cannot run {pretrained.source}. {brief(error)} rollout.backend=native samples without it, and "
@@ -91,7 +93,7 @@ class VllmSampler:
         note_progress()
 
     def _submit(self, key: int) -> None:
-        """Hand a response to vLLM. The salt keeps it from cached prefixes that other weights computed."""
+        """Submit a response to vLLM. The cache salt keeps it from reusing prefixes that older weights computed."""
         response, name = self._waiting[key], f"{key}/{next(self._serials)}"
         prompt = {"prompt_token_ids": response.tokens(), "cache_salt": str(self._salt)}
         internal_id = self._engine.add_request(name, prompt, _params_for(response))
@@ -134,14 +136,14 @@ class VllmSampler:
                 self._waiting.move_to_end(key, last=False)
 
     def load_weights(self, buckets: Iterable[Bucket], version: int, is_last: bool) -> None:
-        self._wake("weights")  # the cache sleeps on, and leaves its room to the actor's gathers
+        self._wake("weights")  # the KV cache stays asleep, which leaves room for the actor's all-gathers
         for bucket in buckets:
             self._weights.load(bucket)
             note_progress()
         if is_last:
             self._weights.finish()
             self._requeue([key for key, submitted in self._submitted.items() if not submitted.response.ids])
-            # On an accelerator, vLLM begins a step before it has returned the one before.
+            # On an accelerator, vLLM begins a step before it has returned the previous one.
             under_way = len(self._engine.engine_core.engine_core.batch_queue or ())
             self._late_versions += [self._version] * (under_way - len(self._late_versions))
             self._version, self._salt = version, self._salt + 1
@@ -151,7 +153,7 @@ class VllmSampler:
         return ()  # vLLM moves them itself
 
     def rest(self) -> None:
-        """Put vLLM to sleep, on a device where it can hand its memory back. Elsewhere the plan leaves it its cache."""
+        """Put vLLM to sleep if the device can release its memory. Elsewhere, the memory plan allows for its cache."""
         if self._sleeps and "weights" not in self._asleep:
             self._llm.sleep(level=self._sleep_level, mode="keep")
             self._asleep = ["weights", "kv_cache"]
@@ -159,7 +161,7 @@ class VllmSampler:
     def _wake(self, *tags: str) -> None:
         for tag in tags:
             if tag in self._asleep:
-                self._world.device.empty_cache()  # vLLM's allocator can't take from torch's
+                self._world.device.empty_cache()  # vLLM's allocator can't use memory that torch has cached
                 self._llm.wake_up(tags=[tag])
                 self._asleep.remove(tag)
 
@@ -174,7 +176,7 @@ def _params_for(response: Response) -> Any:
         temperature=float(params.temperature > 0),
         top_p=params.top_p,
         top_k=max(params.top_k, 0),
-        seed=response.request.seed ^ len(response.ids) << 32,  # one that was interrupted must not repeat its draws
+        seed=response.request.seed ^ len(response.ids) << 32,  # a resumed response must not repeat its draws
         ignore_eos=True,
         stop_token_ids=sorted(params.end_ids),
         logprobs=0,

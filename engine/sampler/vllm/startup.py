@@ -37,7 +37,7 @@ def start_engine(world: World, pretrained: Pretrained, dtype: torch.dtype, cache
     options = {
         "dtype": dtype,
         "trust_remote_code": pretrained.source.trust_remote_code,
-        # The first weights come the way that all later ones do, so one that it misses shows at once.
+        # The initial weights are loaded the same way as later ones, so any that the loader misses shows at once.
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "language_model_only": True,
@@ -49,7 +49,7 @@ def start_engine(world: World, pretrained: Pretrained, dtype: torch.dtype, cache
         "max_num_seqs": cache.sequences,
         "max_num_batched_tokens": max(cache.sequences, PREFILL_TOKENS),
         "kv_cache_memory_bytes": cache.kv_bytes,
-        "gpu_memory_utilization": 0.01,  # with the cache's size given, this only has to be free
+        "gpu_memory_utilization": 0.01,  # with the cache's size given, this share only has to be free
         "enable_prefix_caching": True,
         "enable_sleep_mode": backend.sleeps,
         "enforce_eager": not world.device.vllm_compiles,
@@ -67,7 +67,7 @@ def start_engine(world: World, pretrained: Pretrained, dtype: torch.dtype, cache
 
 @contextmanager
 def _seated(world: World) -> Iterator[None]:
-    """Give vLLM its place in the variables of `torchrun`, and afterwards undo what it sets for its own children."""
+    """Give vLLM its rank through `torchrun`'s variables, and afterwards undo what it sets for its own children."""
     before = {name: os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LD_PRELOAD")}
     os.environ.update(RANK=str(world.rank), LOCAL_RANK=str(world.torch_device.index or 0))
     threads, set_threads = torch.get_num_threads(), torch.set_num_threads

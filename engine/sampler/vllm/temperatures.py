@@ -16,7 +16,7 @@ from framework.errors import RunError
 
 
 class Temperatures:
-    """While all requests have the same temperature, this does not depend on how vLLM orders a batch."""
+    """Scales the logits by each request's temperature. While all are equal, vLLM's batch order does not matter."""
 
     def __init__(self, llm: Any) -> None:
         self._by_request: dict[str, float] = {}  # by vLLM's own id

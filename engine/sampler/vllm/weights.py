@@ -12,7 +12,7 @@ from framework.models.buckets import bucketed, layer_of
 
 
 class WeightLoader:
-    """Hands weights to vLLM, which fuses and repacks them, and so rebuilds a layer once all its parts have come."""
+    """Passes weights to vLLM, which fuses and repacks them, and so rebuilds a layer once all its parts have arrived."""
 
     def __init__(self, llm: Any, pretrained: Pretrained, dtype: torch.dtype) -> None:
         stored = pretrained.stored
