@@ -21,7 +21,7 @@ from typing import Any
 import psutil
 
 FIXTURE = Path(__file__).resolve().parents[1] / "tests" / "support" / "format_1"
-PHASES = {"sampling": "advance", "an update": "update", "a save": "begin_save"}  # with the workers' methods
+PHASES = {"sampling": "advance", "an update": "update", "a save": "begin_save"}  # each with its worker method
 KILLS_PER_RUN, STEPS_PER_KILL = 5, 4
 GONE_WITHIN_S = 15.0
 
@@ -38,7 +38,7 @@ def settings(folder: Path, ranks: int, steps: int, save_every: int) -> list[str]
 
 
 def drive(job: Path) -> None:
-    """Be the driver, and carry out the job's kills that its log does not have yet."""
+    """Run as the driver, and carry out those of the job's kills that are not in its log yet."""
     import windlass
     from workers.ray.pool import RayPool
 
@@ -154,7 +154,7 @@ def watch_memory(scratch: Path, steps: int, ranks: int) -> None:
         with suppress(OSError, psutil.Error):
             total = sum(process.memory_info().rss for process in [driver, *driver.children(recursive=True)])
             if (done := metrics.read_bytes().count(b"\n")) < steps:
-                sizes[done * 10 // steps] = (done, total / 2**20)  # the last look in each tenth
+                sizes[done * 10 // steps] = (done, total / 2**20)  # keep the last reading in each tenth of the run
         time.sleep(0.5)
     for done, size in sizes.values():
         print(f"step {done:>5}: {size:.0f} MiB in all processes")

@@ -1,4 +1,7 @@
-"""Our packages have common names, and Python looks beside the user's script first."""
+"""Refusing a user's module that shadows one of our packages.
+
+Their names are common, and Python looks beside the user's script first.
+"""
 
 from importlib.util import find_spec
 from pathlib import Path

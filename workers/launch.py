@@ -15,11 +15,11 @@ from workers.pool import Site
 def cluster_address(cluster: ClusterSettings) -> str | None:
     """Return the address of the cluster to join, or None for this machine. In a Ray job, Ray sets RAY_ADDRESS."""
     address = None if cluster.launcher == "inline" else cluster.address or os.environ.get("RAY_ADDRESS")
-    return None if address in ("", "local") else address  # "local" is Ray's word for a new one
+    return None if address in ("", "local") else address  # "local" is Ray's word for a new instance
 
 
 def check_request(settings: Settings, roles: Collection[str]) -> None:
-    """Refuse, before anything is fetched or started, what plainly can't be given."""
+    """Refuse a request for devices or a back end that clearly can't be met, before anything is fetched or started."""
     if cluster_address(cluster := settings.cluster) is None:
         plan = plan_here(cluster, roles)
         for pool in (pool for pool in plan.pools if "rollout" in pool.roles):
@@ -34,7 +34,7 @@ def open_site(cluster: ClusterSettings, roles: Collection[str]) -> Iterator[Site
         if cluster.launcher == "inline":
             yield InlineSite(plan_here(cluster, roles), cluster, stack)
             return
-        # The inline launcher never imports Ray, and Ray reads on import what a session sets.
+        # Import Ray only here: the inline launcher never needs it, and it reads some variables on import.
         from workers.ray.connect import joined_ray, private_ray
 
         address, local = cluster_address(cluster), None

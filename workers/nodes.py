@@ -18,7 +18,7 @@ class Node:
     id: str = ""
     address: str = "127.0.0.1"
     failure: str | None = None  # why Windlass does not run there
-    labels: Mapping[str, str] = field(default_factory=dict)  # Ray's
+    labels: Mapping[str, str] = field(default_factory=dict)  # the node's Ray labels
     unusable: Sequence[str] = ()  # why torch does not find accelerators that it has
 
     def matches(self, selector: Mapping[str, str]) -> bool:

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 
 from engine.devices import Device
 
-# For any Ray node that Windlass starts. By default Ray frees objects once a second, by which time a transfer of weights
-# has filled gigabytes of its store, in fresh pages that cost more than the copy itself.
-# It also runs workers at nice 15, where any busy process beside them takes nearly all of a core.
+# These are for any Ray node that Windlass starts. By default Ray frees objects once a second, by which time a transfer
+# of weights has filled gigabytes of its store, in fresh pages that cost more than the copy itself. It also runs workers
+# at nice 15, where any busy process beside them takes nearly all of a core.
 NODE_VARIABLES = {"RAY_free_objects_period_milliseconds": "0", "RAY_worker_niceness": "0"}
 _FORWARDED = ("NCCL_", "GLOO_", "CCL_", "HCCL_", "FI_", "VLLM_", "PYTORCH_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_")
-# Ray shows a worker's variables on its dashboard, so secrets stay behind. So does what identifies one process or node.
+# Ray shows a worker's variables on its dashboard, so secrets are not forwarded. Nor are variables that identify one
+# process or node.
 _KEPT_BACK = re.compile(r"_(KEY|SECRET|PASSWORD|TOKEN|HOST_IP|HOSTID|IF_IP|LOCAL_RANK|LOCAL_SIZE)(_|$)")
 _INTERFACES = ("_IFNAME", "_IFACE", "_HCA")
 

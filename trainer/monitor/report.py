@@ -22,7 +22,7 @@ from trainer.store.write_errors import explaining_write_errors
 log = logging.getLogger("windlass")
 
 SAMPLES_FILE = "samples.jsonl"
-_POINTS = 1000  # of a curve; more steps are averaged in runs
+_POINTS = 1000  # the most points in a curve; beyond that, consecutive steps are averaged
 _LARGEST = 1e300  # beyond it, a sum or a rounded value may be infinite, which JSON cannot hold
 _STEPS_WITH_SAMPLES, _SAMPLES, _CHARACTERS = 200, 4, 2000
 

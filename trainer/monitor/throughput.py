@@ -1,4 +1,4 @@
-"""How fast making experience and learning are, and what they take of the devices."""
+"""The throughput of a step's two parts, making experience and learning, and their use of the devices."""
 
 import logging
 from collections import defaultdict
@@ -24,17 +24,17 @@ _SUMMARY = {
     "tflops_per_device": "{:.3g} TFLOP/s per device",
     "share_of_peak": "{:.0%} of its peak",
 }
-_DOUBTFUL_SHARE = 0.5  # of a peak that was measured, perhaps while something else had the cores
+_DOUBTFUL_SHARE = 0.5  # the share at which to doubt a measured peak, since the cores may have been busy
 
 
 class Throughput(Callback):
     def __init__(self, pool: Pool, peak_tflops: float | None, dtype_setting: str) -> None:
-        """Throughput is compared with `peak_tflops`, or, if that is None, with the peak of this pool's device."""
+        """Compare throughput with `peak_tflops` or, if that is None, with the peak of this pool's device."""
         self._is_given = bool(peak_tflops)
         self._ask_device = lambda: Devices(pool).peak_tflops(dtype_setting) or 0.0
         self._peak_tflops = peak_tflops or self._ask_device()
-        self._checked_tflops = 0.0  # the last rate for which it was asked again
-        self._sums: dict[str, float] = defaultdict(float)  # each rate times its seconds, and those
+        self._checked_tflops = 0.0  # the last rate that prompted a new measurement of the peak
+        self._sums: dict[str, float] = defaultdict(float)  # each rate times its seconds, and the total seconds
         self._steps = 0
 
     def measure(self, metrics: Metrics, costs: Mapping[str, list[Cost]]) -> Metrics:
@@ -45,7 +45,8 @@ class Throughput(Callback):
         found["perf/device_s"] = sum(
             max(usage.seconds for usage in cost.usages) for own in costs.values() for cost in own
         )
-        times = metrics | {"timing_s/gen": metrics.get("perf/sampling_s", 0)}  # which a step may not have waited for
+        # Use the whole sampling time, since a step does not wait for sampling that ran in the background.
+        times = metrics | {"timing_s/gen": metrics.get("perf/sampling_s", 0)}
         for part, phases in _PHASES.items():
             if own := [cost for phase in phases for cost in costs.get(phase, ())]:
                 seconds = sum(times.get(f"timing_s/{phase}", 0) for phase in phases)
@@ -70,7 +71,10 @@ class Throughput(Callback):
         return rates | self._share_of_peak(rates["tflops_per_device"])
 
     def _check_peak(self, tflops: float) -> None:
-        """Measure the peak again whenever a rate near it is clearly the best so far. Load only ever lowers it."""
+        """Measure the peak again whenever a rate near it is clearly the best so far.
+
+        Other load can only lower a measurement, so the highest is kept.
+        """
         is_doubtful = tflops > max(_DOUBTFUL_SHARE * self._peak_tflops, 1.1 * self._checked_tflops)
         if is_doubtful and self._peak_tflops and not self._is_given:
             self._peak_tflops, self._checked_tflops = max(self._peak_tflops, self._ask_device()), tflops

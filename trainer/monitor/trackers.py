@@ -20,7 +20,7 @@ from trainer.overrides import masked_override
 log = logging.getLogger("windlass")
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 5.0, 1800.0
-_MOST_UNSENT = 10_000  # steps and validations; older ones give way
+_MOST_UNSENT = 10_000  # steps and validations; beyond this, the oldest are dropped
 
 
 class _Writer(Protocol):
@@ -62,7 +62,7 @@ class _Wandb:
 
         if not ((file := event.directory / "wandb_id").exists() and file.read_text()):
             file.write_text(uuid.uuid4().hex)
-        # It uploads the command line, and has no setting for that alone.
+        # wandb uploads the command line, and has no setting to turn off only that.
         arguments, sys.argv = sys.argv, [scrubbed(masked_override(text)) for text in sys.argv]
         try:
             self._run = wandb.init(
@@ -76,7 +76,7 @@ class _Wandb:
             )
         finally:
             sys.argv = arguments
-        self._run.define_metric("*", step_metric="step")  # its own step could not go back after a restart
+        self._run.define_metric("*", step_metric="step")  # wandb's own step cannot go back after a restart
 
     def write(self, step: int, metrics: Mapping[str, float], when: float) -> None:
         self._run.log({**metrics, "step": step})

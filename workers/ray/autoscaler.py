@@ -40,7 +40,10 @@ class Demand:
             self._groups = [placement_group(p, pool, pool.label_selector) for p in plans for pool in p.placing_order]
 
     def close(self) -> None:
-        """Withdraw the demand. Until Ray shows its devices as free again, a new group would start yet another node."""
+        """Withdraw the demand, and wait until Ray shows its devices as free.
+
+        Until then, a new placement group would start yet another node.
+        """
         ids = [group.id.hex() for group in self._groups]  # the resources that a group holds have its id in their names
         for group in self._groups:
             ray.util.remove_placement_group(group)
@@ -58,7 +61,8 @@ def has_autoscaler(timeout_s: float) -> bool:
     replaces it with a container of its own.
     """
 
-    def has_plain_monitor(session: str) -> bool:  # nested, so that Ray sends it whole and the head imports no torch
+    # This is nested, so that Ray pickles it by value and the head does not import torch.
+    def has_plain_monitor(session: str) -> bool:
         commands = (" ".join(process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"]))
         monitors = [text for text in commands if session in text and "/autoscaler/" in text and "monitor.py" in text]
         return any("--autoscaling-config" not in text for text in monitors)

@@ -82,7 +82,7 @@ def _result(call: Any, target: Target, calls: Mapping[Any, Target], pending: lis
             raise _lost(cause, f"from which {target.name} expected weights") from None
         if not isinstance(cause, dist.DistError) and not any(words in str(cause) for words in _GLOO_FAILURES):
             raise
-        # A peer notices a death before Ray does, and Ray knows more of it.
+        # A peer notices a death before Ray does, but Ray's error says more, so wait briefly for that.
         with bounded_wait():
             ended = ray.wait(pending, num_returns=len(pending), timeout=5)[0] if pending else []
         for other in ended:

@@ -30,11 +30,12 @@ _ALWAYS = {
 _PRIVATE = NODE_VARIABLES | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback only
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_enable_worker_prestart": "0",  # ours have an environment of their own, so these would sit idle
+    "RAY_enable_worker_prestart": "0",  # our workers have their own environment, so prestarted ones would sit idle
     "RAY_prestart_worker_first_driver": "0",
     "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
     "SPT_NOENV": "1",  # Ray's process titles would overwrite the environment, by which the guardian finds them
-    "RAY_gcs_rpc_server_reconnect_timeout_s": "86400",  # Ray would end the driver, which can start a new head instead
+    # Otherwise Ray would end the driver, which can start a new head instead.
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "86400",
 }
 _TOKEN = secrets.token_hex(32)  # Ray reads it once per process
 _ANSWER_TIMEOUT_S = 15.0
@@ -46,7 +47,7 @@ _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"  # how a conversation with 
 def private_ray(resources: Mapping[str, float], cluster: ClusterSettings) -> Iterator[Path]:
     """Start a Ray on this machine, and yield a scratch folder that lasts as long as that Ray does."""
     with _session(_PRIVATE | {"RAY_AUTH_TOKEN": _TOKEN}, cluster) as (scratch, guardian, watch):
-        # Unless this file is in its home, Ray's head asks the cloud metadata addresses where it is running.
+        # Unless this file is in its home directory, Ray's head queries cloud metadata addresses to learn where it runs.
         (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
         home = str(Path.home())
         with environment({"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase(), **guardian.mark}), _shielding():
@@ -122,7 +123,7 @@ def require_answer(address: str, timeout_s: float) -> None:
 def _session(variables: Mapping[str, str], cluster: ClusterSettings) -> Iterator[tuple[Path, Guardian, "HeadWatch"]]:
     with ExitStack() as stack:
         stack.enter_context(environment({**_ALWAYS, **variables}))
-        # Not $TMPDIR, which may be too long for the paths of Ray's sockets.
+        # Use /tmp, since $TMPDIR may be too long for the paths of Ray's sockets.
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory("", "windlass-", "/tmp", True)))
         import ray
 

@@ -74,7 +74,8 @@ class HeadWatch:
             if get(["ping"]) is not None:
                 silent_s, has_warned = 0.0, False
                 continue
-            silent_s += 1 + min(time.monotonic() - began, 2 * _CALL_TIMEOUT_S)  # not the time spent under Ctrl-Z
+            # the cap excludes time spent suspended by Ctrl-Z
+            silent_s += 1 + min(time.monotonic() - began, 2 * _CALL_TIMEOUT_S)
             if silent_s > self._timeout_s:
                 _loss = f"Ray's head (GCS) has not answered for cluster.heartbeat_timeout_s={self._timeout_s:g}."
                 self._exit.start()

@@ -1,4 +1,4 @@
-"""What a worker tells Ray's head while it is busy, and how the driver finds from that a worker that hangs."""
+"""The heartbeat that a busy worker sends to Ray's head, and how the driver uses it to find a worker that hangs."""
 
 import json
 import logging

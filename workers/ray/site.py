@@ -27,7 +27,10 @@ log = logging.getLogger("windlass")
 
 class RaySite:
     def __init__(self, cluster: ClusterSettings, roles: Collection[str], local: tuple[Placement, Path] | None) -> None:
-        """A private Ray comes with the plan that it was started for, and a folder for its ranks to meet in."""
+        """Set up the site.
+
+        For a private Ray, `local` has the plan it was started for and a folder for the rendezvous.
+        """
         self._cluster, self._roles, self._local = cluster, roles, local
         self._surveyed: dict[str, Node] = {}
 
