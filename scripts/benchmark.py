@@ -226,11 +226,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--steps", type=int, default=3, help="measured steps, after one to warm up")
     parser.add_argument(
-        "--dtype", choices=["bf16", "fp32"], help="of both sides; default: bf16 where the device has it"
+        "--dtype", choices=["bf16", "fp32"], help="both sides' dtype; default: bf16 where the device has it"
     )
     parser.add_argument("--launcher", choices=["ray", "inline"], default="ray")
     defaults = " ".join(f"{part}={','.join(variants)}" for part, variants in VARIANTS.items())
-    about = f"of the peer, of which the fastest counts; PART= leaves the peer out. Default: {defaults}"
+    about = f"the peer's variants, of which the fastest counts; PART= leaves the peer out. Default: {defaults}"
     parser.add_argument("--variants", nargs="+", type=_part_and_variants, default=[], metavar="PART=A,B", help=about)
     arguments = parser.parse_args()
     if arguments.steps < 1:

@@ -34,7 +34,9 @@ def main(folder: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=11)
     parser.add_argument("--like-accelerators", action="store_true")
-    parser.add_argument("--shape", type=yaml.safe_load, default={"num_hidden_layers": 17}, help="changes to 1.5B's")
+    parser.add_argument(
+        "--shape", type=yaml.safe_load, default={"num_hidden_layers": 17}, help="changes to the 1.5B model's config"
+    )
     parser.add_argument("overrides", nargs="*", help="such as cluster.device=cpu")
     given = parser.parse_args()
     quiet_transformers()

@@ -165,7 +165,7 @@ def watch_memory(scratch: Path, steps: int, ranks: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["kills", "memory"])
-    parser.add_argument("count", type=int, help="of kills, or of steps")
+    parser.add_argument("count", type=int, help="the number of kills, or of steps")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

@@ -129,7 +129,7 @@ class Columns:
             raise InputError(f"{self.place}: chat_template_kwargs must be an object, not {str(given)[:40]!r}.")
         kwargs = {str(key): value for key, value in (given or {}).items() if not is_missing(value)}
         for name in _OWN_ARGUMENTS.intersection(kwargs):
-            raise InputError(f"{self.place}: chat_template_kwargs cannot set {name}, which is Windlass's to give.")
+            raise InputError(f"{self.place}: chat_template_kwargs cannot set {name}, because Windlass sets it.")
         if (thinks := self.peek(*self._names("enable_thinking"))) not in (None, ""):
             kwargs["enable_thinking"] = as_flag(thinks, self.used[-1], self.place)
         elif self.named.enable_thinking and not self.has("enable_thinking") and "." not in self.named.enable_thinking:

@@ -51,5 +51,5 @@ def _verdict(metric: str, run: History, baselines: Sequence[History]) -> tuple[b
     worst = int(outside.argmax())
     return bool(outside[worst] <= allowed), (
         f"at its furthest, over steps {steps[worst]} to {steps[worst + window - 1]}, it is {smoothed[worst]:.3g} "
-        f"and the baselines are {low[worst]:.3g} to {high[worst]:.3g}. It may be {allowed:.3g} outside."
+        f"and the baselines are {low[worst]:.3g} to {high[worst]:.3g}. The tolerance is {allowed:.3g}."
     )

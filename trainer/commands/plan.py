@@ -115,7 +115,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
     remedies = [f"  {' '.join(overrides)}" for overrides in report["would_fit_with"]]
     if any(pool["peak_gib"] > USABLE_SHARE * pool["memory_gib"] for pool in report["pools"]):
         lines += ["", f"It would take devices of {math.ceil(report['peak_gib_per_device'] / USABLE_SHARE)} GiB."]
-    return [*lines, "", "It does not fit." + " Any one of these lines would make it:" * bool(remedies), *remedies]
+    return [*lines, "", "It does not fit." + " Any one of these lines would make it fit:" * bool(remedies), *remedies]
 
 
 def _pool_lines(pool: dict[str, Any]) -> list[str]:

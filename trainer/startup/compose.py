@@ -164,7 +164,10 @@ def restored(stored: dict[str, Any], overrides: Sequence[str]) -> Settings:
     """Return a run's stored settings with changes to `model.*`. Missing and masked ones get their defaults."""
     for text in overrides:
         if not checked_override(text).startswith(("model.path=", "model.revision=", "model.export_dtype=")):
-            raise InputError(f"{text}: export takes only model.path, model.revision and model.export_dtype.")
+            raise InputError(
+                f"{text}: export takes only model.path, model.revision, model.export_dtype and "
+                "model.trust_remote_code=true."
+            )
     with _our_hydra():
         defaults: Any = OmegaConf.to_container(hydra.compose("config"), resolve=True)
         given = hydra.compose("config", list(overrides)).model

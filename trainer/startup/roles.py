@@ -151,6 +151,6 @@ def _fitted(pool: Pool, specs: Mapping[str, ModelSpec], settings: Settings, back
         roomy = fit_pool(settings, footprints, replace(hardware, host_bytes=None), backend, trains=trains)
         if roomy.fits:
             log.warning(
-                "It would with offload, if the host had room for %.1f GiB per device.", roomy.offloaded_bytes / GIB
+                "It would fit with offload, if the host had room for %.1f GiB per device.", roomy.offloaded_bytes / GIB
             )
     return fit

@@ -68,7 +68,10 @@ class RaySite:
         with closing(Demand()) as demand:
             plan = self._wait_for_nodes(demand, may_shrink)
         if self._cluster.device == "auto" and plan.resource is None:
-            log.warning("No node of the cluster has an accelerator, so the run uses CPUs. cluster.device=cpu says so.")
+            log.warning(
+                "No node of the cluster has an accelerator, so the run uses CPUs. "
+                "Set cluster.device=cpu to silence this."
+            )
         return plan
 
     def _wait_for_nodes(self, demand: Demand, may_shrink: bool) -> Placement:

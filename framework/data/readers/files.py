@@ -58,9 +58,7 @@ class Files:
         self._transform = Transform(self.settings.transform) if self.settings.transform else None
         self._index, self._share_of_file = 0, lambda: 0.0
         listed = [expand(self.key, given, self.tally, are_documents=self.are_documents) for given in self.given]
-        found = [(entry, name) for entry, names in enumerate(listed) for name in names]
-        self.names = [name for _, name in found]
-        self.entries = [entry for entry, _ in found]  # for each name, the index in `given` that it comes from
+        self.names = [name for names in listed for name in names]
         self._commits = {name: commit_of(name, self.settings) for name in self.names if name.startswith(HUB)}
         self._datasets: dict[str, Any] = {}
         self._contents: dict[str, Any] = {}
@@ -82,11 +80,6 @@ class Files:
     def share_read(self) -> float:
         """Return how far `records` has come, as if all files had one size."""
         return (self._index + self._share_of_file()) / len(self.names)
-
-    @property
-    def entry(self) -> int:
-        """Return the index in `given` of the latest record's source."""
-        return self.entries[self._index]
 
     @cached_property
     def digest(self) -> str:
