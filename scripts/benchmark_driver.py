@@ -50,6 +50,8 @@ class MadeUpPool:
         self._sent: deque[int] = deque()
 
     def map(self, method: Callable[..., Any], arguments: Iterable[Any], **_: Any) -> list[Any]:
+        if method is ModelWorker.changing_weights:
+            return [({}, torch.bfloat16)]
         computes = method in (ModelWorker.infer, ModelWorker.update)
         return [self._answer(method, own[0]) if computes else {} for own in arguments]
 
