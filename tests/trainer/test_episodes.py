@@ -98,9 +98,10 @@ def test_a_play_that_raises_ends_the_step_and_leaves_nothing_running(pool, overr
             raise KeyError("in the play")
         await asyncio.Event().wait()
 
+    before = set(threading.enumerate())
     with recipe_on(pool, overrides, play=broken) as (recipe, _, _), pytest.raises(KeyError, match="in the play"):
         recipe.step(1, [0, 1])
-    assert "episodes" not in [thread.name for thread in threading.enumerate()]
+    assert "episodes" not in [thread.name for thread in set(threading.enumerate()) - before]
 
 
 def test_a_step_works_where_an_event_loop_is_running_as_in_a_notebook(pool, overrides):

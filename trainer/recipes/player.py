@@ -55,7 +55,7 @@ class Player:
         self.unfinished = 0
         self._news, self._has_news, self._tasks = _News(), asyncio.Event(), set[asyncio.Task[None]]()
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="episodes", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="episodes", daemon=True)
         self._thread.start()
 
     def start(self, name: Name, game: Game) -> None:
@@ -86,14 +86,16 @@ class Player:
 
     def close(self) -> None:
         """Cancel the episodes that are still going, and abort their requests."""
+        self._loop.call_soon_threadsafe(self._loop.stop)  # first, so that a signal cannot leave the thread running
         for key in self._sampling:
             self._rollout.abort(key)
-        asyncio.run_coroutine_threadsafe(self._cancel(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
-        self._loop.close()
 
     # The methods below run on the event loop.
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # on exit, it cancels the remaining tasks
+            runner.get_loop().run_forever()
 
     async def _exchange(
         self, starting: list[tuple[Name, Game]], answers: list[tuple[_Call, Finished]], *, waits: bool
@@ -137,9 +139,3 @@ class Player:
             outcome = error
         self._news.ended.append((name, outcome))
         self._has_news.set()
-
-    async def _cancel(self) -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
