@@ -76,6 +76,32 @@ val:
   top_k: null
   max_new_tokens: null
 
+agent:
+  tools: []
+  environment: null
+  program: null
+  max_turns: null
+  max_calls_per_turn: null
+  max_result_tokens: null
+  max_result_characters: null
+  result_keeps: ends
+  call_format: auto
+  default_loop: tool_agent
+  call_timeout_s: 60.0
+  timeout_s: 3600.0
+  retries: 0
+  concurrency: 1024
+  processes: 256
+  start_method: fork
+  spread: false
+  listen_host: 127.0.0.1
+  max_request_mib: 16
+  sandbox:
+    timeout_s: 10.0
+    memory_mib: 1024
+    processes: 64
+    output_kib: 64
+
 reward:
   function: null
   weight: 1.0

@@ -3,17 +3,19 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from framework.batch import Batch, joined
+from framework.data.messages import Messages
 from framework.data.prompts import Prompt
+from framework.errors import Failure
 from framework.metrics import Metrics, describe
 from framework.rewards.totals import Score, score_metrics
-from framework.sampling import Completion, FinishReason
+from framework.sampling import Completion, FinishReason, SamplingParams
 from framework.settings.schema import AlgorithmSettings
 
 
@@ -34,6 +36,30 @@ class TokenSequence:
         return cls(prompt_ids, completion.tokens, trained_T, completion.token_log_probs, completion.token_versions())
 
 
+# Why an agent's episode ended: the model answered without a call, the environment or program ended it, it reached
+# agent.max_turns, it ran out of tokens, or the user's code failed.
+EndReason = Literal["answered", "done", "max_turns", "length", "failed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    """An agent's episode as people and reward functions read it."""
+
+    messages: Messages  # the prompt's, and then all turns and results; after a fork, those of the last sequence
+    prompt_messages: int  # how many of them come before the model's first turn
+    turns: int  # the model's turns, in all sequences
+    end: EndReason
+    has_tools: bool = False  # whether the model was offered any
+    calls: int = 0  # malformed ones included
+    malformed_calls: int = 0  # calls that could not be parsed, or that named no known tool
+    failed_calls: int = 0  # all calls that were answered with an error
+    retries: int = 0  # earlier attempts at this episode that hung or crashed
+    waited_s: float = 0.0  # the time spent in tools and the environment
+    tool_rewards: tuple[float, ...] = ()  # passed to reward functions, and not added to the score
+    extra_fields: Mapping[str, Any] = field(default_factory=dict)  # what verl's tools stored
+    environment: bytes | None = None  # a pickled copy of the environment at the end
+
+
 @dataclass(frozen=True, eq=False)
 class Episode:
     """One rollout of a row. It counts once in its group and in the loss, however many sequences it has."""
@@ -44,6 +70,9 @@ class Episode:
     text_with_special_tokens: str
     finish_reason: FinishReason
     rewards: Mapping[str, float] = field(default_factory=dict)  # given during the rollout, and added to the score
+    fields: Mapping[str, float | str] = field(default_factory=dict)  # further figures that came with those rewards
+    conversation: Conversation | None = None  # None for a single turn without an agent
+    failure: Failure | None = None  # set if the user's code hung or crashed, in which case there may be no sequence
     shows_special_tokens: bool = False  # the value of reward.keep_special_tokens
     group: int = 0  # the row's place in the step
     index: int = 0  # the episode's place in the group
@@ -75,10 +104,20 @@ class Episode:
 
 
 class Generate(Protocol):
+    """One episode's access to the sampler."""
+
+    params: SamplingParams
+    group_seed: int  # the same for all episodes of a row in a step, so that they face the same environment
+
     def __call__(
-        self, prompt_ids: list[int], *, max_new_tokens: int | None = None, continues_text: bool = False
+        self,
+        prompt_ids: list[int],
+        *,
+        max_new_tokens: int | None = None,
+        stop: tuple[str, ...] = (),
+        continues_text: bool = False,
     ) -> Awaitable[Completion]:
-        """Sample one response. Each call of an episode has a seed of its own."""
+        """Sample one response, which also ends at the `stop` strings. Each call has a seed of its own."""
 
 
 Play = Callable[[Prompt, Generate], Awaitable[Episode]]

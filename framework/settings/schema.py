@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pydantic.fields import FieldInfo
 
 from framework.settings.deprecated import DEPRECATED
+from framework.settings.groups.agent import AgentSettings
 from framework.settings.groups.algorithm import LOSSES, Aggregation, AlgorithmSettings
 from framework.settings.groups.cluster import ClusterSettings, PoolSettings
 from framework.settings.groups.data import ColumnSettings, DataSettings
@@ -25,6 +26,7 @@ __all__ = [
     "FREE_FORM",
     "LOSSES",
     "RESERVED_REWARD_NAMES",
+    "AgentSettings",
     "Aggregation",
     "AlgorithmSettings",
     "ClusterSettings",
@@ -59,6 +61,7 @@ class Settings(Group):
     data: DataSettings
     rollout: RolloutSettings
     val: ValSettings
+    agent: AgentSettings
     reward: RewardSettings
     algorithm: AlgorithmSettings
     actor: TrainingSettings
