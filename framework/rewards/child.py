@@ -19,7 +19,7 @@ import socket
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -76,6 +76,29 @@ class _LogMetric(_LogExtra):
         self._store("mean_acc" if name == "acc" else name, [sum(values) / len(values)] * len(self._samples))
 
 
+class _Environments(Sequence[Any]):
+    """TRL's `environments`. Each is unpickled when it is first read, so a function that ignores them cannot fail."""
+
+    def __init__(self, samples: list[Sample]) -> None:
+        self._pickles, self._loaded = [sample["environment"] for sample in samples], dict[int, Any]()
+
+    def __len__(self) -> int:
+        return len(self._pickles)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(number := range(len(self))[index], range):
+            return [self[one] for one in number]
+        if number not in self._loaded and self._pickles[number] is not None:
+            try:
+                self._loaded[number] = pickle.loads(self._pickles[number])
+            except Exception as error:
+                raise _Unusable(
+                    f"the episode's environment cannot be unpickled in the reward's process ({error!r}). "
+                    "Give the environment a get_reward method, or a __getstate__ that keeps only what the reward reads"
+                ) from None
+        return self._loaded.get(number)
+
+
 class _Function:
     def __init__(self, function: Callable[..., Any], kwargs: dict[str, Any]) -> None:
         self._function, self._kwargs = function, kwargs
@@ -124,7 +147,13 @@ class _Function:
         as_turns = not isinstance(prompts[0], str) or (
             annotation.startswith("list[list[dict") and "|" not in annotation
         )
-        arguments |= {"prompts": prompts, "completions": turns if as_turns else texts}
+        completions = [s["messages"] or plain for s, plain in zip(samples, turns if as_turns else texts, strict=True)]
+        arguments |= {"prompts": prompts, "completions": completions}
+        if any(s["environment"] is not None for s in samples):
+            environments = _Environments(samples)
+            arguments["environments"] = list(environments) if "environments" in self._named else environments
+        elif "environments" in self.columns and "environments" not in arguments:
+            raise _Unusable("it takes environments, but the episodes have no environment that can be pickled")
         arguments["completion_ids"] = [s["response_ids"] for s in samples]
         return {
             name: value for name, value in arguments.items() if self._takes_all or name in self._named

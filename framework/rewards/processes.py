@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from framework.data.messages import Messages
 from framework.errors import Failure, InputError, RunError, suggest
 from framework.given import given_object, is_given, pickled
 from framework.guardian import Guardian
@@ -49,6 +50,8 @@ class RewardCall(NamedTuple):
     prompt_end: str = ""  # the end of the rendered prompt, before the prefill
     prefill: str = ""
     progress: RunProgress = RunProgress()
+    messages: Messages | None = None  # an agent's turns and their results, after the prompt
+    environment: bytes | None = None  # a pickled copy of the episode's environment
 
 
 class Outcome(NamedTuple):
@@ -148,6 +151,7 @@ class RewardFunction:
         sample = {"solution_str": text} | call.progress._asdict()
         if self.form == "trl":
             ids = np.asarray(call.response_ids).tolist()
+            sample |= {"messages": call.messages, "environment": call.environment}
             return sample | {"columns": call.columns, "prompt": call.prompt, "response_ids": ids}
         info = {"step": call.progress.step, "total_steps": call.progress.total_steps} | call.extra_info
         if self._reads_tags:
