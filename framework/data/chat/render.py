@@ -59,12 +59,12 @@ class Chat:
             raise InputError("model.chat_template_kwargs is set, but there is no chat template.")
         self.tokenizer, self._system_prompt = tokenizer, system_prompt
         self.has_template = bool(tokenizer.chat_template)
-        self.specials, self._template = Specials(tokenizer), Template(tokenizer, template_kwargs)
-        self._screen = Screen(tokenizer, self._template, self.specials, specials_as_text)
+        self.specials, self.template = Specials(tokenizer), Template(tokenizer, template_kwargs)
+        self._screen = Screen(tokenizer, self.template, self.specials, specials_as_text)
         self._start_ids = start_ids(tokenizer)
         self._written_roles: set[tuple[str, ...]] = set()
         for name in template_kwargs:
-            if not self._template.mentions(name):
+            if not self.template.mentions(name):
                 log.warning("The chat template does not mention %s, which model.chat_template_kwargs sets.", name)
 
     def is_plain(self, row: Row) -> bool:
@@ -76,7 +76,7 @@ class Chat:
 
     def end_ids(self, declared: frozenset[int]) -> frozenset[int]:
         """Return the declared end tokens and the one that ends a turn, which a base model's files may not declare."""
-        after = self.tokenizer.encode(self._template.closing if self.has_template else "", add_special_tokens=False)
+        after = self.tokenizer.encode(self.template.closing if self.has_template else "", add_special_tokens=False)
         return declared if declared & set(after) else declared | (self.specials.ids & set(after[:1]))
 
     def prompt(self, row: Row, changes: Changes) -> Rendered:
@@ -86,15 +86,15 @@ class Chat:
         (messages,) = self._conversations(row, changes)
         last = messages[-1]
         if last["role"] != "assistant":
-            return Rendered(self._prompt_text(row, messages, changes), [], messages)
+            return Rendered(self.prompt_text(row, messages, changes), [], messages)
         prefill = last["content"]
-        if not reasoning_of(last) and (self._template.tags.search(prefill) or not prefill):
+        if not reasoning_of(last) and (self.template.tags.search(prefill) or not prefill):
             # The template would take an open <think> for an answer, and close an empty one before it.
-            text = self._prompt_text(row, messages[:-1], changes)
+            text = self.prompt_text(row, messages[:-1], changes)
             if (opened := TAG.match(prefill.lstrip())) and text.rstrip().endswith(opened[0]):
                 text = text.rstrip().removesuffix(opened[0])
         else:
-            text = self._prompt_text(row, [*messages[:-1], last | {"content": WORD}], changes, as_prompt=False)
+            text = self.prompt_text(row, [*messages[:-1], last | {"content": WORD}], changes, as_prompt=False)
             text = text.rpartition(WORD)[0]
         return Rendered(text + prefill, [], messages, prefill)
 
@@ -122,7 +122,7 @@ class Chat:
             return self._screen.text(f"{system}\n\n{row.prompt}" if system else str(row.prompt), "user", changes)
         (first, *others) = as_messages(row.prompt, "user") or [{"role": "", "content": ""}]
         text = first["content"]
-        if others or first["role"] != "user" or self._screen.specials_as_text or not self._template.has_written(text):
+        if others or first["role"] != "user" or self._screen.specials_as_text or not self.template.has_written(text):
             return None
         if system or row.tools:
             raise InputError(
@@ -131,13 +131,13 @@ class Chat:
             )
         changes.append("the prompt is already in the chat template's form, so the template is not applied again")
         start = self.tokenizer.bos_token or ""
-        return start + text if self._template.opening.startswith(start) and not text.startswith(start) else text
+        return start + text if self.template.opening.startswith(start) and not text.startswith(start) else text
 
     def _continued(self, row: Row, start: str, response: str | Messages, changes: Changes) -> Rendered:
         (first, *others) = as_messages(response or "", "assistant")
         if others or first["role"] != "assistant" or "tool_calls" in first or reasoning_of(first):
             raise InputError(f"{row.place}: after a prompt in the chat template's form, the response has to be text.")
-        said, closing = first["content"], "" if self.is_plain(row) else self._template.closing
+        said, closing = first["content"], "" if self.is_plain(row) else self.template.closing
         if self.is_plain(row) and said.rstrip().endswith(tuple(self.specials.texts)):
             said = said.rstrip()  # drop the line break that a template writes after its end token
         if closing and (ending := TAG.search(closing)) and said.rstrip().endswith(ending[0]):
@@ -153,27 +153,29 @@ class Chat:
         if system is not None and not any(message["role"] == "system" for message in parts[0][:1]):
             parts[0] = [{"role": "system", "content": system}, *parts[0]]
         for name in row.template_kwargs:
-            if not self._template.mentions(name):
+            if not self.template.mentions(name):
                 changes.append(f"the chat template does not mention {name[:40]}, which the row sets")
         screened = [[self._screen.message(message, changes) for message in part] for part in parts]
-        written, took_tags = self._template.rewritten(screened, row.tools)
+        written, took_tags = self.template.rewritten(screened, row.tools)
         if took_tags:
             changes.append("the chat template knows no tools, so they are written into the messages")
         return written
 
-    def _render(self, row: Row, messages: Messages, as_prompt: bool) -> str:
-        tools = {"tools": row.tools} if row.tools and self._template.writes_tools else {}
+    def render(self, row: Row, messages: Messages, as_prompt: bool) -> str:
+        """Render messages that came from `Template.rewritten`, with the row's tools and template arguments."""
+        tools = {"tools": row.tools} if row.tools and self.template.writes_tools else {}
         try:
-            text = self._template.render(messages, row.template_kwargs | tools, as_prompt)
+            text = self.template.render(messages, row.template_kwargs | tools, as_prompt)
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"{row.place}: the chat template failed. {brief(error)}") from None
         return as_text(self.specials.unescaped(text), "the conversation", row.place)
 
     def _lay_out(self, row: Row, messages: Messages, text: str, as_prompt: bool) -> Layout:
-        return lay_out(messages, text, self._template.tags, lambda marked: self._render(row, marked, as_prompt))
+        return lay_out(messages, text, self.template.tags, lambda marked: self.render(row, marked, as_prompt))
 
-    def _prompt_text(self, row: Row, messages: Messages, changes: Changes, as_prompt: bool = True) -> str:
-        text, roles = self._render(row, messages, as_prompt), tuple(message["role"] for message in messages)
+    def prompt_text(self, row: Row, messages: Messages, changes: Changes, as_prompt: bool = True) -> str:
+        """Render messages as `render` does, and refuse them if the template leaves one out."""
+        text, roles = self.render(row, messages, as_prompt), tuple(message["role"] for message in messages)
         # Most prompts are a message or two of plain text, and these need no second rendering.
         is_simple = len(messages) <= 2 and all(len(m) == 2 and m["content"].strip() in text for m in messages)
         if not (is_simple and roles in self._written_roles):
@@ -195,19 +197,19 @@ class Chat:
         if any(flag and n not in trained for n, flag in flags.items()):
             changes.append("a flag asks to train a message that is not the assistant's response, and is not followed")
         trained -= {n for n, flag in flags.items() if flag is False}
-        layout = self._lay_out(row, messages, self._render(row, messages, False), False)
+        layout = self._lay_out(row, messages, self.render(row, messages, False), False)
         last = len(messages) - 1
         if not as_served and last in trained and any(part.message == last for part in layout.lost):
             messages, layout = self._with_last_reasoning(row, messages) or (messages, layout)
         changes += losses(layout, messages, trained, row.place)
-        if any(self._template.doubles_reasoning(messages[index]) for index in trained):
+        if any(self.template.doubles_reasoning(messages[index]) for index in trained):
             changes.append("the chat template writes its own </think> before the reasoning in a trained turn's text")
         if not layout.is_exact:
             changes.append(
                 "the chat template's own text depends on what is said, so check the trained tokens in inspect"
             )
         finder = TurnFinder(
-            layout, messages, partial(self._render, row), self.specials.texts, bool(self._template.closing)
+            layout, messages, partial(self.render, row), self.specials.texts, bool(self.template.closing)
         )
         return Rendered(layout.text, list(finder.turns(trained)), messages)
 
@@ -218,20 +220,20 @@ class Chat:
         """
         *earlier, last = messages
         content = last["content"]
-        if (reasoning := reasoning_of(last)) and self._template.mentions("</think>") and PREFILL not in last:
+        if (reasoning := reasoning_of(last)) and self.template.mentions("</think>") and PREFILL not in last:
             content = f"<think>\n{reasoning.strip()}\n</think>\n\n{content}"
             last = {key: value for key, value in last.items() if key not in REASONING_KEYS}
-        if not earlier or not (tags := set(self._template.tags.findall(content))):
+        if not earlier or not (tags := set(self.template.tags.findall(content))):
             return None
 
         def shielded(text: str) -> str:
-            return self._template.tags.sub(lambda tag: tag[0][0] + SHIELD + tag[0][1:], text)
+            return self.template.tags.sub(lambda tag: tag[0][0] + SHIELD + tag[0][1:], text)
 
         prefill = {PREFILL: len(shielded(content[: last[PREFILL]]))} if PREFILL in last else {}
         messages = [*earlier, last | prefill | {"content": shielded(content)}]
-        layout = self._lay_out(row, messages, self._render(row, messages, False), False)
+        layout = self._lay_out(row, messages, self.render(row, messages, False), False)
         turn = layout.text[max((p.end for p in layout.places if p.part.message < len(earlier)), default=0) :]
-        follows_prompt = "".join(layout.text.split()).startswith("".join(self._render(row, earlier, True).split()))
+        follows_prompt = "".join(layout.text.split()).startswith("".join(self.render(row, earlier, True).split()))
         is_whole = all(part.message < len(earlier) for part in layout.lost)
         is_alike = all(turn.count(tag) == content.count(tag) for tag in tags)
         return (messages, layout) if follows_prompt and is_whole and is_alike else None
