@@ -111,6 +111,7 @@ def test_trls_names_are_real_and_lead_to_real_settings():
     configs = (trl.GRPOConfig, trl.SFTConfig, trl.DPOConfig, trl.ModelConfig, trl.ScriptArguments, peft.LoraConfig)
     theirs = {name for config in configs for name in config.__dataclass_fields__}
     of_trainers = {"train_dataset", "eval_dataset", "reward_funcs", "peft_config"}
+    of_trainers |= {"tools", "environment_factory", "rollout_func"}
     older_or_guessed = {"max_prompt_length", "warmup_ratio", "batch_size", "lora_rank"}
     assert TRL_NAMES.keys() - theirs <= of_trainers | older_or_guessed
     assert all(is_setting(key) for hint in TRL_NAMES.values() for key in re.findall(r"\w+\.[\w.]+", hint))

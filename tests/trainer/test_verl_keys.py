@@ -31,6 +31,11 @@ GRPO = shlex.split("""
     trainer.project_name=p trainer.experiment_name=e trainer.n_gpus_per_node=1 trainer.nnodes=1 trainer.save_freq=1
     trainer.test_freq=5 trainer.total_epochs=15 trainer.total_training_steps=3
 """)
+TOOLS = "R.multi_turn.tool_config_path=t.yaml"
+AS_IN_VERL = """
+    agent.tools=[verl:t.yaml] agent.max_calls_per_turn=1 agent.max_result_characters=256 agent.call_format=hermes
+    agent.default_loop=single_turn_agent
+"""
 PPO = [*GRPO, "algorithm.adv_estimator=gae", "critic.optim.lr=1e-3", "critic.model.use_remove_padding=True"]
 PPO += ["actor_rollout_ref.rollout.n=1", "trainer.critic_warmup=2", "algorithm.use_kl_in_reward=True"]
 # Each example value in the two tables that is refused. All others are translated, or have no effect.
@@ -38,8 +43,13 @@ REFUSED = r"""(?x)
     algorithm.adv_estimator=(?!grpo$|gae$|remax$).* | .*loss_mode=sapo | distillation.enabled=True
   | .*correction.(bypass_mode=true | rollout_is_batch_normalize=true | rollout_rs='.* | use_policy_gradient=true)
   | algorithm.use_pf_ppo=True | data.(custom_cls|sampler)\..* | .*over_sample_rate=0.1 | .*sandbox_fusion.url=.*
-  | reward.reward_manager.name=gdpo | .*multi_turn.enable=True | .*reward_model.enable=True
+  | reward.reward_manager.name=gdpo | .*interaction_config_path=\..* | .*reward_model.enable=True
 """
+
+
+def spelled_out(text):
+    groups = {"A": "actor", "R": "rollout", "M": "model"}
+    return shlex.split(re.sub(r"\b([ARM])\.", lambda match: f"actor_rollout_ref.{groups[match[1]]}.", text))
 
 
 def rows_of(name):
@@ -127,12 +137,37 @@ def test_every_key_of_the_tables_has_its_fate(table, recipe):
         ("R.response_length=64", "rollout.max_new_tokens=64"),
         ("trainer.default_local_dir=/x/${trainer.project_name}", "run.dir=/x/verl_examples"),
         (AHEAD, f"{AHEAD} algorithm.correction=auto"),
+        (f"{TOOLS} R.multi_turn.enable=True R.mode=async data.return_raw_chat=True", AS_IN_VERL),
+        (
+            f"{TOOLS} R.multi_turn.function_tool_path=f.py R.agent.default_agent_loop=tool_agent",
+            f"{AS_IN_VERL} agent.tools=[verl:t.yaml,verl:f.py] agent.default_loop=tool_agent",
+        ),
+        (
+            f"{TOOLS} R.multi_turn={{max_parallel_calls:null,max_tool_response_length:9,format:llama3_json}}",
+            f"{AS_IN_VERL} agent.max_calls_per_turn=null agent.max_result_characters=9 agent.call_format=llama3",
+        ),
+        (f"{TOOLS} R.multi_turn.tool_response_truncate_side=left", f"{AS_IN_VERL} agent.result_keeps=end"),
+        (f"{TOOLS} R.multi_turn.tool_response_truncate_side=right", f"{AS_IN_VERL} agent.result_keeps=start"),
+        (f"{TOOLS} R.multi_turn.format=kimi agent.call_format=auto", f"{AS_IN_VERL} agent.call_format=auto"),
+        (
+            f"{TOOLS} R.multi_turn.max_assistant_turns=3 R.multi_turn.max_user_turns=3",
+            f"{AS_IN_VERL} agent.max_turns=3",
+        ),
+        (
+            f"{TOOLS} R.multi_turn.max_assistant_turns=5 R.multi_turn.max_user_turns=1",
+            f"{AS_IN_VERL} agent.max_turns=2",
+        ),
+        (f"{TOOLS} R.multi_turn.max_assistant_turns=0 R.multi_turn.max_user_turns=0", AS_IN_VERL),
+        ("R.multi_turn={enable:true,max_assistant_turns:5,max_parallel_calls:4,format:kimi}", ""),
+        (
+            "agent.tools=[python] R.multi_turn.max_user_turns=4 R.multi_turn.max_parallel_calls=1",
+            "agent.tools=[python] agent.max_turns=5 agent.max_calls_per_turn=1",
+        ),
         ("actor.lr=0.5 A.optim.lr=0.1", "actor.lr=0.5"),
     ],
 )
 def test_what_keys_become(theirs, ours):
-    groups = {"A": "actor", "R": "rollout", "M": "model"}
-    theirs = shlex.split(re.sub(r"\b([ARM])\.", lambda match: f"actor_rollout_ref.{groups[match[1]]}.", theirs))
+    theirs = spelled_out(theirs)
     if "critic.model.lora_rank=8" in (ours := shlex.split(ours)):
         theirs.append(ours.pop())
     assert compose([*PATHS, *theirs]) == compose([*translate(PATHS).overrides, *ours])
@@ -163,12 +198,20 @@ def test_what_is_left_out_has_verls_defaults_unless_a_recipe_is_named(capsys):
         ("dr_grpo", "actor_rollout_ref.actor.policy_loss.loss_mode=cispo", ["algorithm.loss=cispo"]),
         ("grpo", "algorithm.norm_adv_by_std_in_grpo=False", ["algorithm.advantage=dr_grpo"]),
         ("grpo", "actor_rollout_ref.model.lora_rank=8", ["model.lora.rank=8", "model.lora.alpha=16"]),
+        ("grpo", "actor_rollout_ref.rollout.multi_turn.tool_config_path=t.yaml", AS_IN_VERL.split()),
         ("ppo", "trainer.critic_warmup=3", ["algorithm.critic_only_steps=2"]),
     ],
 )
 def test_under_a_recipe_a_key_changes_only_what_it_means(recipe, theirs, ours):
     common = [f"recipe={recipe}", "model.path=model", *PATHS[1:]]
     assert compose([*common, theirs]) == compose([*common, *ours])
+
+
+def test_a_command_is_told_when_only_some_rows_get_its_tools():
+    for added, is_told in [("", True), ("R.agent.default_agent_loop=tool_agent", False)]:
+        found = translate(spelled_out(f"{TOOLS} R.multi_turn.max_user_turns=2 R.agent.num_workers=4 {added}"))
+        assert any("only rows whose agent_name" in note for note in found.notes) == is_told
+        assert found.without_effect == ["actor_rollout_ref.rollout.agent.num_workers"]
 
 
 def test_a_run_of_verls_is_not_started_again_unnoticed(tmp_path):
@@ -206,11 +249,20 @@ def test_the_sft_trainers_keys():
         ("actor_rollout_ref.rollout.n=2,4", "To sweep"),
         ("actor_rollout_ref.actor.use_kl_loss=flase", "it takes True or False"),
         ("trainer.val_only=True", "`eval`"),
+        ("R.agent.default_agent_loop=react", "a loop of your own as agent.program"),
+        ("R.agent.agent_loop_config_path=loops.yaml", "a loop of your own as agent.program"),
+        ("+R.agent.agent_loop_manager_class=my.Manager", "a loop of your own as agent.program"),
+        ("R.agent.custom_async_server.path=my.py", "a loop of your own as agent.program"),
+        ("R.multi_turn.interaction_config_path=user.yaml", "reset and step as agent.environment"),
+        (f"{TOOLS} R.multi_turn.format=kimi", "parse the calls yourself in agent.program"),
+        (f"{TOOLS} R.multi_turn.tool_response_truncate_side=top", "has only middle, left, right"),
+        (f"{TOOLS} R.multi_turn.max_user_turns=many", "wrong type"),
+        ("R.multi_turn.max_asistant_turns=2", "Did you mean actor_rollout_ref.rollout.multi_turn.max_assistant_turns"),
     ],
 )
 def test_what_is_refused(text, complaint):
     with pytest.raises(InputError, match=re.escape(complaint)):
-        compose([*PATHS, text])
+        compose([*PATHS, *spelled_out(text)])
 
 
 def test_cfg_job_prints_our_settings_and_touches_nothing(tmp_path):

@@ -17,6 +17,7 @@ older:
   critic.grad_clip: critic.optim.clip_grad
   ACTOR.optim.warmup_style: ACTOR.optim.lr_scheduler_type
   critic.optim.warmup_style: critic.optim.lr_scheduler_type
+  ROLLOUT.multi_turn.max_turns: ROLLOUT.multi_turn.max_assistant_turns
   ray_init.: ray_kwargs.ray_init.
 
 # The same for the SFT trainer's keys, which become those of the PPO trainer that mean the same.
@@ -106,7 +107,7 @@ former_sft:
     - optim.{lr_scheduler,warmup_steps_ratio}
   defaults: {actor.lr: 1.0e-5, actor.lr_schedule: cosine, actor.warmup_share: 0.1, actor.betas: [0.9, 0.95]}
 
-# Translated together with others, by the functions of trainer/verl/rules.py. These are verl's defaults.
+# Translated together with others, by the functions of rules.py and agents.py. These are verl's defaults.
 combined:
   MODEL.lora_rank: 0
   MODEL.lora_adapter_path: null
@@ -135,6 +136,12 @@ online_combined:
   ROLLOUT.response_length: null
   ROLLOUT.val_kwargs.do_sample: false
   ROLLOUT.val_kwargs.temperature: 0
+  ROLLOUT.multi_turn.{tool_config_path,function_tool_path,max_assistant_turns,max_user_turns}: null
+  ROLLOUT.multi_turn.max_parallel_calls: 1
+  ROLLOUT.multi_turn.max_tool_response_length: 256
+  ROLLOUT.multi_turn.tool_response_truncate_side: middle
+  ROLLOUT.multi_turn.format: hermes
+  ROLLOUT.agent.default_agent_loop: single_turn_agent
   algorithm.adv_estimator: gae
   algorithm.norm_adv_by_std_in_grpo: true
   algorithm.use_kl_in_reward: false
@@ -173,12 +180,13 @@ sft_combined:
 refused:
   images, video or audio:
     data.{image,video,audio}_key: [null]
-  multi-turn rollouts or tools:
-    ROLLOUT.multi_turn.enable: [false]
-    ROLLOUT.agent.default_agent_loop: [single_turn_agent]
+  verl's classes for agent loops (give a loop of your own as agent.program):
+    ROLLOUT.agent.{agent_loop_config_path,agent_loop_manager_class}: [null]
     ROLLOUT.agent.custom_async_server.{path,name}: [null]
-    data.{tool_config_path,function_tool_path}: [null]
-  a code sandbox:
+    ROLLOUT.multi_turn.completion_callback: [null]
+  verl's interactions (give a class with reset and step as agent.environment):
+    ROLLOUT.multi_turn.interaction_config_path: [null]
+  a client for Sandbox Fusion (reward.function=code runs tests in a local sandbox):
     reward.sandbox_fusion.url: [null]
   distillation:
     distillation.enabled: [false]
@@ -265,7 +273,11 @@ without_effect:
   - ROLLOUT.{max_num_batched_tokens,max_model_len,max_num_seqs,enable_chunked_prefill,enable_prefix_caching}
   - ROLLOUT.{layered_summon,disable_log_stats,calculate_log_probs,skip_tokenizer_init,update_weights_bucket_megabytes}
   - ROLLOUT.{moe_load_balance_metrics_interval,quantization_config_file,mtp.*,qat.*}
-  - ROLLOUT.{engine_kwargs,checkpoint_engine,multi_turn,agent,trace,prometheus,disaggregation}.*
+  - ROLLOUT.{engine_kwargs,checkpoint_engine,trace,prometheus,disaggregation,server}.*
+  - ROLLOUT.multi_turn.{enable,use_inference_chat_template,num_repeat_rollouts}
+  - ROLLOUT.multi_turn.{tokenization_sanity_check_mode,enable_tokenization_sanity_check}
+  - ROLLOUT.{sglang_rollout_mode,agent.num_workers,multi_turn._target_,agent._target_,agent.custom_async_server._target_}
+  - data.{tool_config_path,function_tool_path,need_tools_kwargs}
   - actor_rollout_ref.{hybrid_engine,nccl_timeout}
   - "{ACTOR,REF,ROLLOUT,actor_rollout_ref,critic,reward.reward_model}.profiler.*"
   - "{global_profiler,profiler,trainer.npu_profile,ray_kwargs,transfer_queue,distillation,skip,trainer.v1}.*"

@@ -4,14 +4,21 @@ Under a named recipe, a function applies only if the first key that it reads was
 change its result.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Protocol
 
 from engine.sampler.backend import has_vllm
 from framework.errors import InputError
 
-Get = Callable[[str], Any]  # returns a key's value, or verl's default
+
+class Get(Protocol):
+    def __call__(self, key: str) -> Any:
+        """Return a key's value, or verl's default."""
+
+    def is_given(self, key: str) -> bool: ...
+
+
 Ours = dict[str, Any]
 
 _ADVANTAGES = {name: name for name in ("gae", "grpo", "rloo", "remax")} | {
@@ -25,7 +32,7 @@ _KL = {name + mark: ours + mark for name, ours in _KL_NAMES.items() for mark in 
 _UNLIMITED_REFILL_ROUNDS = 10
 
 
-def _one_of(get: Get, key: str, choices: Mapping[Any, Any], advice: str = "") -> Any:
+def one_of(get: Get, key: str, choices: Mapping[Any, Any], advice: str = "") -> Any:
     if isinstance(value := get(key), list | dict) or value not in choices:
         raise InputError(f"{key}={value}: Windlass has only {', '.join(map(str, choices))}. {advice}".strip())
     return choices[value]
@@ -85,7 +92,7 @@ def directory(get: Get) -> Ours:
     )
     fresh = {"run.dir": f"{named}/${{now:%Y-%m-%d_%H-%M-%S}}"}
     from_path = {"run.dir": named, "run.resume_from": get("trainer.resume_from_path")}
-    return _one_of(get, "trainer.resume_mode", {"auto": {"run.dir": named}, "disable": fresh, "resume_path": from_path})
+    return one_of(get, "trainer.resume_mode", {"auto": {"run.dir": named}, "disable": fresh, "resume_path": from_path})
 
 
 def trackers(get: Get) -> Ours:
@@ -101,7 +108,7 @@ def trackers(get: Get) -> Ours:
 
 
 def advantage(get: Get) -> Ours:
-    name = _one_of(get, "algorithm.adv_estimator", _ADVANTAGES, "algorithm.advantage=file.py:name adds your own.")
+    name = one_of(get, "algorithm.adv_estimator", _ADVANTAGES, "algorithm.advantage=file.py:name adds your own.")
     return {
         "algorithm.advantage": "dr_grpo" if name == "grpo" and not get("algorithm.norm_adv_by_std_in_grpo") else name
     }
@@ -110,12 +117,12 @@ def advantage(get: Get) -> Ours:
 def critic(get: Get) -> Ours:
     """Translate the critic's keys. verl already updates the actor in step `critic_warmup`, so ours is one less."""
     has_critic, warm_up_steps = get("algorithm.adv_estimator") == "gae", get("trainer.critic_warmup")
-    _one_of(get, "critic.enable", dict.fromkeys([None, has_critic]), "The advantage decides whether there is a critic.")
+    one_of(get, "critic.enable", dict.fromkeys([None, has_critic]), "The advantage decides whether there is a critic.")
     if not has_critic:
-        _one_of(get, "trainer.critic_warmup", dict.fromkeys([0, 1]), "This advantage has no critic.")
+        one_of(get, "trainer.critic_warmup", dict.fromkeys([0, 1]), "This advantage has no critic.")
         return {"critic.model.path": None}
-    _one_of(get, "critic.loss_agg_mode", dict.fromkeys([None, get("ACTOR.loss_agg_mode")]), "It follows the actor's.")
-    _one_of(get, "critic.model.lora_rank", {get("MODEL.lora_rank"): None}, "The critic has the actor's LoRA rank.")
+    one_of(get, "critic.loss_agg_mode", dict.fromkeys([None, get("ACTOR.loss_agg_mode")]), "It follows the actor's.")
+    one_of(get, "critic.model.lora_rank", {get("MODEL.lora_rank"): None}, "The critic has the actor's LoRA rank.")
     return {
         "algorithm.critic_only_steps": max(warm_up_steps - 1, 0),
         "critic.warmup_steps": max(get("critic.optim.lr_warmup_steps") or 0, 0),
@@ -125,7 +132,7 @@ def critic(get: Get) -> Ours:
 def loss(get: Get) -> Ours:
     choices = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo"}
     return {
-        "algorithm.loss": _one_of(
+        "algorithm.loss": one_of(
             get, "ACTOR.policy_loss.loss_mode", choices, "algorithm.loss=file.py:name adds your own."
         )
     }
@@ -147,7 +154,7 @@ def clip_high(get: Get) -> Ours:
 def kl_loss(get: Get) -> Ours:
     if not get("ACTOR.use_kl_loss"):
         return {"algorithm.kl_loss_coef": 0.0}
-    estimator = _one_of(get, "ACTOR.kl_loss_type", _KL)
+    estimator = one_of(get, "ACTOR.kl_loss_type", _KL)
     return {"algorithm.kl_loss_coef": get("ACTOR.kl_loss_coef"), "algorithm.kl_loss_estimator": estimator}
 
 
@@ -157,8 +164,8 @@ def kl_reward(get: Get) -> Ours:
     targets = {"fixed": None, "adaptive": get("algorithm.kl_ctrl.target_kl")}
     return {
         "algorithm.kl_reward_coef": coef,
-        "algorithm.kl_reward_estimator": _one_of(get, "algorithm.kl_penalty", _KL),
-        "algorithm.kl_target": _one_of(get, "algorithm.kl_ctrl.type", targets),
+        "algorithm.kl_reward_estimator": one_of(get, "algorithm.kl_penalty", _KL),
+        "algorithm.kl_target": one_of(get, "algorithm.kl_ctrl.type", targets),
         "algorithm.kl_horizon_sequences": get("algorithm.kl_ctrl.horizon"),
     }
 
@@ -185,7 +192,7 @@ def refilling(get: Get) -> Ours:
 def prompts(get: Get) -> Ours:
     choices, advice = {"error": "error", "left": "truncate"}, "data.filter_overlong_prompts=True drops them."
     drops = get("data.filter_overlong_prompts")
-    return {"data.long_prompts": "drop" if drops else _one_of(get, "data.truncation", choices, advice)}
+    return {"data.long_prompts": "drop" if drops else one_of(get, "data.truncation", choices, advice)}
 
 
 def prompt_column(get: Get) -> Ours:
@@ -209,7 +216,7 @@ def reward(get: Get) -> Ours:
     file, has_model = get("reward.custom_reward_function.path"), get("reward.reward_model.enable")
     if has_model:
         advice = "To add a function's score to the model's, give it as reward.function."
-        _one_of(get, "reward.custom_reward_function.path", {None: None}, advice)
+        one_of(get, "reward.custom_reward_function.path", {None: None}, advice)
         if not (path := get("reward.reward_model.model_path")):
             raise InputError("reward.reward_model.enable=True needs reward.reward_model.model_path.")
         return {"reward.model.path": path}
@@ -222,9 +229,9 @@ def overlong(get: Get) -> Ours:
         "reward.reward_kwargs.overlong_buffer_cfg",
         {"naive": False, "batch": False, "prime": False, "dapo": True},
     )
-    if not get(f"{group}.enable") & _one_of(get, "reward.reward_manager.name", managers):
+    if not get(f"{group}.enable") & one_of(get, "reward.reward_manager.name", managers):
         return {"reward.overlong_tokens": 0}
-    _one_of(get, "reward.reward_kwargs.max_resp_len", dict.fromkeys([None, get("data.max_response_length")]))
+    one_of(get, "reward.reward_kwargs.max_resp_len", dict.fromkeys([None, get("data.max_response_length")]))
     return {"reward.overlong_tokens": get(f"{group}.len"), "reward.overlong_penalty": get(f"{group}.penalty_factor")}
 
 
@@ -233,7 +240,7 @@ def dumps(get: Get) -> Ours:
 
 
 def long_rows(get: Get) -> Ours:
-    return {"data.long_rows": _one_of(get, "data.truncation", {"error": "error", "right": "truncate"})}
+    return {"data.long_rows": one_of(get, "data.truncation", {"error": "error", "right": "truncate"})}
 
 
 def sft_columns(get: Get) -> Ours:

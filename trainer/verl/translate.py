@@ -18,11 +18,13 @@ from framework.errors import InputError, suggest
 from framework.settings.hints import TRL_NAMES, unknown_key
 from framework.settings.schema import LOSSES, is_setting
 from trainer.overrides import key_of, written
+from trainer.verl.agents import AGENT_RULES, ONLY_NAMED_ROWS
 from trainer.verl.rules import ONLINE_RULES, SFT_RULES, Get, Ours, implied_by
 
 _GROUPS = {name.upper(): f"actor_rollout_ref.{name}" for name in ("actor", "ref", "rollout", "model")}
 STOCK_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer")
 _ONLINE_ONLY = ("actor_rollout_ref.", "critic.", "algorithm.", "reward")
+_AGENT_KEYS = ("agent.tools", "agent.environment", "agent.program")
 
 
 @dataclass
@@ -202,12 +204,12 @@ def _translated(table: _Table, theirs: list[str], ours: list[str], recipe: str |
             )
 
     defaults = table.combined | _seen_of(own) | ({} if with_defaults else implied_by(str(recipe)))
-    for rule in SFT_RULES if recipe in LOSSES else ONLINE_RULES:
-        found, read = _applied(rule, defaults | given)
+    for rule in SFT_RULES if recipe in LOSSES else (*ONLINE_RULES, *AGENT_RULES):
+        found, read = _applied(rule, defaults, given)
         if (
             with_defaults
             or (read and read[0] in given)
-            or (given.keys() & read and found != _applied(rule, defaults)[0])
+            or (given.keys() & read and found != _applied(rule, defaults, {})[0])
         ):
             settings |= found
             used.update(read if found else ())
@@ -216,6 +218,8 @@ def _translated(table: _Table, theirs: list[str], ours: list[str], recipe: str |
         # verl accepts a critic's path even when there is no critic.
         ours = [text for text in ours if key_of(text) != "critic.model.path"]
     dropped = {"critic.model.path", *own}
+    if "agent.default_loop" not in own and settings.get("agent.default_loop") == "single_turn_agent":
+        result.notes.append(ONLY_NAMED_ROWS)
     if given.get("trainer.val_only"):
         result.only_validates, dropped = True, dropped | {"run.dir", "run.resume_from"}
         result.notes.append("trainer.val_only runs `eval`: it validates model.path, and looks for no checkpoint.")
@@ -232,21 +236,34 @@ def _seen_of(own: dict[str, str]) -> dict[str, Any]:
     rank = own.get("model.lora.rank", "")
     return {
         "data.val_files": own.get("data.val_files", "null") != "null",
+        "agent.is_on": any(own.get(key, "null") not in ("null", "[]") for key in _AGENT_KEYS),
+        "agent.call_format": own.get("agent.call_format"),
         "rollout.backend": own.get("rollout.backend"),
         "rollout.max_staleness": own.get("rollout.max_staleness", "0") != "0",
         _spelled("MODEL.lora_rank"): int(rank) if rank.isdecimal() else 0,
     }
 
 
-def _applied(rule: Callable[[Get], Ours], known: dict[str, Any]) -> tuple[Ours, list[str]]:
+@dataclass
+class _Reader:
+    """The values that a rule can read, with a record of the keys that it has read."""
+
+    defaults: dict[str, Any]
+    given: dict[str, Any]
+    read: list[str] = field(default_factory=list)
+
+    def __call__(self, key: str) -> Any:
+        self.read.append(key := _spelled(key))
+        return self.given[key] if key in self.given else self.defaults[key]
+
+    def is_given(self, key: str) -> bool:
+        return _spelled(key) in self.given
+
+
+def _applied(rule: Callable[[Get], Ours], defaults: dict[str, Any], given: dict[str, Any]) -> tuple[Ours, list[str]]:
     """Apply a rule, and return its settings with the keys that it read, in order."""
-    read: list[str] = []
-
-    def get(key: str) -> Any:
-        read.append(key := _spelled(key))
-        return known[key]
-
+    get = _Reader(defaults, given)
     try:
-        return rule(get), read
+        return rule(get), get.read
     except TypeError:
-        raise InputError(f"A value has the wrong type in {', '.join(dict.fromkeys(read))}.") from None
+        raise InputError(f"A value has the wrong type in {', '.join(dict.fromkeys(get.read))}.") from None
