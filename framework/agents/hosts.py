@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Self
 
+from framework.agents.host.wire import Request
 from framework.agents.interface import (
     CallContext,
     Ending,
@@ -37,7 +38,7 @@ def open_hosts(settings: AgentSettings) -> "ProcessHosts":
     named += [
         (role, f"agent.{role}", value) for role in ("environment", "program") if (value := getattr(settings, role))
     ]
-    entries = [_entry(role, f"{key}={value}", value) for role, key, value in named]
+    entries = [_entry(role, f"{key}={value}", value, settings) for role, key, value in named]
     setup = Setup(entries=entries, folder=os.getcwd(), start_method=settings.start_method, processes=settings.processes)
     if not entries:
         return ProcessHosts(settings, setup, None, {"tools": [], "environments": {}})
@@ -59,9 +60,23 @@ def load_failure(setup: Setup, cause: str) -> str:
     return _presentable(message, _LONGEST_FAILURE)
 
 
-def _entry(role: str, key: str, value: str) -> dict[str, Any]:
+def _entry(role: str, key: str, value: str, settings: AgentSettings) -> dict[str, Any]:
     """Return where a process finds what one setting names, and the folders that go before and after its import path."""
     entry: dict[str, Any] = {"role": role, "key": key, "first_folders": [], "last_folders": []}
+    if role == "tool" and value == "python":
+        if settings.sandbox.timeout_s >= settings.call_timeout_s:
+            raise InputError(
+                f"agent.sandbox.timeout_s={settings.sandbox.timeout_s:g} has to be below agent.call_timeout_s="
+                f"{settings.call_timeout_s:g}, or slow code would break its episode instead of being cut off."
+            )
+        return entry | {"sandbox": settings.sandbox.model_dump(), "name": value}
+    if role == "tool" and value.startswith("verl:"):
+        return entry | {"verl": os.path.abspath(os.path.expanduser(value.removeprefix("verl:")))}
+    if role == "tool" and ":" not in value:
+        raise InputError(
+            f"{key} is none of file.py:name, package.module:name, python, mcp:URL, mcp:COMMAND and verl:FILE."
+            f"{suggest(value, ['python'])}"
+        )
     if is_given(value):  # its modules are found on the caller's import path
         given = given_object(value)
         is_named = getattr(getattr(given, "func", given), "__name__", "").isidentifier()
@@ -106,14 +121,16 @@ class ProcessHosts:
     ) -> None:
         self.setup, self._settings, self._processes = setup, settings, processes
         self.schemas: list[Message] = []
-        self.environments: Mapping[str, EnvironmentKind] = {}
         self._keys: dict[str, str] = {}  # the setting that gives each tool
-        for tool in description["tools"]:
-            schema = schema_of(tool["key"], **tool["signature"])
+        self._verls = {tool["schema"]["function"]["name"] for tool in description["tools"] if "schema" in tool}
+        keys = [entry["key"] for entry in setup.entries]
+        for tool in sorted(description["tools"], key=lambda tool: keys.index(tool["key"])):
+            schema = tool.get("schema") or schema_of(tool["key"], **tool["signature"])
             self._require_new(name := schema["function"]["name"], tool["key"])
             self._keys[name] = tool["key"]
             self.schemas.append(schema)
-        self.environments = {name: self._kind(**kind) for name, kind in description["environments"].items()}
+        kinds = {name: self._kind(**kind) for name, kind in description["environments"].items()}
+        self.environments: Mapping[str, EnvironmentKind] = kinds
 
     def _kind(self, *, key: str, takes: Any, signatures: list[dict[str, Any]], gives_reward: bool) -> EnvironmentKind:
         for signature in signatures:
@@ -134,11 +151,13 @@ class ProcessHosts:
     async def call(self, name: str, arguments: Mapping[str, Any], context: CallContext) -> ToolResult:
         if name not in self._keys or self._processes is None:
             return ToolResult(f"There is no tool {name}.", is_error=True)
-        request: dict[str, Any] = {"name": name, "arguments": dict(arguments)}
+        request: Request = "call_tool", {"name": name, "arguments": dict(arguments)}
+        if name in self._verls:
+            request = "call_verl_tool", request[1] | {"context": vars(context)}
         with _blaming(f"The tool {name} ({self._keys[name]})"):
             worker = await self._processes.take(for_episode=False)
             try:
-                return _tool_result(await worker.ask(("call_tool", request), self._settings.call_timeout_s))
+                return _tool_result(await worker.ask(request, self._settings.call_timeout_s))
             finally:
                 worker.release(kill=False)
 

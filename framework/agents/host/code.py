@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import programs
+from . import programs, tools
 from .calling import require_only
 from .errors import Unusable, explained
 
@@ -31,15 +31,25 @@ class Code:
     def __init__(self, entries: list[dict[str, Any]], importing: str) -> None:
         """Import the entries. `importing` is the variable that names the setting meanwhile."""
         self.tools: list[tuple[str, str, Any]] = []  # each with its setting and its name
+        self.verl_tools: list[tuple[str, Any]] = []  # each with its setting
         self.environments: dict[str, Callable[..., Any]] = {}
         self.environment_key = ""
         self.program: Any = None
         self._files: dict[str, ModuleType] = {}
         for entry in entries:
+            if "verl" in entry:  # the user's other files may import verl's names too
+                with blaming(entry["key"]):
+                    from .verl_stand_ins import provide_verl
+
+                    provide_verl()
+        for entry in entries:
             os.environ[importing] = entry["key"]
             with blaming(entry["key"]):
                 sys.path[:] = dict.fromkeys([*entry["first_folders"], *sys.path, *entry["last_folders"]])
-                self._add(entry)
+                if "verl" in entry:
+                    self.verl_tools += [(entry["key"], tool) for tool in tools.verl_tools_of(entry["verl"])]
+                else:
+                    self._add(entry)
         os.environ.pop(importing, None)
 
     def _add(self, entry: dict[str, Any]) -> None:
@@ -58,6 +68,8 @@ class Code:
             self.tools.append((key, entry["name"], value))
 
     def _value(self, entry: dict[str, Any]) -> Any:
+        if "sandbox" in entry:
+            return tools.sandboxed_python(entry["sandbox"])
         if "pickle" in entry:
             return pickle.loads(entry["pickle"])
         module = self._file(entry["file"], entry["text"]) if "file" in entry else None

@@ -31,7 +31,8 @@ class _Copy:
 
 def snapshot(instance: Any) -> bytes:
     """Pickle an instance, without those of its attributes that cannot be pickled."""
-    cls, state = _portable(type(instance)), object.__getstate__(instance)
+    original: Any = type(instance)
+    cls, state = _portable(original), object.__getstate__(instance)
     parts: Any = state if isinstance(state, tuple) else (state,)  # a class with slots has two dicts
     attributes = {name: value for part in parts for name, value in (part or {}).items()}
     with suppress(Exception):

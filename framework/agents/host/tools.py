@@ -3,11 +3,14 @@
 import enum
 import functools
 import inspect
+import math
 import types
 import typing
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal, Union
 
+from ...sandbox import SandboxError, python_tool
 from .calling import as_text, completed, parameters_of
 from .errors import Unusable
 
@@ -71,12 +74,43 @@ def called(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[s
         if bound := sorted(arguments.keys() & getattr(function, "keywords", {}).keys()):
             raise TypeError(f"got an unexpected keyword argument {bound[0]!r}")
         result = completed(function(**arguments))
-    except Unusable:
-        raise
+    except SandboxError as error:
+        raise Unusable(str(error)) from None
     except Exception as error:
-        return error_result(error)
+        return _error_result(error)
     return {"text": as_text(result)}
 
 
-def error_result(error: Exception) -> dict[str, Any]:
+def sandboxed_python(limits: Mapping[str, Any]) -> Callable[[str], str]:
+    try:
+        return python_tool(**limits)
+    except SandboxError as error:
+        raise Unusable(str(error)) from None
+
+
+def verl_tools_of(file: str) -> list[Any]:
+    from . import verl_tools  # it imports pydantic and OmegaConf, which other workers do without
+
+    try:
+        return verl_tools.load(Path(file))
+    except verl_tools.BadToolFile as error:
+        raise Unusable(str(error)) from None
+
+
+def called_as_in_verl(tool: Any, arguments: Mapping[str, Any], context: Mapping[str, Any]) -> dict[str, Any]:
+    """Call one of verl's tools, and return the fields of a ToolResult."""
+    from .verl_tools import UnusableResponse
+
+    try:
+        text, reward, extra_fields = completed(tool.call(arguments, context))
+    except UnusableResponse as error:
+        raise Unusable(str(error)) from None
+    except Exception as error:
+        return _error_result(error) | {"reward": 0.0}  # as in verl
+    if reward is not None and not math.isfinite(reward):
+        raise Unusable(f"its reward has to be a finite number, and is {reward}.")
+    return {"text": as_text(text), "reward": reward, "extra_fields": extra_fields}
+
+
+def _error_result(error: Exception) -> dict[str, Any]:
     return {"text": as_text(f"{type(error).__name__}: {error}".removesuffix(": ")), "is_error": True}

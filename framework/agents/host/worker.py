@@ -20,6 +20,7 @@ class _Requests:
 
     def __init__(self, code: Code) -> None:
         self._code, self._tools = code, {name: tool for _, name, tool in code.tools}
+        self._verl_tools = {tool.schema["function"]["name"]: tool for _, tool in code.verl_tools}
         self._environment: Any = None
 
     def describe(self) -> dict[str, Any]:
@@ -27,6 +28,7 @@ class _Requests:
         for key, name, tool in self._code.tools:
             with blaming(key):
                 described_tools.append({"key": key, "signature": tools.signature_of(name, tool)})
+        described_tools += [{"key": key, "schema": tool.schema} for key, tool in self._code.verl_tools]
         for name, factory in self._code.environments.items():
             key = self._code.environment_key + (f"[{name!r}]" if name else "")
             with blaming(key):
@@ -35,6 +37,9 @@ class _Requests:
 
     def call_tool(self, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return tools.called(self._tools[name], arguments)
+
+    def call_verl_tool(self, name: str, arguments: Mapping[str, Any], context: Mapping[str, Any]) -> dict[str, Any]:
+        return tools.called_as_in_verl(self._verl_tools[name], arguments, context)
 
     def reset(self, name: str, row: Mapping[str, Any], messages: list[Any], seed: int, takes: str) -> dict[str, Any]:
         self.close()
