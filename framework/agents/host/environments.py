@@ -4,6 +4,7 @@ import inspect
 import json
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ...rewards.child import _number
@@ -25,7 +26,8 @@ def described(factory: Callable[..., Any]) -> dict[str, Any]:
     try:
         return _described(type(environment.instance), environment.instance)
     finally:
-        environment.close()
+        with suppress(Exception):  # it was never reset, which its `close` may rely on
+            environment.close()
 
 
 def _described(cls: type, owner: Any) -> dict[str, Any]:

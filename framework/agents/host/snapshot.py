@@ -37,6 +37,9 @@ def snapshot(instance: Any) -> bytes:
     attributes = {name: value for part in parts for name, value in (part or {}).items()}
     with suppress(Exception):
         return cloudpickle.dumps(_Copy(cls, attributes))
+    if not _size(cls):  # a global that it uses has changed since an earlier episode
+        _portable.cache_clear()
+        cls = _portable(original)
     return cloudpickle.dumps(_Copy(cls, {name: value for name, value in attributes.items() if _size(value)}))
 
 

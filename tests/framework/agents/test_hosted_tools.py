@@ -14,6 +14,7 @@ import hosted_code
 import pytest
 from harness import wait_for
 from hosting import CODE, CONTEXT, call, living, named, opened
+from sandboxes import needs_sandbox
 from transformers.utils import get_json_schema
 
 from framework import masking
@@ -148,7 +149,9 @@ def test_workers_run_at_once_with_random_states_of_their_own(tmp_path, start_met
         return await asyncio.gather(*(hosts.call("meet", arguments, CONTEXT) for _ in range(2)))
 
     with opened(tools=[f"{tmp_path}/seeded.py:meet"], start_method=start_method) as hosts:
-        pids, importers, *draws = map(set, zip(*(ast.literal_eval(r.text) for r in asyncio.run(meeting())), strict=True))
+        pids, importers, *draws = map(
+            set, zip(*(ast.literal_eval(r.text) for r in asyncio.run(meeting())), strict=True)
+        )
     assert [len(values) for values in (pids, *draws)] == [2, 2, 2]
     assert importers == pids if start_method == "spawn" else len(importers - pids) == 1
     assert not living(pids | importers)
@@ -248,6 +251,19 @@ def test_verls_tools_get_the_context_and_keep_their_place(tmp_path):
         assert call(hosts, "note") == ToolResult("KeyError: 'reward'", is_error=True, reward=0.0)
         with pytest.raises(EpisodeBroken, match="finite"):
             call(hosts, "note", reward=float("nan"))
+
+
+@needs_sandbox
+def test_python_runs_in_the_sandbox():
+    with opened(tools=["python"], sandbox={"timeout_s": 20}) as hosts:
+        assert hosts.schemas[0]["function"]["parameters"]["required"] == ["code"]
+        assert call(hosts, "python", code="print(6 * 7)") == ToolResult("42")
+
+
+def test_python_is_refused_without_a_sandbox(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(InputError, match=r"agent\.tools=python cannot be loaded: .*bubblewrap"):
+        opened(tools=["python"])
 
 
 @pytest.mark.slow
