@@ -194,4 +194,4 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
 }
 BUILT_IN |= {"math": boxed_math, "format": tag_format}
 # These built-ins see special tokens, and get `prompt_end` and `prefill` in their extra_info.
-READING_TAGS = ("format", "regex")
+READING_TAGS = ("format", "regex", "code")

@@ -20,7 +20,10 @@ from framework.given import given_object, is_given, pickled
 from framework.guardian import Guardian
 from framework.masking import scrubbed
 from framework.rewards import builtin
+from framework.rewards.execution import CodeOptions
+from framework.rewards.judge import JudgeOptions
 from framework.rewards.link import CallFailure, RewardProcess
+from framework.rewards.options import Options
 from framework.settings.schema import RewardSettings, RewardTerm
 from framework.user_code import IMPORTING, locate
 
@@ -29,6 +32,8 @@ log = logging.getLogger("windlass")
 _MIN_IMPORT_TIMEOUT_S = 300.0  # importing the user's file may load a model
 _GRACE_S = 2.0  # time for an async function to be cancelled, which spares the other calls in its process
 _SLOW_CALL_S, _SLOW_TOTAL_S = 0.1, 3.0  # a sync function is slow above this mean and this total time
+# The built-ins that need a sandbox or a server. Each is the function of this name in the module of its options.
+_WITH_OPTIONS: dict[str, type[Options]] = {"code": CodeOptions, "judge": JudgeOptions}
 
 
 class RunProgress(NamedTuple):
@@ -66,8 +71,10 @@ def _target(key: str, function: str) -> tuple[Path | str | bytes, str, list[str]
         return pickled(key, given_object(function)), "", list(sys.path), []
     if function in builtin.BUILT_IN:
         return builtin.__name__, builtin.BUILT_IN[function].__name__, [str(Path(__file__).parents[2])], []
+    if function in _WITH_OPTIONS:
+        return _WITH_OPTIONS[function].__module__, function, [str(Path(__file__).parents[2])], []
     if ":" not in function:
-        names = builtin.BUILT_IN
+        names = [*builtin.BUILT_IN, *_WITH_OPTIONS]
         raise InputError(
             f"{key} is not file.py:name, package.module:name or a built-in ({', '.join(names)})."
             f"{suggest(function, names)}"
@@ -84,10 +91,14 @@ class RewardFunction:
     def __init__(self, key: str, term: RewardTerm, settings: RewardSettings) -> None:
         self._key, self._kwargs, self._settings = f"{key}={term.function}", term.kwargs, settings
         self._target = _target(self._key, term.function)
-        self._is_users = term.function not in builtin.BUILT_IN
+        self._is_users = term.function not in (*builtin.BUILT_IN, *_WITH_OPTIONS)
         self._reads_tags = term.function in builtin.READING_TAGS
+        self._options, concurrency = None, settings.concurrency
+        if term.function in _WITH_OPTIONS:
+            self._options = _WITH_OPTIONS[term.function].read(self._key, term.kwargs)
+            self._kwargs, concurrency = {"options": self._options.model_dump()}, self._options.most_calls(concurrency)
         self._guardian = Guardian()  # a call that hangs, and whatever it has started, must not outlive the driver
-        self._lanes = -(-settings.concurrency // settings.processes)
+        self._lanes = -(-concurrency // settings.processes)
         self._idle: SimpleQueue[tuple[int, int]] = SimpleQueue()  # lanes, each with its process's number
         self._threads = ThreadPoolExecutor(settings.processes)
         self._lock, self._restarting, self._closed = threading.Lock(), threading.Lock(), threading.Event()
@@ -101,8 +112,8 @@ class RewardFunction:
             self.close()
             raise
         if self._is_async:
-            self._threads = ThreadPoolExecutor(settings.concurrency)
-        for number in range(settings.concurrency if self._is_async else settings.processes):
+            self._threads = ThreadPoolExecutor(concurrency)
+        for number in range(concurrency if self._is_async else settings.processes):
             self._idle.put(divmod(number, settings.processes))
 
     def close(self) -> None:
@@ -156,10 +167,14 @@ class RewardFunction:
         info = {"step": call.progress.step, "total_steps": call.progress.total_steps} | call.extra_info
         if self._reads_tags:
             info |= {"prompt_end": call.prompt_end, "prefill": call.prefill}
+        if self._options is not None:  # the row may have columns of these names
+            info |= {"prompt": call.prompt, "messages": call.messages}
         return sample | {"data_source": call.data_source, "ground_truth": call.ground_truth, "extra_info": info}
 
     def _attempt(self, samples: list[dict[str, Any]]) -> list[tuple[float | None, dict[str, Any], CallFailure | None]]:
         timeout_s = self._settings.timeout_s * len(samples)
+        if self._options is not None:
+            timeout_s += self._options.own_time_s(samples[0]["ground_truth"], samples[0]["extra_info"])
         lane, number = self._idle.get()
         try:
             process, began = self._running(number), time.monotonic()

@@ -42,9 +42,9 @@ def test_doctor_passes_a_sound_cluster(cluster, tmp_path):
     assert failed == {}
     names = ["run directory", "collectives", "attention", "attention memory", "sampling", "update"]
     names += ["matmul rate", "collective bandwidth"]
-    assert [check["name"] for check in checks] == ["driver", "node", "node", "node", "workers", *names]
-    assert [check["data"]["devices"] for check in checks[1:4]] == [{}, {"xpu": 2}, {"xpu": 2}]
-    assert checks[2]["data"]["resources"] == {"CPU": 4, "xpu": 2}
+    assert [check["name"] for check in checks] == ["driver", "sandbox", "node", "node", "node", "workers", *names]
+    assert [check["data"]["devices"] for check in checks[2:5]] == [{}, {"xpu": 2}, {"xpu": 2}]
+    assert checks[3]["data"]["resources"] == {"CPU": 4, "xpu": 2}
 
 
 def test_doctor_finds_wrong_sums_and_a_directory_that_is_not_shared(cluster, tmp_path):

@@ -14,6 +14,7 @@ from engine import selftest
 from engine.devices.meter import matmul_tflops
 from framework.errors import InputError, RunError, brief
 from framework.roles import roles_of
+from framework.sandbox import Limits, SandboxError, require_sandbox
 from framework.settings.schema import Settings
 from framework.versions import versions
 from trainer.monitor.display import Display
@@ -61,6 +62,7 @@ def run_checks(settings: Settings) -> Iterator[Check]:
     """Yield the result of each check, stopping at the first failure that later checks depend on."""
     ours = versions()
     yield Check("driver", True, _listed(ours), data={"versions": ours})
+    yield _sandbox_check(settings)
     # Every pool in the settings is checked, whether or not the algorithm needs it.
     roles = list(
         dict.fromkeys([*roles_of(settings), *(r for pool in settings.cluster.pools.values() for r in pool.roles)])
@@ -93,6 +95,17 @@ def run_checks(settings: Settings) -> Iterator[Check]:
 
 def _listed(found: Any) -> str:
     return ", ".join(f"{name} {version}" for name, version in found.items())
+
+
+def _sandbox_check(settings: Settings) -> Check:
+    """Try the sandbox on the driver's machine. Its lack is a failure only if the settings need it."""
+    is_needed = "python" in settings.agent.tools or any(t.function == "code" for t in settings.reward.terms.values())
+    try:
+        require_sandbox(Limits(**settings.agent.sandbox.model_dump()))
+    except SandboxError as error:
+        lack = "" if is_needed else "there is none, which only the tool python and the reward code need. "
+        return Check("sandbox", not is_needed, lack + " ".join(str(error).split()), data={"works": False})
+    return Check("sandbox", True, "bubblewrap runs Python on the driver's machine", data={"works": True})
 
 
 def _node_check(node: Node, ours: dict[str, str]) -> Check:

@@ -26,6 +26,7 @@ from framework.errors import InputError
 from framework.models.sources import ModelSource
 from framework.rewards.builtin import BUILT_IN
 from framework.rewards.classifier import pad_id_for, template_kwargs
+from framework.rewards.code_tests import read_tests
 from framework.settings.schema import RewardSettings, Settings
 
 log = logging.getLogger("windlass")
@@ -77,7 +78,8 @@ class DataReader:
         self.files = {key: files_of(key, data, are_documents=objective == "pretrain") for key in keys}
         check = None
         if settings.algorithm.is_online and (scores or not reward.is_by_source):
-            built_in = [[term.function, term.kwargs] for term in reward.terms.values() if term.function in BUILT_IN]
+            checked = (*BUILT_IN, "code")
+            built_in = [[term.function, term.kwargs] for term in reward.terms.values() if term.function in checked]
             check = Check(partial(require_answer, reward=reward), built_in) if built_in else None
         self.columns = set[str]()  # the names of all columns in the data files
         self._entries: dict[str, list[_Entry]] = {key: [] for key in keys}
@@ -203,15 +205,15 @@ class DataReader:
 def require_answer(row: Row, reward: RewardSettings) -> None:
     """Try each built-in reward on the row now, so that a row which it can't score doesn't end the run hours later."""
     for name, term in reward.terms.items():
-        if term.function in BUILT_IN:
-            info = {"finish_reason": "eos", "response_tokens": 1}
-            try:
+        try:
+            if term.function == "code":
+                read_tests(row.answer, row.extra_info)
+            elif term.function in BUILT_IN:
+                info = {"finish_reason": "eos", "response_tokens": 1}
                 BUILT_IN[term.function](row.data_source, "", row.answer, info, **term.kwargs)
-            except (ValueError, TypeError, ArithmeticError, re.error) as error:
-                what = f"{reward.key_of(name)}={term.function} cannot score it"
-                raise InputError(
-                    f"{row.place}: {'There is no reward' if reward.is_by_source else what}: {error}"
-                ) from None
+        except (ValueError, TypeError, ArithmeticError, re.error) as error:
+            what = f"{reward.key_of(name)}={term.function} cannot score it"
+            raise InputError(f"{row.place}: {'There is no reward' if reward.is_by_source else what}: {error}") from None
 
 
 def _require_known_id(largest: int, place: str, policy: ModelSource) -> None:
