@@ -94,11 +94,11 @@ def _with_plain_types(tool: Message) -> Message:
     """Let parameters that refer to a definition be objects or arrays, since transformers does not follow `$ref`."""
     function = tool.get("function", tool)
     parameters = function.get("parameters")
-    if not isinstance(parameters, dict) or not {"$defs", "definitions"} & parameters.keys():
+    if not isinstance(parameters, dict) or not isinstance(parameters.get("properties"), dict):
         return tool
     properties = {
-        name: {"type": ["object", "array"]} | schema if "'$ref'" in str(schema) else schema
-        for name, schema in parameters.get("properties", {}).items()
+        name: {"type": ["object", "array"]} | schema if isinstance(schema, dict) and "'$ref'" in str(schema) else schema
+        for name, schema in parameters["properties"].items()
     }
     return function | {"parameters": {"properties": properties}}
 

@@ -82,6 +82,10 @@ class AgentChat:
         """Parse a sampled turn, whatever it holds. The text of a malformed call stays in the content."""
         tools = None if completion.finish_reason == "length" else tools
         message, malformed = self._read(self._parser, prompt_ids, completion, tools)
+        if tools and self.call_format not in FORMATS and len(self._readers) > 1 and "tool_calls" not in message:
+            # A tokenizer's response template may take a malformed call for content, and cannot say what is wrong.
+            second = self._read(self._readers[1], prompt_ids, completion, tools)
+            message, malformed = second if second.malformed or "tool_calls" in second.message else (message, malformed)
         for number, call in enumerate(message.get("tool_calls", ())):
             # Mistral's templates insist on nine letters or digits.
             call["id"] = hashlib.sha256(

@@ -42,21 +42,21 @@ class Renderer:
         try:
             return self._chat.prompt_text(row, self._rewritten(row, messages), [])
         except InputError:
-            if (plainer := _as_users(messages)) == messages:
-                raise
+            plainer = _as_users([_for_strict_templates(message) for message in messages])
             return self._chat.prompt_text(row, self._rewritten(row, plainer), [])
 
     def after_turn(self, row: Row, history: Messages, added: Messages, tools: Tools) -> str:
         """Return the text from the end of what the model said, before its end token, to the start of its next turn."""
         row, added = self._with_tools(row, tools), [self._screened(message) for message in added]
-        opening = self._opening(history)
-        if not self._can_follow(row, added):
+        is_plainer = not self._can_follow(row, added)
+        if is_plainer:
             added = _as_users([_SAID, *added], keeps_results=self._can_follow(row, added[:1]))[1:]
-            if not self._can_follow(row, added):
-                roles = ", ".join(message["role"] for message in added)
-                raise InputError(f"{row.place}: the chat template cannot follow the model's turn with: {roles}.")
-        called = self._screened({"role": "assistant", "tool_calls": history[-1].get("tool_calls", [])})
-        return self._after(row, opening, called["tool_calls"], added)
+        calls = map_all_texts(history[-1].get("tool_calls", []), self.as_text)
+        text = self._after(row, self._opening(history), calls, added)
+        if is_plainer and not self._can_follow(row, added):
+            roles = ", ".join(message["role"] for message in added)
+            raise InputError(f"{row.place}: the chat template cannot follow the model's turn with: {roles}.")
+        return text
 
     def past_end(self, after_turn: str, last_token: str) -> tuple[str, str]:
         """Split the text after a turn into what the turn's last token has already written, and the rest."""
@@ -216,6 +216,14 @@ def _calling(calls: Messages, last_value: str) -> Message:
         for call, value in zip(calls, values, strict=True)
     ]
     return {"role": "assistant", "content": "", "tool_calls": written}
+
+
+def _for_strict_templates(message: Message) -> Message:
+    """Give a result a name, as Gemma 4 demands, and drop reasoning beside both text and calls, as gpt-oss demands."""
+    if message["role"] == "tool":
+        return {"name": _UNKNOWN_TOOL} | message
+    has_both = message["content"] and "tool_calls" in message
+    return {key: value for key, value in message.items() if not (has_both and key in REASONING_KEYS)}
 
 
 def _as_users(messages: Messages, keeps_results: bool = False) -> Messages:

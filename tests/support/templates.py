@@ -43,6 +43,21 @@ def tokenizer_for(template, plain_tokens=()):
     )
 
 
+def sentencepiece_for(template, prepend_scheme):
+    """Return a tokenizer that puts a space before a text, as SentencePiece does."""
+    pieces = ["\u2581", *(f"<0x{byte:02X}>" for byte in range(256)), "a", "b", "ab"]
+    model = tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, [("a", "b")], byte_fallback=True)
+    backend, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=prepend_scheme, split=False)
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    backend.add_special_tokens(sorted(set(SPECIAL.findall(template))))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=template, bos_token="<s>", eos_token="</s>"
+    )
+
+
 def stretches(chat, row):
     """Return the row's text as (is trained, text) pairs, and how the row was changed."""
     end_ids = chat.end_ids(
