@@ -94,6 +94,8 @@ def _masked(value: Any, path: tuple[str, ...], found: list[str]) -> Any:
         return MASK
     if not isinstance(value, str):
         return value
+    if value.startswith("mcp:"):  # a server's URL or command line is as free-form as a reward's arguments
+        path = (*path, "kwargs", "mcp")
     if not _users_names(path):
         return _without(_IN_URL, value, found)
 

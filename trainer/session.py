@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.progress import bounded_wait
+from framework.agents.agent import Agent, open_agent
 from framework.models.sources import quiet_transformers
 from framework.planning.memory import MicroBatchPlan
 from framework.rewards.builtin import function_for
@@ -37,6 +38,7 @@ class Session:
     directory: RunDirectory
     rewards: RewardFunctions
     stop: Stop
+    agent: Agent | None = None
     trains: bool = True
 
     @contextmanager
@@ -45,13 +47,16 @@ class Session:
     ) -> Iterator[Roles]:
         """Start workers and build the roles on them. `leaner` has the plans of roles that ran out of memory before."""
         settings, directory = self.settings, self.directory
-        with open_site(settings.cluster, roles_of(settings, trains=self.trains)) as site:
+        with open_site(settings.cluster, roles_of(settings, trains=self.trains)) as site, ExitStack() as stack:
             with bounded_wait():  # cluster.start_timeout_s bounds the wait
                 placement = site.plan(may_shrink=is_restart)
             pools = self._start_pools(site, placement)
             require_shared(pools.values(), directory.path)
             device_models = sorted({entry.device_model for pool in pools.values() for entry in pool.seated})
             directory.write_settings(settings, placement, device_models, identity)
+            if self.agent and settings.agent.spread:
+                with bounded_wait():  # the limit on importing the user's code bounds the wait
+                    stack.enter_context(self.agent.using(site.spread_hosts(self.agent.local_hosts)))
             by_role = {role: pools[shape.name] for shape in placement.pools for role in shape.roles}
             yield Roles(by_role, settings, self.inputs, trains=self.trains, leaner=leaner)
 
@@ -77,23 +82,30 @@ class Session:
 
 @contextmanager
 def open_session(settings: Settings, stop: Stop, *, trains: bool) -> Iterator[Session]:
-    """Check all of a run's inputs, start its reward functions and take its directory."""
+    """Check all of a run's inputs, start its reward functions and its agent, and take its directory."""
     quiet_transformers()
     check_request(settings, roles_of(settings, trains=trains))
     with ExitStack() as stack:
-        rewards, is_by_source = stack.enter_context(RewardFunctions(settings.reward)), settings.reward.is_by_source
-        if not is_by_source:
+        rewards = stack.enter_context(RewardFunctions(settings.reward))
+        if not settings.reward.is_by_source:
             rewards.start(settings.reward.terms)
+        agent = stack.enter_context(open_agent(settings))
         pinned, data_commits = as_begun(settings) if trains else (settings, None)
-        inputs = read_inputs(pinned, trains=trains, data_commits=data_commits)
-        is_online = settings.algorithm.is_online
-        if is_online and is_by_source and all(function_for(prompt.row.data_source) for prompt in inputs.val):
+        inputs = read_inputs(pinned, trains=trains, data_commits=data_commits, agent=agent)
+        is_by_source = settings.algorithm.is_online and settings.scores_by_source
+        if is_by_source and all(function_for(prompt.row.data_source) for prompt in inputs.val):
             log.info("No reward is given, so each row's data_source picks a built-in one.")
             rewards.start(settings.reward.terms)
-        rewards.require_columns(inputs.columns)
+        rewards.require_columns(inputs.columns | ({"environments"} if settings.agent.environment else set()))
         directory = stack.enter_context(closing(RunDirectory(settings.run.dir)))
         log.info("Run directory: %s", directory.path)
         with explaining_write_errors(directory.path):
             yield Session(
-                settings=settings, inputs=inputs, directory=directory, rewards=rewards, stop=stop, trains=trains
+                settings=settings,
+                inputs=inputs,
+                directory=directory,
+                rewards=rewards,
+                stop=stop,
+                agent=agent,
+                trains=trains,
             )

@@ -17,7 +17,7 @@ __all__ = ["Callback", "Device", "InputError", "RunError", "evaluate", "find_dev
 
 _Overrides = Sequence[str] | Mapping[str, Any]
 _Data = Iterable[Any] | str | PathLike[str]
-_Reward = Callable[..., Any] | str
+_Code = Callable[..., Any] | str
 _Callbacks = Sequence[Callback | type[Callback]]
 
 
@@ -26,12 +26,15 @@ def train(
     *,
     data: _Data | None = None,
     val_data: _Data | None = None,
-    reward: _Reward | Sequence[_Reward] | None = None,
+    reward: _Code | Sequence[_Code] | None = None,
+    tools: Sequence[_Code] | None = None,
+    environment: _Code | Mapping[str, Callable[..., Any]] | None = None,
+    program: _Code | None = None,
     callbacks: _Callbacks = (),
 ) -> Path:
     """Train a model, and return the run directory. The trained model is in its folder `model`.
 
-    `data`, `val_data` and `reward` replace what the recipe sets. Setting the same thing in `overrides` is an error.
+    The keyword arguments replace what the recipe sets. Setting the same thing in `overrides` is an error.
     To resume a run, make the same call with `run.dir` set to its directory.
 
     Args:
@@ -42,6 +45,9 @@ def train(
         val_data: The validation rows, in the same forms.
         reward: A function of verl's or TRL's kind, a built-in's name, or a list of these, whose scores are added.
             A function runs in other processes, on a copy of the variables that it uses.
+        tools: Functions with type hints that the model may call, or whatever `agent.tools` takes.
+        environment: A class of TRL's or Gymnasium's kind, or a mapping of several by the column `environment`.
+        program: Your own agent, a function that calls chat completions at the `base_url` that it is given.
         callbacks: Subclasses of `Callback`, or instances of them. They run in this process, after `run.callbacks`.
 
     Raises:
@@ -51,7 +57,8 @@ def train(
     # These are imported here so that a plug-in, which every node imports, does not wait for transformers.
     from trainer.startup.arguments import called_with
 
-    with called_with(overrides, None, data=data, val_data=val_data, reward=reward) as settings:
+    agent = {"tools": tools, "environment": environment, "program": program}
+    with called_with(overrides, None, data=data, val_data=val_data, reward=reward, **agent) as settings:
         from trainer.run import run
 
         return run(settings, given_callbacks(callbacks))
@@ -62,7 +69,10 @@ def evaluate(
     *,
     data: _Data | None = None,
     val_data: _Data | None = None,
-    reward: _Reward | Sequence[_Reward] | None = None,
+    reward: _Code | Sequence[_Code] | None = None,
+    tools: Sequence[_Code] | None = None,
+    environment: _Code | Mapping[str, Callable[..., Any]] | None = None,
+    program: _Code | None = None,
     callbacks: _Callbacks = (),
 ) -> dict[str, float]:
     """Run the recipe's validation on `model.path` without training, and return the metrics.
@@ -72,7 +82,8 @@ def evaluate(
     """
     from trainer.startup.arguments import called_with
 
-    with called_with(overrides, "eval", data=data, val_data=val_data, reward=reward) as settings:
+    agent = {"tools": tools, "environment": environment, "program": program}
+    with called_with(overrides, "eval", data=data, val_data=val_data, reward=reward, **agent) as settings:
         from trainer.commands import evaluate as command
 
         return command.evaluate(settings, callbacks=given_callbacks(callbacks))

@@ -1,4 +1,4 @@
-"""The tokens of an episode's calls to the model, joined into the fewest sequences that train each sampled token once."""
+"""An episode's calls to the model, joined into the fewest sequences that train each sampled token once."""
 
 from dataclasses import dataclass, field
 

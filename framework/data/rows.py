@@ -1,8 +1,10 @@
 """Recognising a record's layout by its columns, for what a recipe needs of it."""
 
 import hashlib
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from framework.data.columns import COLUMNS, Columns
@@ -39,8 +41,15 @@ class Row:
         """Return what the user says first, which is the same in every layout and training stage."""
         if isinstance(self.prompt, str):
             return self.prompt
+        if self.columns and not self.prompt:
+            return json.dumps(self.columns, sort_keys=True, default=str)
         turns = [*self.prompt, *(m for response in self.responses if not isinstance(response, str) for m in response)]
-        return next((turn["content"] for turn in turns if turn["role"] == "user"), turns[0]["content"])
+        return next((turn["content"] for turn in turns if turn["role"] == "user"), turns[0]["content"] if turns else "")
+
+    @property
+    def has_question(self) -> bool:
+        """Return whether the user says something in the prompt. An environment or a program can do without that."""
+        return isinstance(self.prompt, str) or any(turn["role"] == "user" for turn in self.prompt)
 
 
 def is_held_out(text: str, share: float) -> bool:
@@ -57,11 +66,11 @@ def files_of(key: str, data: DataSettings, *, are_documents: bool = False) -> Fi
     return Files(key, getattr(data, key.removeprefix("data.")), data, known, are_documents)
 
 
-def _row(columns: Columns, prompt: str | Messages, *responses: str | Messages) -> Row:
+def _row(columns: Columns, prompt: str | Messages, *responses: str | Messages, may_be_empty: bool = False) -> Row:
     """Build a row. Its prompt may be an empty list of messages, since the assistant may speak first."""
     turns = [turn for part in (prompt, *responses) if isinstance(part, list) for turn in part]
     asked = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in turns if turn["role"] == "user"]
-    if not ("".join(asked).strip() if asked else prompt):
+    if not ("".join(asked).strip() if asked else prompt) and not may_be_empty:
         raise InputError(f"{columns.place}: the prompt is empty.")
     for role in {turn["role"] for turn in turns}.difference(USUAL_ROLES):
         columns.tally.change(f"the role {role!r} is unknown, so it is not taken for the assistant", columns.place)
@@ -78,7 +87,7 @@ def _has_user(response: str | Messages) -> bool:
     return not isinstance(response, str) and any(message["role"] == "user" for message in response)
 
 
-def _prompt_row(columns: Columns) -> Row:
+def _prompt_row(columns: Columns, *, has_agent: bool = False, needs_prompt: bool = True) -> Row:
     prompt, last = columns.prompt(), None
     if prompt is None and isinstance(prompt := columns.conversation(), list):
         while prompt and prompt[-1]["role"] == "assistant" and not prompt[-1].get("prefix"):
@@ -87,15 +96,18 @@ def _prompt_row(columns: Columns) -> Row:
             columns.tally.change("the assistant's last turn is left for the model to write", columns.place)
     if prompt is None and (text := columns.find("text")) is not None:
         prompt = as_text(text, "the prompt", columns.place)
-    if prompt is None:
+    if prompt is None and needs_prompt:
         raise columns.missing("prompt", "messages", "text")
+    if prompt is None or not (prompt or needs_prompt):
+        prompt = []
     ends_in_prefill(columns, prompt)
-    if (agent := columns.rest.get("agent_name")) and not is_missing(agent) and agent != "single_turn_agent":
+    agent = None if has_agent else columns.rest.get("agent_name")
+    if agent and not is_missing(agent) and agent != "single_turn_agent":
         raise InputError(
-            f"{columns.place}: the row's agent_name asks for verl's agent {str(agent)[:40]!r}. Windlass samples one "
-            "turn so far. To train without the agent, remove the column agent_name with data.transform."
+            f"{columns.place}: the row's agent_name asks for verl's agent {str(agent)[:40]!r}, and the run has no "
+            "tools. Set agent.tools, or remove the column agent_name with data.transform."
         )
-    row, answer = _row(columns, prompt), columns.find("answer")
+    row, answer = _row(columns, prompt, may_be_empty=not needs_prompt), columns.find("answer")
     if answer is None and columns.named.answer:
         raise columns.missing("answer")
     # verl's reward functions expect their ground truth as it is stored.
@@ -166,6 +178,8 @@ def _pair(columns: Columns, *, trains_chosen: bool = False) -> Row:
 
 _LAYOUTS: dict[str, Callable[[Columns], Row]] = {
     "rl": _prompt_row,
+    "tools": partial(_prompt_row, has_agent=True),
+    "episodes": partial(_prompt_row, has_agent=True, needs_prompt=False),
     "sft": _demonstration,
     "reward_model": _pair,
     "dpo": _pair,
@@ -173,10 +187,11 @@ _LAYOUTS: dict[str, Callable[[Columns], Row]] = {
 
 
 def read_rows(files: Files, objective: str) -> Iterator[Row]:
+    """Yield the rows for an objective. RL with an agent counts as `tools`, or as `episodes` if it needs no prompt."""
     for record in files.records():
         columns = Columns(record, files.settings.columns, files.tally)
         row = _LAYOUTS[objective](columns)
-        files.tally.recognise(columns.layout(keeps_rest=objective == "rl"), record.place)
+        files.tally.recognise(columns.layout(keeps_rest=objective in ("rl", "tools", "episodes")), record.place)
         yield row
 
 

@@ -185,6 +185,8 @@ def work_of(role: str, settings: Settings, ranks: int, *, is_update: bool) -> Wo
     elif role in ("rollout", "reward") and data.has_validation:
         new_tokens = max(new_tokens, settings.val.max_new_tokens or 0)
     sequences = -(-rows * rollout.samples_per_prompt // ranks)
+    if settings.agent.program:  # its prompts may all differ, and a first call of a few tokens may grow to the limit
+        return Work(sequences, 1, 1, data.max_prompt_tokens + new_tokens - 1, times_per_step=times)
     group_size = 1 if role == "reward" else min(rollout.samples_per_prompt, sequences)
     return Work(sequences / group_size, group_size, data.max_prompt_tokens, new_tokens, times_per_step=times)
 

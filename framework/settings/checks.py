@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from framework.algorithms.needs import ADVANTAGE_NEEDS, Need, needs_of, unneeded_settings, users_functions
 from framework.errors import InputError, suggest
 from framework.roles import ROLES
+from framework.settings.agent_checks import agent_conflicts, with_episodes
 from framework.settings.hints import named_keys, unknown_key
 from framework.settings.schema import (
     LOSSES,
@@ -33,10 +34,11 @@ def parse_settings(tree: Any, command: str | None = None) -> Settings:
         settings = Settings.model_validate(tree)
     except ValidationError as error:
         raise InputError("\n".join(_explain(error))) from None
+    settings = with_episodes(settings, command)
     conflicts = list(_cluster_conflicts(settings.cluster))
     if command != "doctor":
         conflicts[:0] = [*_input_conflicts(settings, command), *_algorithm_conflicts(settings, command)]
-        conflicts += _rollout_conflicts(settings)
+        conflicts += [*_rollout_conflicts(settings), *agent_conflicts(settings, command)]
     if command != "export":  # its settings are those that a checkpoint stored
         conflicts[:0] = _urls(settings)
     if conflicts:
@@ -75,13 +77,15 @@ def refuse_url(key: str, value: str, advice: str = _ON_STORAGE) -> None:
 
 def _urls(settings: Settings) -> Iterator[str]:
     models = ("model.path", "model.lora.path", "critic.model.path", "reference.model.path", "reward.model.path")
-    code = ("data.transform", "algorithm.advantage", "algorithm.loss", "run.callbacks")
+    code: tuple[str, ...] = ("data.transform", "algorithm.advantage", "algorithm.loss", "run.callbacks")
+    code += ("agent.environment", "agent.program")
     advice = {
         "run.dir": "Give a folder on a file system that all nodes share, and copy the results from there.",
         **dict.fromkeys(models, f"{_ON_STORAGE} A model on the Hub is written OWNER/NAME."),
         **dict.fromkeys(("data.train_files", "data.val_files"), f"{_ON_STORAGE} The Hub's data is hub:OWNER/NAME."),
         **dict.fromkeys(("run.resume_from", "data.cache_dir", "model.chat_template", *code), _ON_STORAGE),
     }
+    advice["agent.tools"] = "An MCP server is written mcp:URL."
     given = {key: attrgetter(key)(settings) or () for key in advice}
     given |= {settings.reward.key_of(name): term.function for name, term in settings.reward.terms.items()}
     for key, values in given.items():

@@ -70,6 +70,11 @@ class Settings(Group):
     cluster: ClusterSettings
     run: RunSettings
 
+    @property
+    def scores_by_source(self) -> bool:
+        """Return whether each row's data source picks a built-in reward, since nothing else gives one."""
+        return self.reward.is_by_source and not (self.agent.environment or self.agent.program)
+
 
 def group_of(field: FieldInfo) -> type[Group] | None:
     """Return the class of a field that is a group, or None for a single setting."""

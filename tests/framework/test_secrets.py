@@ -98,3 +98,8 @@ def test_a_mask_is_never_taken_for_the_secret():
     assert restored(stored, []).reward.kwargs == {"n": 1}
     with pytest.raises(windlass.InputError, match=r"reward\.kwargs\.api_key: .* Give the real value"):
         compose([f"reward.kwargs.api_key={MASK}"])
+
+
+def test_the_secrets_of_mcp_servers_are_masked():
+    tools = ["mcp:https://host/mcp?api_key=Zq9xKa", "mcp:server --token Zq9xKa", "tokens.py:key"]
+    assert masked(tools, "agent.tools") == [entry.replace("Zq9xKa", MASK) for entry in tools]

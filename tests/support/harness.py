@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from engine.model.spec import ModelSpec
+from framework.agents.agent import open_agent
 from framework.batch import Batch
 from framework.models.sources import find_model
 from framework.planning.memory import MicroBatchPlan
@@ -69,9 +70,10 @@ def offline_run(recipe, folder, file, *overrides):
 def recipe_on(pool, overrides, total_steps=10, **changed_inputs):
     """Yield a recipe, its roles and its settings: the real step on real workers, without the loop around it."""
     settings = compose(overrides)
-    with RewardFunctions(settings.reward) as rewards:
-        rewards.start(settings.reward.terms if settings.algorithm.is_online else {})
-        inputs = replace(read_inputs(settings), **changed_inputs)
+    with RewardFunctions(settings.reward) as rewards, open_agent(settings) as agent:
+        has_functions = settings.scores_by_source or not settings.reward.is_by_source
+        rewards.start(settings.reward.terms if settings.algorithm.is_online and has_functions else {})
+        inputs = replace(read_inputs(settings, agent=agent), **changed_inputs)
         roles = Roles(dict.fromkeys(roles_of(settings), pool), settings, inputs)
         session = Session(settings=settings, inputs=inputs, directory=None, rewards=rewards, stop=Stop())
         yield recipe_for(session, roles, Hooks(), total_steps), roles, settings

@@ -10,7 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from framework.agents.agent import Agent, AgentPlay, open_agent
+from framework.agents.scripted import scripted_episode
 from framework.data.cache.store import Store
+from framework.data.chat.render import Chat
 from framework.data.corpus import PackedRows
 from framework.data.examples import Example
 from framework.data.mixing import Joined, apportioned, mix_of
@@ -18,7 +21,7 @@ from framework.data.prompts import Prompt
 from framework.models.sources import quiet_transformers
 from framework.settings.schema import Settings
 from trainer.monitor.display import Display
-from trainer.startup.inputs import read_policy
+from trainer.startup.inputs import agent_play, read_policy
 from trainer.startup.splits import DataReader, Readers
 
 _EXAMPLES = 3
@@ -31,17 +34,20 @@ Report = dict[str, Any]
 def inspect_data(settings: Settings, as_json: bool) -> None:
     quiet_transformers()
     with redirect_stdout(sys.stderr if as_json else sys.stdout), Display().open() as display:
-        report = _report(settings)
+        with open_agent(settings) as agent:
+            report = _report(settings, agent)
         if not as_json:
             _show(report, display)
     if as_json:
         print(json.dumps(report, indent=2, default=str))
 
 
-def _report(settings: Settings) -> Report:
+def _report(settings: Settings, agent: Agent | None) -> Report:
     data = DataReader(settings, trains=True)
     policy, chat, end_ids = read_policy(settings, weights=False)
-    train, val = data.encode(Readers(chat, end_ids, policy, []))
+    readers = Readers(chat, end_ids, policy, [], agent.offer if agent else None)
+    play = agent and agent_play(agent, settings, readers, trains=False)
+    train, val = data.encode(readers)
     lengths = np.concatenate([_lengths(rows) for rows in train.entries])
     lengths -= settings.algorithm.objective == "reward_model"  # a reward model's sequence ends in a placeholder token
     rows = sorted({round(index * (len(train) - 1) / (_EXAMPLES - 1)) for index in range(_EXAMPLES)})
@@ -57,6 +63,32 @@ def _report(settings: Settings) -> Report:
         "files": {key: {"names": files.names} | asdict(files.tally) for key, files in data.files.items()},
         "tokens": {name: int(np.percentile(lengths, at, method="nearest")) for name, at in _PERCENTILES.items()},
         "examples": [_example(row, settings, chat.tokenizer) for row in shown],
+    } | ({"episode": _episode(play, chat, shown)} if play else {})
+
+
+def _episode(play: AgentPlay, chat: Chat, prompts: list[Prompt]) -> Report:
+    """Play a scripted episode of one of these rows, if possible of one that uses the agent."""
+    prompt = next((prompt for prompt in prompts if not play.agent.offer.is_single_turn(prompt.row)), prompts[0])
+    episode, tools = scripted_episode(play, chat, prompt)
+    sequences = [
+        _sequence(
+            "fork" if number else "scripted episode",
+            [*one.prompt_ids, *one.ids_T.tolist()],
+            [False] * len(one.prompt_ids) + one.trained_T.tolist(),
+            chat.tokenizer,
+        )
+        for number, one in enumerate(episode.sequences)
+    ]
+    talk = episode.conversation
+    return {
+        "row": prompt.row.place,
+        "tools": tools,
+        "call_format": play.chat.call_format if tools else None,
+        "sequences": sequences,
+        "messages": talk.messages if talk else [],
+        "end": talk.end if talk else "answered",
+        "rewards": dict(episode.rewards),
+        "error": episode.failure and episode.failure.message,
     }
 
 
@@ -117,19 +149,39 @@ def _show(report: Report, display: Display) -> None:
     for entry in report["mix"]:
         passes = f"{entry['rows_per_epoch'] / entry['rows']:.3g} pass(es) over its {entry['rows']} rows"
         display.line(f"  {entry['share']:.1%} from {entry['entry']}: {passes} in an epoch")
-    display.line("Tokens per sequence: " + ", ".join(f"{name} {size}" for name, size in report["tokens"].items()))
-    for example in report["examples"]:
-        for sequence in example["sequences"][:_EXAMPLES]:
-            trained = sum(sequence["trained"])
-            marks = f", {trained} ⟦trained⟧" if trained else ""
-            display.line(f"\n{example['row']}, {sequence['name']}: {len(sequence['ids'])} tokens{marks}", "bold")
-            display.parts([_styled(stretch) for stretch in sequence["stretches"]])
-        if example.get("answer") is not None:
-            display.line(f"answer: {_shortened(repr(example['answer']))}")
+    if report["tokens"]["max"]:  # an environment or a program may write the prompts
+        display.line("Tokens per sequence: " + ", ".join(f"{name} {size}" for name, size in report["tokens"].items()))
+        for example in report["examples"]:
+            _show_sequences(example, display, whole=False)
+            if example.get("answer") is not None:
+                display.line(f"answer: {_shortened(repr(example['answer']))}")
+    if "episode" in report:
+        _show_episode(report["episode"], display)
 
 
-def _styled(stretch: Report) -> tuple[str, str]:
-    text = _shortened(stretch["text"])
+def _show_episode(episode: Report, display: Display) -> None:
+    if episode["tools"]:
+        display.line(f"\n{len(episode['tools'])} tool(s), called in the format {episode['call_format']}", "bold")
+        for tool in episode["tools"]:
+            display.line(json.dumps(tool["function"], ensure_ascii=False, default=str))
+    _show_sequences(episode, display, whole=True)
+    if episode["error"]:
+        display.line(f"\nThe scripted episode failed. {episode['error']}", "yellow")
+    else:
+        rewards = "".join(f", {name} reward {value:g}" for name, value in episode["rewards"].items())
+        display.line(f"end: {episode['end']}{rewards}")
+
+
+def _show_sequences(example: Report, display: Display, *, whole: bool) -> None:
+    for sequence in example["sequences"][:_EXAMPLES]:
+        trained = sum(sequence["trained"])
+        marks = f", {trained} ⟦trained⟧" if trained else ""
+        display.line(f"\n{example['row']}, {sequence['name']}: {len(sequence['ids'])} tokens{marks}", "bold")
+        display.parts([_styled(stretch, whole) for stretch in sequence["stretches"]])
+
+
+def _styled(stretch: Report, whole: bool) -> tuple[str, str]:
+    text = stretch["text"] if whole else _shortened(stretch["text"])
     return (f"⟦{text}⟧", "green") if stretch["trained"] else (text, "")
 
 

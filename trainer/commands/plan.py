@@ -55,9 +55,37 @@ def _report(settings: Settings, forecast: Forecast) -> dict[str, Any]:
             "micro_batches_per_update": -(-update.tokens(is_packed) // budget),
         },
         "data": planned(settings.data),
+        **({"agent": _agent_report(settings, step.sequences)} if settings.agent.is_on else {}),
         "export": {"every": settings.run.export_every, "gib": _gib(export_bytes(settings, forecast.pools[0].fit))},
         "pools": [_pool_report(pool) for pool in forecast.pools],
     }
+
+
+def _agent_report(settings: Settings, episodes: int) -> dict[str, Any]:
+    agent = settings.agent
+    nodes = settings.cluster.nodes + sum(pool.nodes for pool in settings.cluster.pools.values()) if agent.spread else 1
+    at_once = min(episodes, agent.concurrency)
+    if agent.environment or agent.program:
+        at_once = min(at_once, nodes * agent.processes)
+    return {
+        "episodes_at_once": at_once,
+        "processes_per_node": min(agent.processes, -(-at_once // nodes)),
+        "may_fork": bool(agent.program),
+    }
+
+
+def _agent_lines(agent: dict[str, Any] | None) -> list[str]:
+    if agent is None:
+        return []
+    limit = "A sequence holds all turns of an episode, and its results."
+    if agent["may_fork"]:
+        limit += (
+            " Each time that the program rewrites its history adds a sequence, which takes time but no more memory."
+        )
+    return [
+        f"The agent: up to {agent['episodes_at_once']} episodes at once, in about {agent['processes_per_node']} "
+        f"processes on a node, whose memory is not counted. {limit}"
+    ]
 
 
 def _pool_report(pool: PoolForecast) -> dict[str, Any]:
@@ -102,6 +130,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
         f"{batch['tokens_per_sequence']} tokens, {batch['tokens_per_step']:,} tokens to compute, "
         f"{batch['updates_per_step']} update(s).",
         *planned_lines(report["data"]),
+        *_agent_lines(report.get("agent")),
         f"An update, on each device: {batch['sequences_per_update_and_device']} sequences, "
         f"{batch['tokens_per_update_and_device']:,} tokens, {batch['micro_batches_per_update']} micro-batch(es).",
     ]

@@ -57,6 +57,27 @@ class Advice(Callback):
                 "cut",
                 f"{share:.0%} of the responses were cut off. Unless you mean that, raise rollout.max_new_tokens.",
             )
+        if means.get("tools/call_frequency") == 0:
+            yield (
+                "no calls",
+                (
+                    "the model never called a tool, so RL cannot teach it to. Check with `inspect` what it sees, and "
+                    "agent.call_format. A model that does not know the format needs some SFT first."
+                ),
+            )
+        if (share := means.get("tools/failure_frequency", 0)) > 0.9:
+            yield (
+                "failed calls",
+                f"{share:.0%} of the tool calls got an error. Read the conversations in report.html.",
+            )
+        if (share := means.get("agent/end/failed", 0)) > 0.05:
+            yield (
+                "failed episodes",
+                (
+                    f"{share:.0%} of the episodes hung or crashed and were left out, which biases training toward the "
+                    "others. Find the cause, or set agent.retries."
+                ),
+            )
         if (entropy := means.get("actor/entropy", 1)) < min(0.1 * self._first.get("actor/entropy", 0), 0.1):
             yield (
                 "entropy",

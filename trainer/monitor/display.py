@@ -22,6 +22,7 @@ _STEP_COLUMNS = {
     "train/accuracy": "accuracy {:.2f}",
     "critic/score/mean": "score {:.3f}",
     "response_length/mean": "length {:.1f}",
+    "agent/turns/mean": "turns {:.1f}",
     "actor/kl_loss": "KL {:.4f}",
     "actor/reward_kl_penalty": "KL {:.4f}",
     "actor/entropy": "entropy {:.2f}",

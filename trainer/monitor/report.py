@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from framework.data.messages import Message, reasoning_of
 from framework.errors import InputError, brief
 from framework.settings.checks import refuse_url
 from trainer.callbacks import Callback, Event
@@ -25,6 +26,7 @@ SAMPLES_FILE = "samples.jsonl"
 _POINTS = 1000  # the most points in a curve; beyond that, consecutive steps are averaged
 _LARGEST = 1e300  # beyond it, a sum or a rounded value may be infinite, which JSON cannot hold
 _STEPS_WITH_SAMPLES, _SAMPLES, _CHARACTERS = 200, 4, 2000
+_MESSAGES = 24  # a longer conversation loses its middle
 
 
 class Reporter(Callback):
@@ -33,7 +35,8 @@ class Reporter(Callback):
     def on_step_end(self, event: Event) -> None:
         with explaining_write_errors(event.directory), (event.directory / SAMPLES_FILE).open("a") as file:
             for sample in event.samples[:: max(-(-len(event.samples) // _SAMPLES), 1)]:
-                texts = {name: _shortened(sample[name]) for name in ("prompt", "response")}
+                texts: dict[str, Any] = {name: _shortened(sample[name]) for name in ("prompt", "response")}
+                texts |= _conversation(sample) if "messages" in sample else {}
                 file.write(json.dumps({"step": event.step, "score": sample["score"]} | texts) + "\n")
 
     def on_save_end(self, event: Event) -> None:
@@ -113,5 +116,21 @@ def _samples(run: History) -> dict[int, list[dict[str, Any]]]:
         raise InputError(f"{file} cannot be read. {brief(error)}") from None
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS // 2]} [...] {text[-_CHARACTERS // 2 :]}"
+def _conversation(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an agent's episode as a list of speakers and their texts, with the reason why it ended."""
+    said = [["error", sample["error"]]] if "error" in sample else list(map(_said, sample["messages"]))
+    if (hidden := len(said) - _MESSAGES) > 1:
+        said[_MESSAGES // 2 : -_MESSAGES // 2] = [["", f"[{hidden} more messages]"]]
+    size = min(_CHARACTERS, 4 * _CHARACTERS // max(len(said), 1))
+    return {"conversation": [[speaker, _shortened(text, size)] for speaker, text in said], "end": sample["end"]}
+
+
+def _said(message: Message) -> list[str]:
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = [f"{one['name']}({json.dumps(one['arguments'], ensure_ascii=False, default=str)})" for one in functions]
+    thought = reasoning_of(message) and f"(thinking) {reasoning_of(message)}"
+    return [message["role"], "\n".join(filter(None, [thought, message["content"], *calls]))]
+
+
+def _shortened(text: str, size: int = _CHARACTERS) -> str:
+    return text if len(text) <= size else f"{text[: size // 2]} [...] {text[-size // 2 :]}"

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from framework.agents.metrics import agent_metrics
 from framework.algorithms.kl import KlPenalty
 from framework.batch import Batch
 from framework.episodes import Episode, episode_metrics, scored_groups, to_batch
@@ -41,7 +42,7 @@ class OnlineRecipe:
             collector, inputs.train, settings.rollout, params, session.stop, needs_greedy=greedy
         )
         self._validation = OnlineValidation(session, collector)
-        self._check = SamplerCheck(roles, params, settings.rollout.max_log_prob_difference)
+        self._check = SamplerCheck(roles, inputs.tokenizer, params, settings.rollout.max_log_prob_difference)
         self._learners = online_learners(settings, roles, self._algorithm, total_steps)
         self._kl_penalty = KlPenalty(settings.algorithm)
         self._last_step_with: dict[int, int] = {}  # for each version of the weights, the last step that began with it
@@ -99,7 +100,7 @@ class OnlineRecipe:
     ) -> tuple[list[Episode], list[list[Episode]]]:
         """Return all of the step's episodes, which dynamic sampling may add to, and the groups to train on."""
         settings, metrics = self._settings, meter.metrics
-        metrics |= episode_metrics(episodes)  # measured before dynamic sampling filters any group
+        metrics |= episode_metrics(episodes) | agent_metrics(episodes)  # before dynamic sampling filters any group
         groups = scored_groups(episodes)
         if settings.algorithm.refill_rounds:
             dynamic = DynamicSampling(
@@ -110,7 +111,9 @@ class OnlineRecipe:
             )
             self._source.play_ahead(step + 1, next_rows)
         metrics["perf/samples"] = len(episodes)
-        metrics["perf/total_num_tokens"] = sum(len(one.prompt.ids) + one.response_tokens for one in episodes)
+        metrics["perf/total_num_tokens"] = sum(
+            len(sequence.prompt_ids) + len(sequence.ids_T) for one in episodes for sequence in one.sequences
+        )
         self._require_scores(episodes, step)
         return episodes, groups
 
@@ -123,8 +126,9 @@ class OnlineRecipe:
         if self._unscored_in_a_row >= (
             self._settings.reward.max_failed_steps or self._settings.run.max_skipped_updates
         ):
+            what = "agent or the reward function" if self._settings.agent.is_on else "reward function"
             raise RunError(
-                f"The reward function failed on every sample of {self._unscored_in_a_row} steps in a row, up to step "
+                f"The {what} failed on every sample of {self._unscored_in_a_row} steps in a row, up to step "
                 f"{step} (reward.max_failed_steps)."
             )
 

@@ -2,14 +2,19 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 
+from engine.progress import note_progress
 from framework.data.prompts import Prompt
 from framework.episodes import Episode, Play
 from framework.sampling import Completion, Request, SamplingParams
 from workers.roles.rollout import Finished, RolloutRole
+
+_LONGEST_WAIT_S = 0.5
 
 Name = tuple[int, int]  # the number of an episode's group, and its place in the group
 
@@ -22,6 +27,7 @@ class Game:
     prompt: Prompt
     params: SamplingParams
     seed_of: Callable[[int], int]  # gives the seed for the episode's nth call to `generate`
+    group_seed: int
 
 
 @dataclass
@@ -41,6 +47,30 @@ class _News:
     ended: list[tuple[Name, Episode | Exception]] = field(default_factory=list)
 
 
+class _Generate:
+    """One episode's `generate`. Its later calls go to the replica that has the earlier ones in its cache."""
+
+    def __init__(self, game: Game, ask: Callable[[Request, int | None], Awaitable[Finished]]) -> None:
+        self.params, self.group_seed = game.params, game.group_seed
+        self._seeds, self._ask = map(game.seed_of, count()), ask
+        self._replica: int | None = None
+
+    async def __call__(
+        self,
+        prompt_ids: list[int],
+        *,
+        max_new_tokens: int | None = None,
+        stop: tuple[str, ...] = (),
+        continues_text: bool = False,
+    ) -> Completion:
+        params = self.params
+        if max_new_tokens is not None or stop:
+            params = replace(params, max_new_tokens=max_new_tokens or params.max_new_tokens, stop=(*params.stop, *stop))
+        finished = await self._ask(Request(prompt_ids, next(self._seeds), params, continues_text), self._replica)
+        self._replica = finished.replica
+        return finished.completion
+
+
 class Player:
     """The episodes run on an event loop in a thread of its own, since a notebook's thread already has one.
 
@@ -48,9 +78,9 @@ class Player:
     made their first calls before anything is sampled, which makes a step reproducible to the bit.
     """
 
-    def __init__(self, rollout: RolloutRole) -> None:
-        self._rollout, self.cost = rollout, rollout.new_cost()
-        self._starting: list[tuple[Name, Game]] = []
+    def __init__(self, rollout: RolloutRole, most_running: int | None = None) -> None:
+        self._rollout, self.cost, self._most_running = rollout, rollout.new_cost(), most_running
+        self._starting: deque[tuple[Name, Game]] = deque()
         self._sampling: dict[int, _Call] = {}  # by key
         self.unfinished = 0
         self._news, self._has_news, self._tasks = _News(), asyncio.Event(), set[asyncio.Task[None]]()
@@ -66,7 +96,8 @@ class Player:
         """Sample a few tokens, pass finished responses to their episodes, and return the episodes that have ended."""
         finished = self._rollout.advance(self.cost)
         answers = [(self._sampling.pop(one.key), one) for one in finished if one.key in self._sampling]
-        starting, self._starting = self._starting, []
+        room = (self._most_running or self.unfinished) - (self.unfinished - len(self._starting))
+        starting = [self._starting.popleft() for _ in range(min(room, len(self._starting)))]
         exchange = self._exchange(starting, answers, waits=not self._rollout.is_busy)
         news = asyncio.run_coroutine_threadsafe(exchange, self._loop).result()
         for call in news.asked:
@@ -108,33 +139,27 @@ class Player:
                 call.answer.set_result(finished)
         await asyncio.sleep(0)  # each of those episodes now runs until it has to wait again
         if waits and self._tasks:
-            await self._has_news.wait()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_news.wait(), _LONGEST_WAIT_S)
+            note_progress()  # waiting for tools is no stall, since agent.timeout_s bounds it
         self._has_news.clear()
         news, self._news = self._news, _News()
         return news
 
-    async def _play(self, name: Name, game: Game) -> None:
-        calls, replica = count(), None
-
-        async def generate(
-            prompt_ids: list[int], *, max_new_tokens: int | None = None, continues_text: bool = False
-        ) -> Completion:
-            nonlocal replica
-            params = game.params if max_new_tokens is None else replace(game.params, max_new_tokens=max_new_tokens)
-            request = Request(prompt_ids, game.seed_of(next(calls)), params, continues_text)
-            self._news.asked.append(call := _Call(request, replica, self._loop.create_future()))
+    async def _ask(self, request: Request, replica: int | None) -> Finished:
+        self._news.asked.append(call := _Call(request, replica, self._loop.create_future()))
+        self._has_news.set()
+        try:
+            return await call.answer
+        except asyncio.CancelledError:
+            self._news.cancelled.append(call)
             self._has_news.set()
-            try:
-                finished = await call.answer
-            except asyncio.CancelledError:
-                self._news.cancelled.append(call)
-                raise
-            replica = finished.replica
-            return finished.completion
+            raise
 
+    async def _play(self, name: Name, game: Game) -> None:
         outcome: Episode | Exception
         try:
-            outcome = await game.play(game.prompt, generate)
+            outcome = await game.play(game.prompt, _Generate(game, self._ask))
         except Exception as error:  # `advance` raises it in the caller's thread
             outcome = error
         self._news.ended.append((name, outcome))

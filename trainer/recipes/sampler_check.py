@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -23,8 +24,9 @@ class SamplerCheck:
     Chance or staleness may explain a large difference in a step, so that only triggers a comparison with equal weights.
     """
 
-    def __init__(self, roles: Roles, params: SamplingParams, limit: float | None) -> None:
+    def __init__(self, roles: Roles, tokenizer: Any, params: SamplingParams, limit: float | None) -> None:
         self._roles, self._limit, self._explained = roles, limit, 0.0
+        self._stand_in = tokenizer.encode("a b c")  # for a row that leaves its prompt to an environment or a program
         self._params = replace(params, max_new_tokens=min(params.max_new_tokens, _TOKENS), end_ids=frozenset(), stop=())
 
     def is_doubtful(self, difference: float) -> bool:
@@ -46,7 +48,7 @@ class SamplerCheck:
         if self._limit is None:
             return 0.0
         self._roles.rollout.follow(self._roles.actor)
-        ids = [prompts[row].ids for row in range(min(len(prompts), _PROMPTS))]
+        ids = [prompts[row].ids or self._stand_in for row in range(min(len(prompts), _PROMPTS))]
         seeds = [(row, sample_seed(0, 0, row, index)) for row in range(len(ids)) for index in range(_SAMPLES)]
         completions = self._roles.rollout.generate([Request(ids[row], seed, self._params) for row, seed in seeds])
         batch = Batch.of([ids[row] for row, _ in seeds], [[completion.tokens] for completion in completions])

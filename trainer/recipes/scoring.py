@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -43,6 +44,7 @@ class Scorer:
     model: ModelRole | None
     inputs: Inputs
     stop: Stop
+    has_agent: bool = False
 
     def begin(self) -> Scoring:
         """Return an empty set of calls to the reward functions, to which groups are added as they end."""
@@ -50,21 +52,23 @@ class Scorer:
 
     def score(self, played: Played, meter: Meter) -> list[Episode]:
         """Wait for the reward functions, run the reward model, and return the episodes with their scores."""
-        episodes = played.episodes
+        episodes = [episode for episode in played.episodes if not episode.failure]
         with self.stop.abandonable(), bounded_wait():  # reward.timeout_s bounds the wait
             outcomes = played.scoring.outcomes()
         weights = {name: term.weight for name, term in self.functions.terms.items()}
-        if self.model is not None:
+        if self.model is not None and episodes:
             outcomes["model"] = self._model_outcomes(self.model, episodes, meter)
             weights["model"] = self.settings.model.weight
-        if not outcomes and not any(episode.rewards for episode in episodes):  # `eval` can do without a reward
-            return episodes
-        scores = [
-            self._total(episode, dict(zip(outcomes, own, strict=True)), weights, played.max_new_tokens)
+        has_reward = bool(outcomes) or any(episode.rewards for episode in episodes)  # `eval` can do without one
+        totals = {
+            episode: self._total(episode, dict(zip(outcomes, own, strict=True)), weights, played.max_new_tokens)
             for episode, *own in zip(episodes, *outcomes.values(), strict=True)
-        ]
+            if has_reward
+        }
+        episodes = played.episodes
+        scores = [episode.failure or totals.get(episode) for episode in episodes]
         failures = [score for score in scores if isinstance(score, Failure)]
-        if self.functions.terms:
+        if self.functions.terms or any(episode.conversation for episode in episodes):
             meter.count("reward/skipped_samples", len(failures))
         if failures:
             log.warning("Skipped %d of %d samples. The first: %s", len(failures), len(episodes), failures[0].message)
@@ -101,7 +105,7 @@ class Scorer:
             return self._failure(f"The score for {place} is {total:g}, which fp32 cannot hold. Scale it down.", episode)
         if reward.overlong_tokens:
             parts["overlong"] = overlong_penalty(episode.response_tokens, limit_tokens, reward.overlong_tokens)
-        fields = {
+        fields = dict(episode.fields) | {
             key if name == "function" else f"{name}/{key}": value
             for name, outcome in outcomes.items()
             for key, value in outcome.fields.items()
@@ -115,18 +119,27 @@ class Scorer:
 
     def reward_call(self, episode: Episode, progress: RunProgress) -> RewardCall:
         prompt, row = episode.prompt, episode.prompt.row
-        ours = {"finish_reason": episode.finish_reason, "response_tokens": episode.response_tokens}
+        ours: dict[str, Any] = {"finish_reason": episode.finish_reason, "response_tokens": episode.response_tokens}
+        if talk := episode.conversation:
+            ours = {**talk.extra_fields, **ours, "messages": talk.messages, "num_turns": talk.verl_turns}
+            ours["tool_rewards"] = list(talk.tool_rewards)
+        elif self.has_agent:  # in verl, the rows without tools have these too
+            ours |= {"num_turns": 2, "tool_rewards": []}
+        # An environment's first text is part of the prompt, and a program writes its own.
+        asked = row.prompt if talk is None else talk.messages[: talk.prompt_messages]
         return RewardCall(
             place=row.place,
             data_source=row.data_source,
             solution_str=episode.text,
             ground_truth=row.answer,
-            extra_info={"prompt": row.prompt} | row.extra_info | ours,
+            extra_info={"prompt": row.prompt or asked} | row.extra_info | ours,
             columns=dict.fromkeys(self.inputs.columns) | dict(row.columns),
             response_ids=episode.sequences[-1].ids_T,
-            prompt=row.prompt,
+            prompt=asked,
             with_special_tokens=episode.text_with_special_tokens,
             prompt_end=prompt.text.removesuffix(prompt.prefill)[-_PROMPT_END_CHARACTERS:],
             prefill=prompt.prefill,
             progress=progress,
+            messages=talk.messages[talk.prompt_messages :] if talk else None,
+            environment=talk.environment if talk else None,
         )

@@ -86,6 +86,7 @@ class EpisodeSource:
 
     def close(self) -> None:
         if self._ahead is not None and not self._ahead.done():
+            self._collector.is_closed.set()
             self._collector.rollout.pool.abandon()
         self._thread.shutdown()
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from statistics import fmean
 
+from framework.agents.metrics import agent_metrics
 from framework.episodes import scored_groups
 from framework.rewards.totals import validation_metrics
 from trainer.recipes.collect import Collector
@@ -39,7 +40,9 @@ class OnlineValidation:
         metrics = {name.replace("reward/", "val/"): value for name, value in meter.metrics.items()}
         if scores := [episode.score for episode in episodes if episode.score is not None]:
             metrics["val/score"] = fmean(scores)
-        metrics["val/response_length"] = fmean(episode.response_tokens for episode in episodes)
+        if lengths := [episode.response_tokens for episode in episodes if not episode.failure]:
+            metrics["val/response_length"] = fmean(lengths)
+        metrics |= {f"val-aux/{name}": value for name, value in agent_metrics(episodes).items()}
         by_source = defaultdict(list)
         for group in scored_groups(episodes):
             by_source[group[0].prompt.row.data_source].append([one.scored for one in group if one.scored])

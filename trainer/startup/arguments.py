@@ -24,7 +24,9 @@ _FILES = {"data": "train_files", "val_data": "val_files"}
 
 
 @contextmanager
-def called_with(overrides: Any, command: str | None, *, data: Any, val_data: Any, reward: Any) -> Iterator[Settings]:
+def called_with(
+    overrides: Any, command: str | None, *, data: Any, val_data: Any, reward: Any, **agent: Any
+) -> Iterator[Settings]:
     """Yield the settings of a call. Within the context, their `python:` names resolve to the call's objects."""
     refuse_run_within_import()
     try:
@@ -32,6 +34,8 @@ def called_with(overrides: Any, command: str | None, *, data: Any, val_data: Any
         given = {name: value for name, value in (("data", data), ("val_data", val_data)) if value is not None}
         files = {name: _name_data(name, value, objects) for name, value in given.items()}
         replaced = [] if reward is None else ["reward.function", "reward.functions", "reward.model.path"]
+        agent = {name: value for name, value in agent.items() if value is not None}
+        replaced += [f"agent.{name}" for name in agent]
         if evaluates_data := command == "eval" and files.keys() == {"data"}:
             replaced.append("data.val_files")
         # The translation of verl's keys has to see that there is validation data.
@@ -43,6 +47,8 @@ def called_with(overrides: Any, command: str | None, *, data: Any, val_data: Any
             _put(tree["data"], "val_files", files["data"], "data= and data.val_files")
         if reward is not None:
             _put_reward(tree["reward"], reward, objects)
+        for name, value in agent.items():
+            _put(tree["agent"], name, _name_code(name, value, objects), f"{name}= and agent.{name}")
         settings = parse_settings(tree, command)
         load_plugins(settings.run.plugins)
         with giving(objects):
@@ -72,6 +78,26 @@ def _name_data(argument: str, data: Any, objects: dict[str, Any]) -> list[str]:
         return list(map(os.fspath, rows))
     objects[GIVEN + argument] = rows
     return [GIVEN + argument]
+
+
+def _name_code(argument: str, code: Any, objects: dict[str, Any]) -> str | list[str]:
+    """Return the setting for `tools`, `environment` or `program`, and add the objects that it names to `objects`."""
+    names = []
+    for one in as_list(code) if argument == "tools" else [code]:
+        if isinstance(one, str):
+            names.append(one)
+        elif callable(one) or (argument == "environment" and isinstance(one, Mapping)):
+            name = GIVEN + (name_of(one) if callable(one) else argument)
+            while name in objects:
+                name += "_"
+            names.append(name)
+            objects[name] = one
+        else:
+            kind = {"tools": "a list of functions", "environment": "a class, not an instance"}.get(argument)
+            raise InputError(
+                f"{argument}={one!r:.80}: it takes {kind or 'a function'}, or what agent.{argument} takes."
+            )
+    return names if argument == "tools" else names[0]
 
 
 def _put(group: dict[str, Any], name: str, value: Any, both: str) -> None:

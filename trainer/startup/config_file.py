@@ -14,7 +14,7 @@ from framework.errors import InputError
 from framework.settings.checks import refuse_url
 from trainer.overrides import as_overrides, key_of
 from trainer.startup.compose import checked_override
-from trainer.verl.translate import translate
+from trainer.verl.translate import STOCK_CONFIGS, translate
 
 
 class ConfigFile:
@@ -24,6 +24,10 @@ class ConfigFile:
         # A run stores its settings resolved, so `${` in them is only text.
         self._is_stored = self._path.name == "config.yaml" and self._path.with_name("environment.yaml").exists()
         self._tree, self._used = self._read(), list[str]()
+        stock = [[name, *own] for name in STOCK_CONFIGS for own in ([], ["_self_"])]
+        self.extends_verls = self._tree.get("defaults") in stock
+        if self.extends_verls:  # verl's keys bring its defaults anyway, and `hydra` only says where to find them
+            self._tree = {key: value for key, value in self._tree.items() if key not in ("defaults", "hydra")}
 
     @property
     def has_defaults_list(self) -> bool:

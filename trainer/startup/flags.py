@@ -69,11 +69,17 @@ def _take_plain_config(flags: dict[str, str], overrides: Sequence[str]) -> list[
         del flags["config-name"]
         flags.pop("config-path", None)
         return []
-    if "config-name" in flags and any(text.lstrip("+").startswith("actor_rollout_ref.") for text in overrides):
-        raise InputError(f"--config-name={name}: verl's config files are not read. Give its keys here.")
+    path = Path(folder or flags.get("config-dir", "."), name if name.endswith(_ENDINGS) else f"{name}.yaml")
+    is_verls = "config-name" in flags and any(text.lstrip("+").startswith("actor_rollout_ref.") for text in overrides)
+    if is_verls and not path.is_file():
+        raise InputError(f"--config-name={name}: there is no file {path.absolute()}. Give its keys here.")
+    if is_verls and not ConfigFile(str(path)).extends_verls:
+        raise InputError(
+            f"--config-name={name}: verl's config files are read only if their defaults are ppo_trainer and _self_. "
+            "Give its keys here."
+        )
     if folder is None and (name.removesuffix(".yaml") == "config" or (CONFIG_DIR / f"{name}.yaml").exists()):
         return []
-    path = Path(folder or flags.get("config-dir", "."), name if name.endswith(_ENDINGS) else f"{name}.yaml")
     if not path.is_file():  # it may be in a package, or on hydra.searchpath
         return []
     if (file := ConfigFile(str(path))).has_defaults_list:

@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from framework.agents.agent import Agent, AgentPlay
+from framework.agents.chat import AgentChat
+from framework.agents.offer import UNKNOWN_OFFER
 from framework.algorithms.algorithm import Algorithm, find_algorithm
 from framework.data.cache.stored_rows import digest_of
 from framework.data.chat.render import Chat, set_chat_template
@@ -41,7 +44,9 @@ class Inputs:
         return {"critic": self.critic, "reference": self.reference, "reward": reward}.get(role) or self.policy
 
 
-def read_inputs(settings: Settings, *, trains: bool = True, data_commits: dict[str, str] | None = None) -> Inputs:
+def read_inputs(
+    settings: Settings, *, trains: bool = True, data_commits: dict[str, str] | None = None, agent: Agent | None = None
+) -> Inputs:
     """Find and check the models and the data. `data_commits` are those of an earlier start of the same run."""
     is_rl = trains and settings.algorithm.is_online
     algorithm = find_algorithm(settings) if is_rl else None
@@ -56,7 +61,17 @@ def read_inputs(settings: Settings, *, trains: bool = True, data_commits: dict[s
         own = settings.reward.model
         source = find_model("reward.model.path", str(own.path), settings.model.trust_remote_code, revision=own.revision)
         reward_model = ClassifierCodec(source, own, settings.data.special_tokens_as_text)
-    train, val = data.encode(Readers(chat, end_ids, policy, [critic or policy, reference]))
+    offer = agent.offer if agent else UNKNOWN_OFFER if settings.agent.is_on else None
+    readers, play = Readers(chat, end_ids, policy, [critic or policy, reference], offer), None
+    if agent:
+        play = agent_play(agent, settings, readers, trains=trains)
+        end_ids |= play.chat.end_ids
+    train, val = data.encode(readers)
+    if agent and all(agent.offer.is_single_turn(prompt.row) for prompt in (train if trains else val)):
+        raise InputError(
+            "No row gets the tools, since none has agent_name=tool_agent. Add that column, or set "
+            "agent.default_loop=tool_agent for the rows that lack it."
+        )
     files = list(data.files.values())
     return Inputs(
         policy=policy,
@@ -70,9 +85,22 @@ def read_inputs(settings: Settings, *, trains: bool = True, data_commits: dict[s
         val=val,
         data_digests=list(map(digest_of, files)),
         algorithm=algorithm,
+        play=play or single_turn,
         former_data_digests=lambda: [one.former_digest for one in files],
         data_commits=data.commits,
         columns=frozenset(data.columns),
+    )
+
+
+def agent_play(agent: Agent, settings: Settings, readers: Readers, *, trains: bool) -> AgentPlay:
+    """Return the agent's way to play a row, or refuse a chat template or an environment that does not allow one."""
+    chat = AgentChat(readers.chat, settings.agent.call_format)
+    chat.require_turns(with_tools=agent.offer.has_tools)
+    if needs_score := trains and settings.reward.is_by_source:
+        agent.require_reward()
+    contexts = filter(None, (source.context_tokens() for source in (readers.policy, *readers.others)))
+    return AgentPlay(
+        agent=agent, chat=chat, settings=settings, context_tokens=min(contexts, default=None), needs_score=needs_score
     )
 
 

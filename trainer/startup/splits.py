@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from framework.agents.offer import Offer
+from framework.agents.prompts import encode_agent_prompts
 from framework.data.cache.keys import template_key, tokenizer_key
 from framework.data.cache.stored_rows import Check, Encode, StoredRows, add_tally, open_rows, open_tokens
 from framework.data.chat.render import Chat
@@ -52,6 +54,7 @@ class Readers:
     end_ids: frozenset[int]
     policy: ModelSource
     others: list[ModelSource]  # the models that read only training rows
+    offer: Offer | None = None  # what an agent adds to the prompts
 
 
 class _Entry(NamedTuple):
@@ -77,16 +80,18 @@ class DataReader:
         keys = [_TRAIN] * (trains or not data.val_files) + [_VAL] * bool(data.val_files)
         self.files = {key: files_of(key, data, are_documents=objective == "pretrain") for key in keys}
         check = None
-        if settings.algorithm.is_online and (scores or not reward.is_by_source):
+        if settings.algorithm.is_online and ((scores and settings.scores_by_source) or not reward.is_by_source):
             checked = (*BUILT_IN, "code")
             built_in = [[term.function, term.kwargs] for term in reward.terms.values() if term.function in checked]
             check = Check(partial(require_answer, reward=reward), built_in) if built_in else None
+        agent = settings.agent
+        layout = "episodes" if agent.environment or agent.program else "tools" if agent.tools else objective
         self.columns = set[str]()  # the names of all columns in the data files
         self._entries: dict[str, list[_Entry]] = {key: [] for key in keys}
         for key, files in self.files.items():
             is_mixed = key == _TRAIN and data.weights
             for own in [replace(files, given=(name,)) for name in files.given] if is_mixed else [files]:
-                stored = None if objective == "pretrain" else open_rows(own, objective, self._share(key), check)
+                stored = None if objective == "pretrain" else open_rows(own, layout, self._share(key), check)
                 self._entries[key].append(_Entry(own, stored))
                 if stored:
                     add_tally(files.tally, stored.tally)
@@ -171,14 +176,16 @@ class DataReader:
         pad_id = pad_id_for(readers.policy, chat.tokenizer) if scores_texts else None
 
         def prompts(chunks: Iterable[list[Row]], tally: Tally) -> Iterator[Prompt]:
-            encoded = (prompt for rows in chunks for prompt in encode_prompts(chat, rows, tally, limit.tokens))
+            encode: Any = partial(encode_agent_prompts, readers.offer) if readers.offer else encode_prompts
+            encoded = (prompt for rows in chunks for prompt in encode(chat, rows, tally, limit.tokens))
             return within(chat.tokenizer, encoded, limit, data.long_prompts, tally)
 
         def examples(chunks: Iterable[list[Row]], tally: Tally) -> Iterator[Example]:
             encoder = ResponseEncoder(chat, readers.end_ids, limit, data.long_rows, scores_texts, pad_id)
             return (example for rows in chunks for example in encoder.encode(rows, tally))
 
-        return prompts if objective == "rl" else examples, [objective, limit, sorted(readers.end_ids), pad_id]
+        key = [objective, limit, sorted(readers.end_ids), pad_id, readers.offer]
+        return prompts if objective == "rl" else examples, key
 
     def _prompt_limit(self, readers: Readers, validates: bool) -> Limit:
         settings = self._settings

@@ -5,7 +5,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from framework.episodes import Episode, TokenSequence
+
+_NO_TOKENS = TokenSequence([], *[np.zeros(0, int)] * 4)  # stands for the sequences of an episode that failed
 
 
 def finite(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,7 +30,7 @@ class Records(Sequence[dict[str, Any]]):
         return [
             (result, sequence)
             for result in self._results
-            for sequence in (result.sequences if isinstance(result, Episode) else [None])
+            for sequence in (result.sequences or [_NO_TOKENS] if isinstance(result, Episode) else [None])
         ]
 
     def __len__(self) -> int:
@@ -40,7 +44,7 @@ class Records(Sequence[dict[str, Any]]):
 
 
 def _record(episode: Episode, sequence: TokenSequence) -> dict[str, Any]:
-    return {
+    record = {
         "group": episode.group,
         "episode": episode.index,
         "row": episode.prompt.row.place,
@@ -53,3 +57,6 @@ def _record(episode: Episode, sequence: TokenSequence) -> dict[str, Any]:
         "reward": finite(episode.scored.fields | episode.scored.parts) if episode.scored else {},
         "finish_reason": episode.finish_reason,
     }
+    if talk := episode.conversation:
+        record |= {"messages": talk.messages, "turns": talk.turns, "end": talk.end}
+    return record | ({"error": episode.failure.message} if episode.failure else {})

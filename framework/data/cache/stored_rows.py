@@ -94,7 +94,7 @@ def open_tokens(
         with StoreWriter(entry, "tokens", "rejected_tokens") as writer:
             for item in encode(chunks(writer), tally):
                 if isinstance(item, Prompt):
-                    place, largest = item.row.place, max(item.ids)
+                    place, largest = item.row.place, max(item.ids, default=0)
                     writer.add(place, item, len(item.ids), 0)
                 else:
                     place, largest = item.place, max(int(ids.max()) for ids in (item.prompt_ids, *item.responses))

@@ -46,9 +46,16 @@ def _reviews(held_out: bool) -> list[dict[str, Any]]:
     return [{"prompt": opening[0].upper() + opening[1:]} for opening in _part(openings, held_out)]
 
 
+def _episodes(count: int) -> list[dict[str, Any]]:
+    """Return empty rows, for an environment that makes its own tasks from a seed."""
+    return [{} for _ in range(count)]
+
+
 GENERATED: dict[str, Callable[[], list[dict[str, Any]]]] = {
     "generated:sums": partial(_sums, held_out=False),
     "generated:sums-held-out": partial(_sums, held_out=True),
     "generated:reviews": partial(_reviews, held_out=False),
     "generated:reviews-held-out": partial(_reviews, held_out=True),
+    "generated:episodes": partial(_episodes, 4096),
+    "generated:episodes-held-out": partial(_episodes, _HELD_OUT_ROWS),
 }
