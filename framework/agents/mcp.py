@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _START_TIMEOUT_S = 120.0  # npx and uvx download a server when they first start it
 _CHECK_TIMEOUT_S = 10.0  # for a server to show that it still answers
+_END_TIMEOUT_S = 5.0
 _MOST_STDERR_BYTES = 2**20
 _FREE_TEXT = "kwargs.mcp"  # under this key, masking also looks for secrets in queries and among arguments
 
@@ -82,8 +83,8 @@ class McpTools:
         functions = ({"name": t.name, "description": t.description or "", "parameters": t.input_schema} for t in tools)
         return [{"type": "function", "function": function} for function in functions]
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
-        from mcp import MCPError
+    async def _call(self, name: str, arguments: dict[str, Any], *, may_repeat: bool = True) -> ToolResult:
+        from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
         connection = await self._connected()
         try:
@@ -92,6 +93,10 @@ class McpTools:
         except TimeoutError:
             problem = f"took longer than agent.call_timeout_s={self._timeout_s:g}."
         except Exception as error:
+            if isinstance(error, SessionNotFoundError) and may_repeat:
+                # A session may expire while the model trains. The server has not run the call.
+                self._is_doubtful |= connection is self._connection
+                return await self._call(name, arguments, may_repeat=False)
             # A server may refuse a call with the protocol's own error, but an HTTP error arrives as one too.
             if type(error) is MCPError and await connection.answers(self._timeout_s):
                 return ToolResult(scrubbed(f"Error: {error}"), is_error=True)
@@ -186,9 +191,10 @@ class _Connection:
         if kills and self._guardian:
             self._guardian.close()
         self._is_ending.set()
-        if not self._is_open.is_set():
-            self._session.cancel()
-        await asyncio.wait([self._session])
+        if self._is_open.is_set():
+            await asyncio.wait([self._session], timeout=_END_TIMEOUT_S)
+        while self._session.cancel():  # a server that hangs does not answer the request to end its session either
+            await asyncio.wait([self._session], timeout=_END_TIMEOUT_S)
         if self._guardian:
             self._guardian.close()
         self._stderr.close()

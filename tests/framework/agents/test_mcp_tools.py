@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 from contextlib import closing, contextmanager
-from pathlib import Path
+from functools import partial
 
 import psutil
 import pytest
@@ -17,7 +17,7 @@ from framework.agents.interface import CallContext, EpisodeBroken, ToolResult
 from framework.agents.mcp import McpTools
 from framework.errors import InputError
 
-pytest.importorskip("mcp")
+mcp = pytest.importorskip("mcp")
 pytestmark = pytest.mark.slow
 
 COMMAND = [sys.executable, str(ROOT / "tests/support/mcp_server.py")]
@@ -116,6 +116,18 @@ def test_a_url_serves_all_episodes_and_is_reached_again_after_an_outage(capfd):
     assert not any(secret in said for secret in SECRETS)
 
 
+def test_a_lost_session_is_renewed_unnoticed_and_one_that_hangs_can_be_closed(monkeypatch):
+    monkeypatch.setattr("mcp.Client", partial(mcp.Client, mode="legacy"))  # only older protocols have sessions
+    monkeypatch.setattr("framework.agents.mcp._END_TIMEOUT_S", 0.1)
+    with http_server() as port:
+        tools = McpTools(f"mcp:http://127.0.0.1:{port}/mcp", 1.5)
+    with http_server(port), closing(tools):
+        McpTools(f"mcp:http://127.0.0.1:{port}/mcp", 60).close()  # this waits for the server to start
+        assert call(tools, "add", a=1, b=[1]) == ToolResult("2")
+        with pytest.raises(EpisodeBroken, match="took longer"):
+            call(tools, "wait", blocks_all=True)
+
+
 def test_a_server_ends_when_the_driver_is_killed(tmp_path):
     note = tmp_path / "pid"
     server = f"import os, time; open({str(note)!r}, 'w').write(str(os.getpid())); time.sleep(600)"
@@ -123,7 +135,7 @@ def test_a_server_ends_when_the_driver_is_killed(tmp_path):
     driver = subprocess.Popen([sys.executable, "-c", script, f"mcp:{shlex.join([sys.executable, '-c', server])}"])
     try:
         wait_for(lambda: note.exists() and note.read_text())
-        process = psutil.Process(int(Path(note).read_text()))
+        process = psutil.Process(int(note.read_text()))
     finally:
         driver.kill()
         driver.wait()
