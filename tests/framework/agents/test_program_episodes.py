@@ -8,11 +8,14 @@ from contextlib import closing
 import agents
 import openai
 import pytest
+from hosting import opened
 from scripted_programs import ROW, Script, agent_settings, ask, play, trained
 from templates import TOOLS, assistant, call, user
 
 from framework.agents.endpoint import Endpoint
 from framework.agents.interface import Ending, EpisodeBroken
+from framework.agents.program import play_program
+from framework.data.prompts import Prompt
 
 CALL = '<tool_call>\n{"name": "lookup", "arguments": {"key": "a", "count": 1}}\n</tool_call>'
 ODD_CALL = '<tool_call>{"arguments":{"key":"a",  "count":1},"name":"lookup"}</tool_call>'  # no template writes this
@@ -314,3 +317,43 @@ def test_openai_agents_keeps_its_tool_calls_in_one_sequence_and_forks_at_a_hando
     assert trained(episode) == [first + second + third, fourth + fifth]
     assert "Write." in script.text(script.prompts[3]) and script.text(script.prompts[4]).count("found a") == 4
     assert (episode.rewards, episode.conversation.calls, episode.conversation.prompt_messages) == ({"program": 1}, 5, 2)
+
+
+HOSTED_PROGRAM = """
+import agents
+
+agents.set_default_openai_api("chat_completions")
+agents.set_tracing_disabled(True)
+
+@agents.function_tool
+def lookup(key: str, count: int) -> str:
+    return "found"
+
+async def program(row, model):
+    result = await agents.Runner.run(agents.Agent(name="reader", tools=[lookup], model=model), row["question"])
+    return float(result.final_output == "Because.")
+"""
+
+
+@pytest.mark.slow
+def test_a_program_with_the_default_client_plays_one_episode_after_another_in_a_process(endpoint, tmp_path):
+    (file := tmp_path / "hosted_program.py").write_text(HOSTED_PROGRAM)
+
+    async def play_in(hosts, max_turns):
+        script = Script(ODD_CALL, "Because.")
+        async with hosts.lease() as lease:
+            episode = await play_program(
+                Prompt(ROW, None, "", []),
+                script,
+                chat=script.chat,
+                lease=lease,
+                endpoint=endpoint,
+                settings=agent_settings(max_turns=max_turns),
+                max_sequence_tokens=5000,
+                is_only_reward=True,
+            )
+        return episode.conversation.end, episode.rewards["program"], len(episode.sequences)
+
+    with opened(program=f"{file}:program", processes=1) as hosts:
+        outcomes = [asyncio.run(play_in(hosts, max_turns)) for max_turns in (2, 1, None)]
+    assert outcomes == [("done", 1.0, 1), ("max_turns", 0.0, 1), ("done", 1.0, 1)]
