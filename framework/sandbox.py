@@ -11,6 +11,7 @@ import os
 import re
 import select
 import shutil
+import signal
 import site
 import socket
 import struct
@@ -36,13 +37,19 @@ _SYSTEM_CALLS = {
 }
 _IO_URING_SETUP, _MEMFD_SECRET, _AF_VSOCK = 425, 447, 40
 
-# The sandbox's first program. It reports that it has started, and gets the code only once it is being watched.
+# The sandbox's first program. It reports its start, gets the code once it is watched, and reports that it will run it.
+# It stays as process 1, since bubblewrap would leave its own as a zombie in a container that has no init.
 _STARTER = """
 def start():
     import marshal, os, resource, sys
-    with open(int(sys.argv.pop()), "r+b", buffering=0) as channel:
-        channel.write(b"!")
-        code, stdin, interactive, limits = marshal.loads(channel.readall())
+    channel = open(int(sys.argv.pop()), "r+b", buffering=0)
+    channel.write(b"!")
+    code, stdin, interactive, limits = marshal.loads(channel.readall())
+    if child := os.fork():
+        while (ended := os.wait())[0] != child:
+            pass
+        status = os.waitstatus_to_exitcode(ended[1])
+        os._exit(status if status >= 0 else 128 - status)
     for name, text in (("main.py", code), ("stdin", stdin)):
         with open(name, "wb") as file:
             file.write(text)
@@ -51,6 +58,8 @@ def start():
     for name, most in limits.items():
         hard = resource.getrlimit(getattr(resource, name))[1]
         resource.setrlimit(getattr(resource, name), (most if hard < 0 else min(most, hard),) * 2)
+    channel.write(b"!")
+    channel.close()
     names, path = globals(), os.path.abspath("main.py")
     del names["start"]
     names["__file__"] = sys.argv[0] = path
@@ -98,12 +107,15 @@ def run_python(code: str, limits: Limits, *, stdin: str = "", interactive: bool 
             process, channel, root = _start(stack, limits, unbuffered=interactive)
             # Older kernels count all of the user's processes, and not just the sandbox's. None limits root's.
             if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14):
-                rlimits["RLIMIT_NPROC"] = limits.processes + 1  # bubblewrap has one of its own
+                rlimits["RLIMIT_NPROC"] = limits.processes + 1  # process 1 is not the code's
             proc, tmp = (_closing(stack, os.open(root / name, os.O_RDONLY)) for name in ("proc", "tmp"))
             texts = [text.encode(errors="replace") for text in (code, stdin)]
             channel.sendall(marshal.dumps((*texts, interactive, rlimits)))
-            channel.close()
-            return _watch(process, limits, proc=proc, tmp=tmp)
+            channel.shutdown(socket.SHUT_WR)
+            finished = _watch(process, limits, proc=proc, tmp=tmp)
+            if not finished.limit and not channel.recv(1):
+                raise SandboxError(f"The sandbox failed before it ran the code: {finished.stderr.strip()[-200:]}")
+            return finished
         except OSError as error:
             raise SandboxError(f"The sandbox could not be started or watched: {error}") from None
 
@@ -179,7 +191,18 @@ def _start(stack: ExitStack, limits: Limits, *, unbuffered: bool) -> tuple[subpr
     if not channel.recv(1):
         said = process.communicate()[1].decode(errors="replace").strip()[-400:]
         raise SandboxError(f"The sandbox did not start: {said or f'status {process.returncode}'}\n{_remedy(said)}")
-    return process, channel, Path(f"/proc/{json.loads(os.read(info, 4096))['child-pid']}/root")
+    first_pid = json.loads(os.read(info, 4096))["child-pid"]
+    stack.callback(_end, process, first_pid)
+    return process, channel, Path(f"/proc/{first_pid}/root")
+
+
+def _end(process: subprocess.Popen, first_pid: int) -> None:
+    """Kill the sandbox's process 1, so that the kernel kills the others, and let bubblewrap reap it."""
+    if process.poll() is None:
+        with suppress(ProcessLookupError):
+            os.kill(first_pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_START_TIMEOUT_S)
 
 
 def _remedy(said: str) -> str:
@@ -204,7 +227,7 @@ def _bubblewrap(limits: Limits) -> list[str]:
             "Install it on each node that runs such code, for example with `apt-get install bubblewrap`."
         )
     command = [program, "--unshare-all", "--unshare-user", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-    command += ["--disable-userns"] if "--disable-userns" in _help(program) else []
+    command += ["--as-pid-1", *(["--disable-userns"] if "--disable-userns" in _help(program) else [])]
     command += ["--size", str(limits.memory_mib << 19)] if "--size" in _help(program) else []
     command += ["--tmpfs", "/tmp", "--chdir", "/tmp", "--hostname", "sandbox", "--proc", "/proc"]
     for name in ("null", "zero", "random", "urandom"):
@@ -299,18 +322,17 @@ def _watch(process: subprocess.Popen, limits: Limits, *, proc: int, tmp: int) ->
             limit = "output"
         elif open_streams:
             limit = "time" if time.monotonic() - began > limits.timeout_s else _overuse(limits, proc=proc, tmp=tmp)
-    if limit:
-        process.kill()  # the sandbox's first process dies with it, and the kernel then kills the others
-    if process.wait() < 0 and not limit:
-        raise SandboxError(f"The sandbox was killed from outside, by signal {-process.returncode}.")
+    status = 128 + signal.SIGKILL if limit else process.wait()
+    if status < 0:
+        raise SandboxError(f"The sandbox was killed from outside, by signal {-status}.")
     stdout, stderr = (output[:most_bytes].decode(errors="replace") for output in outputs.values())
-    if process.returncode and not limit:  # the kernel's own limits show as errors in the code
+    if status and not limit:  # the kernel's own limits show as errors in the code
         last = stderr.rstrip().rpartition("\n")[2]
         if re.match(r"[\w.]*MemoryError|OSError: \[Errno 12\]", last):
             limit = "memory"
         elif re.match(r"BlockingIOError: \[Errno 11\]|RuntimeError: can't start new thread", last):
             limit = "processes"
-    return Finished(stdout, stderr, process.returncode, limit)
+    return Finished(stdout, stderr, status, limit)
 
 
 def _overuse(limits: Limits, *, proc: int, tmp: int) -> Limit | None:

@@ -26,7 +26,7 @@ _REASONING = (
     ("<|channel>thought", "<channel|>"),
     ("<|channel|>analysis", "<|channel|>final<|message|>"),
 )
-_OPENING_FENCE = re.compile(r"(?m)(`{3,}|^ *~{3,})[ \t]*([\w+#-]*)[^`\n]*\n")
+_OPENING_FENCE = re.compile(r"(?m)((?<!`)`{3,}+|^ *~{3,}+)[ \t]*+([\w+#-]*+)[^`\n]*+\n")
 
 # This runs a solution and then a unit test or a call. Only a test that ends normally is followed by the marker.
 _RUNNER = """
@@ -117,7 +117,7 @@ def last_code_block(text: str, *, may_be_open: bool = False) -> str:
     found, position = "", 0
     while opening := _OPENING_FENCE.search(text, position):
         fence = opening[1].strip()
-        closing = re.compile(rf"(?m)^[ \t]*{fence}+|{fence}[ \t]*\r?$").search(text, opening.end())
+        closing = re.compile(rf"(?m)^[ \t]*{fence}+|(?<![`~]){fence}[ \t]*\r?$").search(text, opening.end())
         if (closing or may_be_open) and opening[2].lower() in ("", "py", "py3", "python", "python3"):
             found = text[opening.end() : closing.start() if closing else None]
         position = closing.end() if closing else len(text)

@@ -8,6 +8,7 @@ import tiny
 from harness import ROOT, offline_run, tiny_run
 
 import windlass
+from framework.rewards.judge import JudgeOptions
 from framework.settings.schema import PoolSettings, RewardTerm, setting_keys
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -62,6 +63,7 @@ def test_every_setting_that_is_mentioned_exists():
     }
     keys |= {"model.chat_template_kwargs.enable_thinking", *setting_keys(PoolSettings, "cluster.pools.sampling.")}
     keys |= set(setting_keys(RewardTerm, "reward.functions.shape.")) | {"reward.functions.NAME.function"}
+    keys |= {f"reward.kwargs.{name}" for name in JudgeOptions.model_fields}
     assert mentioned - keys == set()
 
 

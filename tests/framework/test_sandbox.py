@@ -54,6 +54,13 @@ def test_stdin_is_a_file_of_any_size():
 
 
 @needs_sandbox
+def test_a_failure_before_the_code_runs_is_not_blamed_on_the_code(monkeypatch):
+    monkeypatch.setattr(sandbox, "_STARTER", sandbox._STARTER.replace("os.fork()", "os.close(-1)"))
+    with pytest.raises(SandboxError, match="before it ran the code"):
+        run_python("", Limits())
+
+
+@needs_sandbox
 def test_the_code_has_no_files_variables_or_network_of_ours(tmp_path, monkeypatch):
     (secret := tmp_path / "secret.txt").write_text("mine")
     monkeypatch.setenv("OUR_VARIABLE", "mine")
@@ -124,6 +131,14 @@ def test_nothing_outlives_the_code_or_the_caller():
         wait_for(lambda: running(word))
         caller.kill()
     wait_for(lambda: not running(word))
+
+
+@needs_sandbox
+def test_no_zombie_is_left_to_a_container_without_an_init():
+    adopt = "import ctypes, psutil; ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)\n"  # PR_SET_CHILD_SUBREAPER
+    runs = "for code in ('', 'while 1: print(1)'): box['run_python'](code, box['Limits']())\n"
+    program = adopt + LOAD + runs + "print(psutil.Process().children())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
 
 @needs_sandbox

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import shutil
 from contextlib import closing
 
@@ -114,6 +115,17 @@ def test_expected_outputs_stay_outside_the_sandbox(monkeypatch):
 )
 def test_the_last_block_of_python_is_taken(text, block):
     assert last_code_block(text) == block
+
+
+def test_among_random_blocks_and_prose_the_last_python_is_taken():
+    rng = random.Random(0)
+    for _ in range(300):
+        text, expected = "", ""
+        for number in range(rng.randrange(5)):
+            fence, language = rng.choice(["```", "````", "~~~"]), rng.choice(["", "python", "bash", "c++"])
+            text += rng.choice(["", "See `x`.\n", "So:\n\n"]) + f"{fence}{language}\nx = {number}\n{fence}\n"
+            expected = f"x = {number}" if language in ("", "python") else expected
+        assert last_code_block(text) == expected
 
 
 @needs_sandbox
