@@ -39,7 +39,7 @@ Test = UnitTest | StdinTest | CallTest
 
 def read_tests(answer: Any, columns: Mapping[str, Any]) -> list[Test]:
     """Return the tests in a row's answer, or raise a ValueError that says why they are unusable."""
-    given = _decoded(answer)
+    given, columns = _decoded(answer), {str(key).lower(): value for key, value in columns.items()}
     if isinstance(given, Mapping):
         columns = {**columns, **{key: value for key, value in given.items() if value is not None}}
         if given.get("inputs") is not None:
@@ -79,8 +79,8 @@ def _decoded(value: Any) -> Any:
 
 
 def _name(columns: Mapping[str, Any], key: str) -> str | None:
-    name = columns.get(key) or None
-    if name is not None and not (isinstance(name, str) and name.isidentifier()):
+    name = str(columns.get(key) or "").strip() or None
+    if name is not None and not name.isidentifier():
         raise ValueError(f"its {key}, {name!r:.80}, is not the name of a function.")
     return name
 

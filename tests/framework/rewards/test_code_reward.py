@@ -55,7 +55,7 @@ def started(kwargs=None, **changes):
             "",
             0,
         ),
-        (CHECK, {"entry_point": "add"}, "", 0),
+        (CHECK, {"Entry_Point": " add "}, "", 0),
         ({"test": CHECK, "entry_point": "add"}, {}, "", 0),
         (CHECK + "if __name__ == '__main__': check(add)", {}, "", 0),
         ("from solution import add\ndef test_add(): assert add(1, 2) == 3", {}, "", 0),
