@@ -5,19 +5,13 @@ import re
 import offline_rows
 import pytest
 import tiny
-from harness import ROOT, offline_run, tiny_run
+from harness import ROOT, expanded_names, offline_run, tiny_run
 
 import windlass
 from framework.rewards.judge import JudgeOptions
 from framework.settings.schema import PoolSettings, RewardTerm, setting_keys
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-
-
-def expand(pattern):
-    if not (match := re.search(r"\{(.*?)\}", pattern)):
-        return {pattern}
-    return {name for part in match[1].split(",") for name in expand(pattern.replace(match[0], part, 1))}
 
 
 @pytest.mark.slow
@@ -51,8 +45,7 @@ def test_the_documented_metrics_are_those_that_a_run_writes(model, tmp_path):
         run = windlass.train(offline_run(recipe, model(), file, *overrides))
         written |= set(tiny.read_rows(run / "metrics.jsonl")[-1])
     table = (ROOT / "docs" / "runs.md").read_text().partition("## Metrics")[2]
-    patterns = [name for cell in re.findall(r"(?m)^\|(.*?)\|", table) for name in re.findall("`(.*?)`", cell)]
-    assert {name for pattern in patterns for name in expand(pattern)} == written
+    assert expanded_names(table) == written
 
 
 def test_every_setting_that_is_mentioned_exists():

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 import subprocess
 import sys
 import time
@@ -242,6 +243,27 @@ def wait_for(condition, timeout_s=200):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.3)
     return result
+
+
+def expanded_names(table):
+    """Return the metrics in the first column of a Markdown table, where `a/{b,c}` stands for two."""
+
+    def expand(pattern):
+        if not (match := re.search(r"\{(.*?)\}", pattern)):
+            return {pattern}
+        return {name for part in match[1].split(",") for name in expand(pattern.replace(match[0], part, 1))}
+
+    patterns = [name for cell in re.findall(r"(?m)^\|(.*?)\|", table) for name in re.findall("`(.*?)`", cell)]
+    return {name for pattern in patterns for name in expand(pattern)}
+
+
+def page_in_browser(file, scratch):
+    """Return the body of a report as Chromium has built it."""
+    browser = ["chromium", "--headless", "--no-sandbox", "--disable-background-networking"]
+    command = [*browser, f"--user-data-dir={scratch}/browser", "--dump-dom", file.as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    assert "<title>Windlass report</title>" in dom
+    return dom[dom.index("<h1>") : dom.index("<script>", dom.index("<h1>"))]
 
 
 def run_trainer(*arguments, cwd, command=(sys.executable, "-m", "trainer"), **options):

@@ -115,8 +115,6 @@ def test_the_gradient_is_that_of_the_dumped_sequences(ranks, folder, run, way):
 @pytest.mark.vllm
 @pytest.mark.parametrize("way", ["tools", "game", "program"])
 def test_turns_are_exact_on_vllm_too(pool, folder, run, way):
-    if way == "program":
-        pytest.importorskip("openai")
     require_exact_turns(folder, way, *checked_step(pool, folder, run(*WAYS[way], "rollout.backend=vllm")))
 
 

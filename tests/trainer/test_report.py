@@ -5,13 +5,12 @@ import json
 import math
 import random
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import tiny
-from harness import ROOT, run_trainer, tiny_run
+from harness import ROOT, page_in_browser, run_trainer, tiny_run
 
 import windlass
 from trainer.commands.compare import compare
@@ -98,16 +97,8 @@ def test_the_report_of_two_long_runs_in_a_browser(tmp_path):
     runs = [recorded(tmp_path / f"<i>run{seed}", 10_000, rising, seed=seed) for seed in (0, 1)]
     report([*runs, "--output", str(file := tmp_path / "both.html")])
     assert file.stat().st_size < 8e6
-    browser = [
-        "chromium",
-        "--headless",
-        "--no-sandbox",
-        "--disable-background-networking",
-        f"--user-data-dir={tmp_path}/b",
-    ]
-    dom = subprocess.run([*browser, "--dump-dom", file.as_uri()], capture_output=True, text=True, timeout=120).stdout
-    body = dom[dom.index("<h1>") : dom.index("<script>", dom.index("<h1>"))]
-    assert "<title>Windlass report</title>" in dom and not any(tag in body for tag in ("<img", "<b>", "<i>"))
+    body = page_in_browser(file, tmp_path)
+    assert not any(tag in body for tag in ("<img", "<b>", "<i>"))
     assert body.count(f"<td>{html.escape(HOSTILE, quote=False)}</td>") == 2 and "question 10000" in body
     assert body.count('class="js-line"') == 4 and "<td>run.seed</td><td>0</td><td>1</td>" in body
 

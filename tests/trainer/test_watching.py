@@ -151,6 +151,9 @@ def test_so_are_those_of_sampling(pool, model, rows, monkeypatch):
         ("response_length/clip_ratio", 0.2, 0.9, "were cut off"),
         ("actor/entropy", 2.0, 0.01, "entropy fell"),
         ("actor/reward_kl_penalty", 0.3, 4.0, "KL from the reference"),
+        ("tools/call_frequency", 0.1, 0.0, "never called a tool"),
+        ("tools/failure_frequency", 0.5, 1.0, "tool calls got an error"),
+        ("agent/end/failed", 0.0, 0.2, "hung or crashed"),
     ],
 )
 def test_a_warning_comes_once_per_spell(name, sound, wasteful, words, caplog):
