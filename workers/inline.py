@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 from engine.devices import loopback_environment
 from engine.devices.world import Seat
 from engine.progress import count_compiling_as_slow, slow_work
+from framework.agents.hosts import ProcessHosts
+from framework.agents.interface import Hosts
 from framework.settings.schema import ClusterSettings
 from workers.nodes import Node
 from workers.placement import Placement
@@ -72,3 +74,6 @@ class InlineSite:
 
     def start(self, plan: Placement) -> dict[str, Pool]:
         return {plan.pools[0].name: InlinePool(plan, self._cluster, self._stack)}
+
+    def spread_hosts(self, hosts: ProcessHosts) -> Hosts:
+        return hosts

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from engine.registry import find_device
 from engine.sampler.backend import choose_backend, vllm_version
@@ -45,4 +45,4 @@ def open_site(cluster: ClusterSettings, roles: Collection[str]) -> Iterator[Site
             stack.enter_context(joined_ray(address, cluster))
         from workers.ray.site import RaySite
 
-        yield RaySite(cluster, roles, local)
+        yield stack.enter_context(closing(RaySite(cluster, roles, local)))

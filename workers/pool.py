@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from engine.devices import Device
+from framework.agents.hosts import ProcessHosts
+from framework.agents.interface import Hosts
 from workers.nodes import Node
 from workers.placement import Placement
 from workers.process.bootstrap import Seated
@@ -67,6 +69,9 @@ class Site(Protocol):
 
     def start(self, plan: Placement) -> dict[str, Pool]:
         """Start the pools and return them by name. They last as long as the site."""
+
+    def spread_hosts(self, hosts: ProcessHosts) -> Hosts:
+        """Return hosts that run the same code on every node of the started pools. They last as long as the site."""
 
 
 def is_slow(method: Callable[..., Any]) -> bool:

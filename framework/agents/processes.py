@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import psutil
+
 from framework.agents.host.wire import Request, framed, receive, receive_async
 from framework.agents.interface import EpisodeBroken
 from framework.agents.slots import Limits, Slots
@@ -84,6 +86,15 @@ class _Loader:
     def status(self) -> int | None:
         return self._popen.poll()
 
+    def advice_on_threads(self) -> str:
+        with suppress(psutil.Error):
+            if psutil.Process(self._popen.pid).num_threads() > 1:
+                return (
+                    " Importing your code has started threads, which a forked process lacks. If it waits for one, set "
+                    "agent.start_method=spawn."
+                )
+        return ""
+
     def fork(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs, suppress(ConnectionError):  # a dead loader shows as the end of the worker's socket
@@ -134,7 +145,8 @@ class _LocalWorker:
         except BaseException as error:
             self._connection.close()
             if isinstance(error, TimeoutError):
-                raise EpisodeBroken(f"it did not return within agent.call_timeout_s={timeout_s:g}.") from None
+                cause = f"it did not return within agent.call_timeout_s={timeout_s:g}."
+                raise EpisodeBroken(cause + self._loader.advice_on_threads()) from None
             raise
 
     def release(self, *, kill: bool) -> None:

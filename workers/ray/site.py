@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Collection
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,10 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from engine.progress import bounded_wait
 from engine.registry import known_devices
+from framework.agents.hosts import ProcessHosts
+from framework.agents.interface import Hosts
 from framework.errors import InputError, brief
 from framework.settings.schema import ClusterSettings
 from workers.nodes import Node, this_node
@@ -20,6 +23,7 @@ from workers.placement import Placement, PoolShape, TooSmall, can_work, plan_on
 from workers.pool import Pool
 from workers.ray.autoscaler import Demand, has_autoscaler, placement_group
 from workers.ray.pool import RayPool, start_pools
+from workers.ray.spread import SpreadProcesses
 from workers.variables import process_environment
 
 log = logging.getLogger("windlass")
@@ -33,6 +37,11 @@ class RaySite:
         """
         self._cluster, self._roles, self._local = cluster, roles, local
         self._surveyed: dict[str, Node] = {}
+        self._taken: set[str] = set()  # the nodes that have workers
+        self._stack = ExitStack()
+
+    def close(self) -> None:
+        self._stack.close()
 
     def nodes(self) -> list[Node]:
         """Ask each node what it has. The driver's may have no accelerator, and Ray's GPU resource names no vendor."""
@@ -113,9 +122,9 @@ class RaySite:
             name: [node for _, node in sorted(ray.util.placement_group_table(group)["bundles_to_node_id"].items())]
             for name, group in groups.items()
         }
-        taken = {node_id for ids in node_ids.values() for node_id in ids}
+        self._taken = {node_id for ids in node_ids.values() for node_id in ids}
         for node in () if self._local else self.nodes():  # this surveys those that have joined since the plan
-            if node.id in taken and not can_work(node, plan.device):
+            if node.id in self._taken and not can_work(node, plan.device):
                 raise InputError(
                     f"Ray chose a new node that cannot run {plan.device.name} workers. Mend it, or keep the run off "
                     f"its kind with cluster.label_selector.\n  {node}"
@@ -124,6 +133,14 @@ class RaySite:
         pools = {name: RayPool(plan, groups[name], seats[name], self._cluster) for name in seats}
         start_pools(pools, self._cluster.start_timeout_s, self._local[1] if self._local else None)
         return dict(pools)
+
+    def spread_hosts(self, hosts: ProcessHosts) -> Hosts:
+        if self._local or not hosts.setup.entries:  # a private Ray has only the driver's node
+            return hosts
+        processes = self._stack.enter_context(closing(SpreadProcesses(hosts.setup, self._taken, self._cluster)))
+        with bounded_wait():
+            processes.load()
+        return hosts.on(processes)
 
     def _reserve(self, plan: Placement, pool: PoolShape) -> Any:
         # Naming the nodes to avoid, rather than those to use, lets an autoscaler add nodes where ours are busy.

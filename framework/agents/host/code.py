@@ -45,7 +45,7 @@ class Code:
         for entry in entries:
             os.environ[importing] = entry["key"]
             with blaming(entry["key"]):
-                sys.path[:] = dict.fromkeys([*entry["first_folders"], *sys.path, *entry["last_folders"]])
+                sys.path[:] = dict.fromkeys([*entry["first_folders"], *sys.path, *entry["last_folders"], os.getcwd()])
                 if "verl" in entry:
                     self.verl_tools += [(entry["key"], tool) for tool in tools.verl_tools_of(entry["verl"])]
                 else:

@@ -130,6 +130,18 @@ def test_the_time_limit_covers_the_call_but_not_the_wait_for_a_process(tmp_path)
         wait_for(lambda: not living((tmp_path / "pids").read_text().split()))
 
 
+def test_a_call_that_waits_for_a_thread_of_the_import_is_told_to_spawn(tmp_path):
+    (tmp_path / "pooled.py").write_text(
+        "from concurrent.futures import ThreadPoolExecutor\npool = ThreadPoolExecutor(1)\n"
+        "def tool(): return pool.submit(int).result()\ntool()"
+    )
+    with (
+        opened(tools=[f"{tmp_path}/pooled.py:tool"], call_timeout_s=0.1) as hosts,
+        pytest.raises(EpisodeBroken, match=r"agent\.start_method=spawn"),
+    ):
+        call(hosts, "tool")
+
+
 def test_a_thousand_calls_share_the_processes(hosts):
     async def calls():
         arguments = [{"expression": f"{number}, os.getpid()"} for number in range(1024)]
