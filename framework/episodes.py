@@ -59,12 +59,6 @@ class Conversation:
     extra_fields: Mapping[str, Any] = field(default_factory=dict)  # what verl's tools stored
     environment: bytes | None = None  # a pickled copy of the environment at the end
 
-    @property
-    def verl_turns(self) -> int:
-        """Return verl's `num_turns`, which counts the prompt, the model's turns and each round of answers to them."""
-        roles = (message["role"] == "assistant" for message in self.messages[self.prompt_messages :])
-        return 1 + self.turns + sum(not is_models for is_models, _ in groupby(roles))
-
 
 @dataclass(frozen=True, eq=False)
 class Episode:
@@ -99,8 +93,12 @@ class Episode:
         return self.finish_reason == "length"
 
     @property
-    def prompt_tokens(self) -> int:
-        return len(self.sequences[0].prompt_ids if self.sequences else self.prompt.ids)
+    def verl_turns(self) -> int:
+        """Return verl's `num_turns`, which counts the prompt, the model's turns and each round of answers to them."""
+        if (talk := self.conversation) is None:
+            return 2
+        roles = (message["role"] == "assistant" for message in talk.messages[talk.prompt_messages :])
+        return 1 + talk.turns + sum(not is_models for is_models, _ in groupby(roles))
 
     @property
     def response_tokens(self) -> int:
@@ -156,7 +154,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
     metrics = describe("critic/score", torch.tensor(scores, dtype=torch.float64))
     metrics |= score_metrics([episode.scored for episode in episodes if episode.scored])
     if whole := [episode for episode in episodes if not episode.failure]:
-        metrics |= describe("prompt_length", torch.tensor([episode.prompt_tokens for episode in whole]))
+        metrics |= describe("prompt_length", torch.tensor([len(episode.prompt.ids) for episode in whole]))
         metrics |= describe("response_length", torch.tensor([episode.response_tokens for episode in whole]))
         metrics["response_length/clip_ratio"] = sum(episode.is_truncated for episode in whole) / len(whole)
     if groups := [group for group in scored_groups(episodes) if len(group) > 1]:

@@ -20,7 +20,7 @@ def agent_metrics(episodes: Sequence[Episode]) -> Metrics:
     if not (whole := [talk for talk in talks if talk.end != "failed"]):
         return metrics
     metrics |= describe("agent/turns", torch.tensor([talk.turns for talk in whole]))
-    metrics |= describe("num_turns", torch.tensor([talk.verl_turns for talk in whole]))
+    metrics |= describe("num_turns", torch.tensor([one.verl_turns for one in episodes if not one.failure]))
     metrics |= describe("agent/waited_s", torch.tensor([talk.waited_s for talk in whole]))
     metrics["agent/forks"] = fmean(len(one.sequences) - 1 for one in episodes if one.conversation and one.sequences)
     if offered := [talk for talk in whole if talk.has_tools]:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from framework.agents.call_tree import Call, CallTree
@@ -136,8 +137,10 @@ class _Attempt:
             failed_calls=malformed_calls,  # only the program knows how the other calls went
             waited_s=self._waited_s + (0.0 if self._sampling else time.monotonic() - self._idle_since),
         )
+        first = calls[0]
+        text = self._chat.text(first.added_ids, special_tokens=True)
         return Episode(
-            prompt=self._prompt,
+            prompt=replace(self._prompt, messages=first.added, text=text, ids=first.added_ids),
             sequences=transcript.sequences(),
             text=last.reply["content"],
             text_with_special_tokens=last.completion.text_with_special_tokens,

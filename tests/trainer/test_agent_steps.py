@@ -180,7 +180,7 @@ def test_a_turn_prefills_only_its_new_tokens(pool, run, monkeypatch):
     untrained = sum((~episode.sequences[0].trained_T).sum() for episode in episodes)
     turns = sum(episode.conversation.turns for episode in episodes)
     assert (
-        turns > 8 and sum(prefilled) <= episodes[0].prompt_tokens + untrained + turns * pool.device.cache_block_tokens
+        turns > 8 and sum(prefilled) <= len(episodes[0].prompt.ids) + untrained + turns * pool.device.cache_block_tokens
     )
 
 

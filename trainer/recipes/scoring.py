@@ -121,10 +121,10 @@ class Scorer:
         prompt, row = episode.prompt, episode.prompt.row
         ours: dict[str, Any] = {"finish_reason": episode.finish_reason, "response_tokens": episode.response_tokens}
         if talk := episode.conversation:
-            ours = {**talk.extra_fields, **ours, "messages": talk.messages, "num_turns": talk.verl_turns}
+            ours = {**talk.extra_fields, **ours, "messages": talk.messages, "num_turns": episode.verl_turns}
             ours["tool_rewards"] = list(talk.tool_rewards)
         elif self.has_agent:  # in verl, the rows without tools have these too
-            ours |= {"num_turns": 2, "tool_rewards": []}
+            ours |= {"num_turns": episode.verl_turns, "tool_rewards": []}
         # An environment's first text is part of the prompt, and a program writes its own.
         asked = row.prompt if talk is None else talk.messages[: talk.prompt_messages]
         return RewardCall(

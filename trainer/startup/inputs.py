@@ -1,5 +1,6 @@
 """Everything that a run reads, found and checked before a worker starts."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,8 @@ from framework.models.sources import ModelSource, find_model
 from framework.rewards.classifier import ClassifierCodec, template_kwargs
 from framework.settings.schema import Settings
 from trainer.startup.splits import DataReader, Readers
+
+log = logging.getLogger("windlass")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +99,13 @@ def agent_play(agent: Agent, settings: Settings, readers: Readers, *, trains: bo
     """Return the agent's way to play a row, or refuse a chat template or an environment that does not allow one."""
     chat = AgentChat(readers.chat, settings.agent.call_format)
     chat.require_turns(with_tools=agent.offer.has_tools)
+    if agent.offer.has_tools:
+        own = (
+            ""
+            if readers.chat.template.writes_tools
+            else " The chat template has no tools, so they go into the messages."
+        )
+        log.info("Tool calls are in the format %s.%s", chat.call_format, own)
     if needs_score := trains and settings.reward.is_by_source:
         agent.require_reward()
     contexts = filter(None, (source.context_tokens() for source in (readers.policy, *readers.others)))

@@ -25,6 +25,7 @@ from framework.errors import InputError, brief
 log = logging.getLogger("windlass")
 
 Changes = list[str]  # how a row was changed, in phrases for a Tally
+TOOLS_IN_MESSAGES = "the chat template knows no tools, so they are written into the messages"
 
 
 def set_chat_template(tokenizer: Any, choice: str | None) -> None:
@@ -158,7 +159,7 @@ class Chat:
         screened = [[self._screen.message(message, changes) for message in part] for part in parts]
         written, took_tags = self.template.rewritten(screened, row.tools)
         if took_tags:
-            changes.append("the chat template knows no tools, so they are written into the messages")
+            changes.append(TOOLS_IN_MESSAGES)
         return written
 
     def render(self, row: Row, messages: Messages, as_prompt: bool) -> str:
