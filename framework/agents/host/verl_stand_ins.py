@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 import uuid
 from collections.abc import Callable
@@ -134,6 +135,8 @@ def provide_verl() -> None:
     """
     if "verl.tools.base_tool" in sys.modules:
         return
+    if os.getcwd() not in sys.path:  # verl's scripts run from its checkout, and name tools from there
+        sys.path.append(os.getcwd())
     folders: list[str] = []
     if found := importlib.util.find_spec("verl"):
         try:

@@ -6,7 +6,6 @@ import importlib
 import importlib.util
 import inspect
 import json
-import os
 import sys
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -72,8 +71,9 @@ def load(file: Path) -> list[VerlTool]:
     """Return the tools of a YAML or Python file, in the order in which verl shows them to the model."""
     if not file.is_file():
         raise BadToolFile(f"There is no file {file}.")
-    sys.path.extend(folder for folder in (os.getcwd(), str(file.absolute().parent)) if folder not in sys.path)
     provide_verl()
+    if (folder := str(file.absolute().parent)) not in sys.path:
+        sys.path.append(folder)
     if file.suffix == ".py":
         return _functions(file)
     tools = []

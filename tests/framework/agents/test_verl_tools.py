@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from framework.agents.host import verl_stand_ins
 from framework.agents.host.verl_tools import BadToolFile, UnusableResponse, load
 
 CLASSES = """
@@ -164,14 +165,13 @@ def test_a_checkout_of_verl_without_its_dependencies_still_gives_its_tools(loade
     (tmp_path / "verl" / "tools").mkdir(parents=True)
     (tmp_path / "verl" / "__init__.py").write_text("import a_missing_dependency")
     (tmp_path / "verl" / "tools" / "shop.py").write_text(CLASSES.replace("from verl.tools.", "from ."))
+    verl_stand_ins.provide_verl()  # a tool's process calls this before it loads any file
     add = loaded(YAML.replace("shop_tools", "verl.tools.shop"))[0]
     assert call(add, {"terms": [4]})[0] == "4" and "a_missing_dependency" in capsys.readouterr().err
 
 
 def test_a_verl_that_can_be_imported_is_used(loaded, tmp_path):
     """Its schema classes drop `items`, as verl's do."""
-    from framework.agents.host import verl_stand_ins
-
     with open(verl_stand_ins.__file__) as source:
         own = source.read().replace('extra="allow"', 'extra="ignore"')
     for name, text in {
