@@ -12,6 +12,7 @@ from harness import ROOT, run_trainer
 import windlass
 from framework.errors import InputError
 from trainer.startup.compose import compose
+from trainer.startup.flags import parse_flags
 from trainer.verl.translate import translate
 
 pytestmark = pytest.mark.slow
@@ -212,6 +213,21 @@ def test_a_command_is_told_when_only_some_rows_get_its_tools():
         found = translate(spelled_out(f"{TOOLS} R.multi_turn.max_user_turns=2 R.agent.num_workers=4 {added}"))
         assert any("only rows whose agent_name" in note for note in found.notes) == is_told
         assert found.without_effect == ["actor_rollout_ref.rollout.agent.num_workers"]
+
+
+def test_a_config_file_that_extends_verls_stock_one_is_read(tmp_path):
+    tree = {"hydra": {"searchpath": ["file://verl/trainer/config"]}, "defaults": ["ppo_trainer", "_self_"]}
+    tree["actor_rollout_ref"] = {"rollout": {"n": 2, "multi_turn": {"enable": True, "max_assistant_turns": 5}}}
+    command = [f"--config-path={tmp_path}", "--config-name=mine", *PATHS, *spelled_out(f"{TOOLS} R.n=4")]
+    with pytest.raises(InputError, match="there is no file"):
+        parse_flags(command)
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(tree))
+    flags = parse_flags(command)
+    settings = compose(flags.overrides)
+    assert (settings.agent.max_turns, settings.rollout.samples_per_prompt, flags.of_hydra) == (5, 4, {})
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(tree | {"defaults": ["ppo_trainer", "more", "_self_"]}))
+    with pytest.raises(InputError, match="only if their defaults are"):
+        parse_flags(command)
 
 
 def test_a_run_of_verls_is_not_started_again_unnoticed(tmp_path):

@@ -275,7 +275,7 @@ without_effect:
   - ROLLOUT.{moe_load_balance_metrics_interval,quantization_config_file,mtp.*,qat.*}
   - ROLLOUT.{engine_kwargs,checkpoint_engine,trace,prometheus,disaggregation,server}.*
   - ROLLOUT.multi_turn.{enable,use_inference_chat_template,num_repeat_rollouts}
-  - ROLLOUT.multi_turn.{tokenization_sanity_check_mode,enable_tokenization_sanity_check}
+  - ROLLOUT.multi_turn.tokenization_sanity_check_mode
   - ROLLOUT.{sglang_rollout_mode,agent.num_workers,multi_turn._target_,agent._target_,agent.custom_async_server._target_}
   - data.{tool_config_path,function_tool_path,need_tools_kwargs}
   - actor_rollout_ref.{hybrid_engine,nccl_timeout}
