@@ -89,7 +89,7 @@ def open_session(settings: Settings, stop: Stop, *, trains: bool) -> Iterator[Se
         rewards = stack.enter_context(RewardFunctions(settings.reward))
         if not settings.reward.is_by_source:
             rewards.start(settings.reward.terms)
-        agent = stack.enter_context(open_agent(settings))
+        agent = stack.enter_context(open_agent(settings, rewards))
         pinned, data_commits = as_begun(settings) if trains else (settings, None)
         inputs = read_inputs(pinned, trains=trains, data_commits=data_commits, agent=agent)
         is_by_source = settings.algorithm.is_online and settings.scores_by_source

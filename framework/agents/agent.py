@@ -15,6 +15,7 @@ from framework.data.prompts import Prompt
 from framework.episodes import Conversation, Episode, Generate, single_turn
 from framework.errors import Failure, InputError, RunError
 from framework.masking import scrubbed
+from framework.rewards.scoring import RewardFunctions
 from framework.settings.schema import Settings
 
 if TYPE_CHECKING:
@@ -26,9 +27,9 @@ MCP = "mcp:"
 class Agent(ExitStack):
     """The user's code and servers. They start at once, so that broken ones are named before any model loads."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, copies_environments: bool) -> None:
         super().__init__()
-        own = settings.agent
+        own, self.copies_environments = settings.agent, copies_environments
         with ExitStack() as stack:
             self.local_hosts = stack.enter_context(closing(open_hosts(own)))
             self.hosts: Hosts = self.local_hosts
@@ -69,8 +70,10 @@ class Agent(ExitStack):
             raise InputError("agent.environment has no get_reward, and no reward is set. Add it, or reward.function.")
 
 
-def open_agent(settings: Settings) -> AbstractContextManager[Agent | None]:
-    return Agent(settings) if settings.agent.is_on else nullcontext()
+def open_agent(settings: Settings, rewards: RewardFunctions | None = None) -> AbstractContextManager[Agent | None]:
+    """Start the agent, if there is one. Only reward functions of TRL's kind can ask for copies of its environments."""
+    copies = rewards is not None and any(function.form == "trl" for function in rewards.running.values())
+    return Agent(settings, copies_environments=copies) if settings.agent.is_on else nullcontext()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,5 +151,6 @@ class AgentPlay:
         messages = opening_messages(prompt.row, settings.data.system_prompt)
         turns = Turns(prompt, messages, self.chat, agent.toolsets(), settings.agent)
         if lease and (name := agent.offer.environment_of(prompt.row)) is not None:
-            await turns.reset(lease, name, agent.offer.environments[name], generate.group_seed)
+            kind = agent.offer.environments[name]
+            await turns.reset(lease, name, kind, generate.group_seed, copies=agent.copies_environments)
         return await turns.play(generate, most_tokens)

@@ -201,9 +201,9 @@ class _Lease:
     async def step(self, text: str) -> Step:
         return Step(**await self._ask("step", "step", text=text))
 
-    async def finish(self) -> Ending:
+    async def finish(self, *, copies: bool = True) -> Ending:
         self._is_open = False
-        return Ending(**await self._ask("get_reward or close", "finish"))
+        return Ending(**await self._ask("get_reward or close", "finish", copies=copies))
 
     async def close(self) -> None:
         """Close an environment that was left without `finish`."""

@@ -87,8 +87,8 @@ class Lease(Protocol):
 
     async def step(self, text: str) -> Step: ...
 
-    async def finish(self) -> Ending:
-        """Take the environment's reward, and close it."""
+    async def finish(self, *, copies: bool = True) -> Ending:
+        """Take the environment's reward, and close it. With `copies`, one of TRL's kind is pickled first."""
 
     async def run_program(self, *, row: Mapping[str, Any], base_url: str, api_key: str, model: str) -> Ending:
         """Run the program to its end. Only the caller limits its time, by cancelling."""

@@ -37,6 +37,11 @@ class Slots:
         ticket.set_result(None)
 
 
+def processes_for_episodes(processes: int, *, has_tools: bool) -> int:
+    """Return how many of a node's processes may be held by environments or programs."""
+    return max(processes - max(processes // 4, 1) * has_tools, 1)
+
+
 class Limits:
     """Episodes that hold a process may call tools too, so a share of the processes is kept for those calls.
 
@@ -44,9 +49,8 @@ class Limits:
     """
 
     def __init__(self, processes: int, *, has_tools: bool, nodes: int = 1) -> None:
-        kept = max(processes // 4, 1) if has_tools else 0
-        episodes = max(processes - kept, 1)
-        self._all = Slots((episodes + kept) * nodes)
+        episodes = processes_for_episodes(processes, has_tools=has_tools)
+        self._all = Slots(max(processes, episodes + has_tools) * nodes)
         self._episodes, self._calls = Slots(episodes * nodes), Slots(processes * nodes)
 
     async def take(self, *, for_episode: bool) -> None:

@@ -41,14 +41,15 @@ class Turns:
         self._toolsets, self._settings = toolsets, settings
         self._tools, self._request_id = prompt.row.tools, uuid.uuid4().hex
         self._environment: Lease | None = None
+        self._copies = False  # whether reward functions get a copy of the environment
         self._takes_text, self._step_rewards, self._tool_rewards = False, list[float](), list[float]()
         self._extra_fields: Mapping[str, Any] = {}
         self._transcript, self._calls, self._malformed, self._failed, self._waited_s = Transcript(), 0, 0, 0, 0.0
 
-    async def reset(self, environment: Lease, name: str, kind: EnvironmentKind, seed: int) -> None:
+    async def reset(self, environment: Lease, name: str, kind: EnvironmentKind, seed: int, *, copies: bool) -> None:
         """Start the environment, and add its first text to the prompt."""
         row, messages = self._prompt.row, self._messages
-        self._environment, self._takes_text = environment, kind.takes == "text"
+        self._environment, self._takes_text, self._copies = environment, kind.takes == "text", copies
         opening = await self._timed(environment.reset(name=name, row=row.columns, messages=messages, seed=seed))
         if opening.messages is not None:
             messages = list(opening.messages)
@@ -88,7 +89,7 @@ class Turns:
             if end is not None:
                 break
             self._messages = [*self._messages, *added]
-        ending = await self._timed(self._environment.finish()) if self._environment else Ending()
+        ending = await self._timed(self._environment.finish(copies=self._copies)) if self._environment else Ending()
         (sequence,) = self._transcript.sequences()
         said = sequence.ids_T[: -1 if completion.finish_reason == "eos" else None].tolist()
         rewards = [*self._step_rewards, *([] if ending.score is None else [ending.score])]

@@ -116,6 +116,7 @@ def test_a_verl_command_with_a_tool_class(tmp_path, monkeypatch):
     assert {episode["turns"] for episode in with_tools} == {1, 2, 3}
     assert {episode["reward"]["num_turns"] for episode in single} == {2}
     assert (metrics["num_turns/min"], metrics["num_turns/max"]) == (2, 6)
+    assert metrics["num_turns/mean"] == pytest.approx(metrics["reward/num_turns/mean"])
     assert metrics["actor/grad_norm"] > 0
 
 

@@ -6,6 +6,7 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
+from framework.agents.slots import processes_for_episodes
 from framework.data.mixing import planned, planned_lines
 from framework.models.sources import quiet_transformers
 from framework.planning.fitting import USABLE_SHARE, Fit, work_of
@@ -64,9 +65,9 @@ def _report(settings: Settings, forecast: Forecast) -> dict[str, Any]:
 def _agent_report(settings: Settings, episodes: int) -> dict[str, Any]:
     agent = settings.agent
     nodes = settings.cluster.nodes + sum(pool.nodes for pool in settings.cluster.pools.values()) if agent.spread else 1
-    at_once = min(episodes, agent.concurrency)
+    at_once, has_tools = min(episodes, agent.concurrency), any(not one.startswith("mcp:") for one in agent.tools)
     if agent.environment or agent.program:
-        at_once = min(at_once, nodes * agent.processes)
+        at_once = min(at_once, nodes * processes_for_episodes(agent.processes, has_tools=has_tools))
     return {
         "episodes_at_once": at_once,
         "processes_per_node": min(agent.processes, -(-at_once // nodes)),

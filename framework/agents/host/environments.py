@@ -109,13 +109,13 @@ class Environment:
         ends = {"terminated": bool(terminated), "truncated": bool(truncated)}
         return {"messages": _as_messages(observation, info), "reward": _finite(reward, "step"), **ends}
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self, copies: bool) -> dict[str, Any]:
         """Return the fields of an Ending."""
         if self.takes_text:
             return {}
         has_reward = hasattr(self.instance, "get_reward")
         score = _finite(completed(self.instance.get_reward()), "get_reward") if has_reward else None
-        return {"score": score, "environment": snapshot(self.instance)}
+        return {"score": score, "environment": snapshot(self.instance) if copies else None}
 
     def close(self) -> None:
         if "close" not in self._tools and callable(close := getattr(self.instance, "close", None)):

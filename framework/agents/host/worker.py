@@ -54,8 +54,8 @@ class _Requests:
     def step(self, text: str) -> dict[str, Any]:
         return self._environment.step(text)
 
-    def finish(self) -> dict[str, Any]:
-        ending = self._environment.finish() if self._environment else {}
+    def finish(self, copies: bool) -> dict[str, Any]:
+        ending = self._environment.finish(copies) if self._environment else {}
         self.close()
         return ending
 
