@@ -81,6 +81,7 @@ agent:
   environment: null
   program: null
   max_turns: null
+  limit_penalty: 0.0
   max_calls_per_turn: null
   max_result_tokens: null
   max_result_characters: null

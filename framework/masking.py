@@ -34,8 +34,11 @@ _IN_USERS_VALUE = (
     *_IN_URL,
     re.compile(r"(?i)((?:[?&][\w-]*(?:key|token|sig|signature)|password|secret|api[_-]?key)=)([^\s&#;'\"]+)"),
     re.compile(r"(?i)(\bbearer +)([^\s'\"]{8,})"),
-    re.compile(r"((?<![\w/.-]))(sk-[\w-]{20,}|hf_[A-Za-z0-9]{30,})(?![\w/.-])"),
+    re.compile(r"((?<![\w/.-]))(sk-[\w-]{20,}|(?:hf|gh[opsu]|github_pat)_\w{30,})(?![\w/.-])"),
 )
+_IN_PATH = re.compile(
+    r"(?<![:/])(/)((?=[\w=-]*\d)[\w=-]{24,})(?![\w.=-])"
+)  # some servers have the token in the URL's path
 # A name and its value within a text, as in JSON, a header, a connection string or a command line.
 _NAMED_IN_TEXT = re.compile(
     r"""(?<![\w/-])(?<!answer[ ])
@@ -95,7 +98,7 @@ def _masked(value: Any, path: tuple[str, ...], found: list[str]) -> Any:
     if not isinstance(value, str):
         return value
     if value.startswith("mcp:"):  # a server's URL or command line is as free-form as a reward's arguments
-        path = (*path, "kwargs", "mcp")
+        path, value = (*path, "kwargs", "mcp"), _without([_IN_PATH], value, found) if "://" in value else value
     if not _users_names(path):
         return _without(_IN_URL, value, found)
 

@@ -35,6 +35,8 @@ _SYSTEM_CALLS = {
     "x86_64": (0xC000003E, 41, (101, 311, 29, 64, 68, 319, 248, 249, 250)),
     "aarch64": (0xC00000B7, 198, (117, 271, 194, 190, 186, 279, 217, 218, 219)),
 }
+# The numbers of the forms of chmod and setxattr, with which root could change the modes of the machine's /dev/null.
+_MODE_CALLS = {"x86_64": (90, 91, 268, 452, 188, 189, 190, 463), "aarch64": (52, 53, 452, 5, 6, 7, 463)}
 _IO_URING_SETUP, _MEMFD_SECRET, _AF_VSOCK = 425, 447, 40
 
 # The sandbox's first program. It reports its start, gets the code once it is watched, and reports that it will run it.
@@ -300,6 +302,8 @@ def _seccomp_filter() -> bytes:
     program += [(load, 0, 0, 0), (if_at_least, 0, 1, 0x40000000), refuse]  # the x32 ABI has other numbers
     for number in (*forbidden, _IO_URING_SETUP, _MEMFD_SECRET):
         program += [(if_equal, 0, 1, number), refuse]
+    for number in _MODE_CALLS[os.uname().machine] if os.geteuid() == 0 else ():
+        program += [(if_equal, 0, 1, number), (answer, 0, 0, 0x50000)]  # they do nothing, so that copying files works
     program += [(if_equal, 0, 3, socket_call), (load, 0, 0, 16), (if_equal, 0, 1, _AF_VSOCK), refuse, allow]
     return b"".join(struct.pack("HBBI", *instruction) for instruction in program)
 

@@ -1,6 +1,7 @@
 """A run's tools, environment or program, and playing a row with them within the limits on time and failures."""
 
 import asyncio
+import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from framework.agents.interface import EpisodeBroken, Hosts, Lease, Toolset
 from framework.agents.offer import Offer, opening_messages, tool_name
 from framework.agents.turns import Turns
 from framework.data.prompts import Prompt
-from framework.episodes import Conversation, Episode, Generate, single_turn
+from framework.episodes import Conversation, EndReason, Episode, Generate, single_turn
 from framework.errors import Failure, InputError, RunError
 from framework.masking import scrubbed
 from framework.rewards.scoring import RewardFunctions
@@ -21,7 +22,31 @@ from framework.settings.schema import Settings
 if TYPE_CHECKING:
     from framework.agents.endpoint import Endpoint
 
+log = logging.getLogger("windlass")
+
 MCP = "mcp:"
+_LIMITS = ("max_turns", "length")
+
+
+class _LimitWatch:
+    """Warns once if running into a limit can score better than playing to the end."""
+
+    def __init__(self, penalty: float) -> None:
+        self._penalty, self._lowest, self._has_struck, self._has_warned = penalty, 0.0, False, False
+
+    def note(self, end: EndReason, reward: float) -> None:
+        if end in _LIMITS:
+            self._has_struck = True
+        else:
+            self._lowest = min(self._lowest, reward)
+        if self._has_struck and self._lowest < -self._penalty and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "An episode got the reward %g, and others ended at a limit before they could get theirs. The model may "
+                "learn to run into the limit. Raise agent.limit_penalty to at least %g.",
+                self._lowest,
+                -self._lowest,
+            )
 
 
 class Agent(ExitStack):
@@ -30,6 +55,7 @@ class Agent(ExitStack):
     def __init__(self, settings: Settings, *, copies_environments: bool) -> None:
         super().__init__()
         own, self.copies_environments = settings.agent, copies_environments
+        self.limits = _LimitWatch(own.limit_penalty)
         with ExitStack() as stack:
             self.local_hosts = stack.enter_context(closing(open_hosts(own)))
             self.hosts: Hosts = self.local_hosts
@@ -97,7 +123,11 @@ class AgentPlay:
                 cause = scrubbed(str(error))
             else:
                 assert episode.conversation is not None
-                return replace(episode, conversation=replace(episode.conversation, retries=retries))
+                talk, rewards = replace(episode.conversation, retries=retries), episode.rewards
+                self.agent.limits.note(talk.end, sum(rewards.values()))
+                if penalty := self.settings.agent.limit_penalty:
+                    rewards = {**rewards, "limit": -penalty if talk.end in _LIMITS else 0.0}
+                return replace(episode, conversation=talk, rewards=rewards)
         failure = f"An episode of {prompt.row.place} failed{f' {retries + 1} times' * bool(retries)}: {cause}"
         if self.settings.reward.on_error == "stop":
             raise RunError(
@@ -110,7 +140,7 @@ class AgentPlay:
             text="",
             text_with_special_tokens="",
             finish_reason="stop",
-            conversation=Conversation(messages=[], prompt_messages=0, turns=0, end="failed", retries=retries),
+            conversation=Conversation(messages=[], prompt_messages=0, task=[], turns=0, end="failed", retries=retries),
             failure=Failure(failure),
         )
 

@@ -72,7 +72,7 @@ class CallTree:
         found, size = None, 0
         for index, node in enumerate(self._path(messages, tools)):
             if calls := [call for call in node.calls if not call.delivery.is_lost]:
-                # Equal replies may differ in their ids. Reasoning can tell them apart, and otherwise they take turns.
+                # Equal replies may differ in their ids. Prefer one with this reasoning, and then one not yet extended.
                 reasoning = reasoning_of(messages[index]).strip()
                 ranks = [(reasoning_of(call.reply).strip() == reasoning != "", not call.is_extended) for call in calls]
                 found, size = calls[max(reversed(range(len(calls))), key=ranks.__getitem__)], index + 1

@@ -20,7 +20,7 @@ from framework.settings.groups.agent import CallFormat
 log = logging.getLogger("windlass")
 
 _OMISSION = "\n[...]\n"
-_LONGEST_TOKEN = 256  # in characters
+LONGEST_TOKEN = 256  # in characters
 _LONGEST_PREFILL = 4096  # how many of a prompt's last tokens are searched for open reasoning
 
 _PARAMETERS = {"key": {"type": "string", "description": "A key."}, "n": {"type": "integer", "description": "A count."}}
@@ -107,7 +107,7 @@ class AgentChat:
 
     def shortened(self, text: str, max_tokens: int, keeps: Literal["ends", "start", "end"]) -> str:
         """Shorten a result to at most this many tokens, including a mark where text was left out if that fits."""
-        if len(text) > 2 * (most := max_tokens * _LONGEST_TOKEN):
+        if len(text) > 2 * (most := max_tokens * LONGEST_TOKEN):
             text = text[:most] + text[-most:]
         text = self._renderer.as_text(text)
         ((_, spans),) = self._specials.encode([text], with_spans=True)

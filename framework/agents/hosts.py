@@ -6,7 +6,7 @@ import os
 import sys
 import tokenize
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, Self
 
 from framework.agents.host.wire import Request
@@ -17,10 +17,12 @@ from framework.agents.interface import (
     EpisodeBroken,
     Lease,
     Opening,
+    ProgramRaised,
     Step,
     ToolResult,
 )
 from framework.agents.processes import LocalProcesses, Processes, Setup, Worker
+from framework.agents.slots import Slots
 from framework.agents.tool_schemas import schema_of
 from framework.data.messages import Message, Messages
 from framework.errors import InputError, brief, suggest
@@ -104,13 +106,18 @@ def _blaming(what: str) -> Iterator[None]:
     try:
         yield
     except EpisodeBroken as error:
-        raise EpisodeBroken(_presentable(f"{what} failed: {error}", _LONGEST_FAILURE)) from None
+        raise type(error)(_presentable(f"{what} failed: {error}", _LONGEST_FAILURE)) from None
 
 
 def _tool_result(fields: dict[str, Any]) -> ToolResult:
     if fields.get("is_error"):
         fields["text"] = _presentable(fields["text"], _LONGEST_ERROR_FOR_MODEL)
     return ToolResult(**fields)
+
+
+def _sandbox_slots(nodes: int) -> Slots:
+    """Allow one sandbox for each core, since correct code that waits for a core would run out of time."""
+    return Slots(nodes * len(os.sched_getaffinity(0)))
 
 
 class ProcessHosts:
@@ -120,6 +127,7 @@ class ProcessHosts:
         self, settings: AgentSettings, setup: Setup, processes: Processes | None, description: Mapping[str, Any]
     ) -> None:
         self.setup, self._settings, self._processes = setup, settings, processes
+        self._sandboxes = _sandbox_slots(nodes=1) if "python" in settings.tools else None
         self.schemas: list[Message] = []
         self._keys: dict[str, str] = {}  # the setting that gives each tool
         self._verls = {tool["schema"]["function"]["name"] for tool in description["tools"] if "schema" in tool}
@@ -142,10 +150,10 @@ class ProcessHosts:
         if name in self._keys:
             raise InputError(f"Two tools are named {name}: one of {self._keys[name]} and one of {key}. Rename one.")
 
-    def on(self, processes: Processes) -> Self:
+    def on(self, processes: Processes, nodes: int) -> Self:
         """Return the same tools, environments and program on other processes."""
         other = copy.copy(self)
-        other._processes = processes
+        other._processes, other._sandboxes = processes, self._sandboxes and _sandbox_slots(nodes)
         return other
 
     async def call(self, name: str, arguments: Mapping[str, Any], context: CallContext) -> ToolResult:
@@ -154,12 +162,14 @@ class ProcessHosts:
         request: Request = "call_tool", {"name": name, "arguments": dict(arguments)}
         if name in self._verls:
             request = "call_verl_tool", request[1] | {"context": vars(context)}
-        with _blaming(f"The tool {name} ({self._keys[name]})"):
-            worker = await self._processes.take(for_episode=False)
-            try:
+        async with AsyncExitStack() as stack:
+            if name == "python" and self._sandboxes:
+                await self._sandboxes.take()
+                stack.callback(self._sandboxes.give_back)
+            with _blaming(f"The tool {name} ({self._keys[name]})"):
+                worker = await self._processes.take(for_episode=False)
+                stack.callback(worker.release, kill=False)
                 return _tool_result(await worker.ask(request, self._settings.call_timeout_s))
-            finally:
-                worker.release(kill=False)
 
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[Lease]:
@@ -170,7 +180,7 @@ class ProcessHosts:
         try:
             yield (lease := _Lease(worker, self._settings, self.environments))
             await lease.close()
-            is_clean = True
+            is_clean = lease.is_reusable
         finally:
             worker.release(kill=not is_clean)
 
@@ -183,6 +193,7 @@ class _Lease:
     def __init__(self, worker: Worker, settings: AgentSettings, kinds: Mapping[str, EnvironmentKind]) -> None:
         self._worker, self._settings, self._kinds = worker, settings, kinds
         self._key, self._turn, self._is_open = f"agent.environment={settings.environment}", asyncio.Lock(), False
+        self.is_reusable = True
 
     async def reset(self, *, name: str, row: Mapping[str, Any], messages: Messages, seed: int) -> Opening:
         if name not in self._kinds:
@@ -214,7 +225,11 @@ class _Lease:
         arguments = {"row": dict(row), "base_url": base_url, "api_key": api_key, "model": model}
         with _blaming(f"agent.program={self._settings.program}"):
             async with self._turn:
-                return Ending(**await self._worker.ask(("run_program", arguments), None))
+                fields = await self._worker.ask(("run_program", arguments), None)
+            if "error" in fields:
+                self.is_reusable = False
+                raise ProgramRaised(fields["error"])
+        return Ending(**fields)
 
     async def _ask(self, users_method: str, method: str, /, **arguments: Any) -> Any:
         async with self._turn:

@@ -15,6 +15,10 @@ class EpisodeBroken(Exception):
     """The user's code hung or crashed, or an environment or a program raised an error. The episode has no score."""
 
 
+class ProgramRaised(EpisodeBroken):
+    """A program raised an error, as its client does when a request is refused."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class CallContext:
     """What verl's tool classes get to know of the episode."""

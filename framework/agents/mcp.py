@@ -261,7 +261,7 @@ def _result(result: "CallToolResult") -> ToolResult:
     text = "\n".join(map(_block_text, result.content))
     if not result.content and result.structured_content is not None:
         text = json.dumps(result.structured_content, ensure_ascii=False)
-    return ToolResult(text, is_error=bool(result.is_error))
+    return ToolResult(scrubbed(text) if result.is_error else text, is_error=bool(result.is_error))
 
 
 def _block_text(block: "ContentBlock") -> str:

@@ -10,15 +10,17 @@ from typing import Any
 from framework.agents.call_tree import Call, CallTree
 from framework.agents.chat import AgentChat
 from framework.agents.endpoint import Delivery, Endpoint
-from framework.agents.interface import Ending, EpisodeBroken, Lease
+from framework.agents.interface import Ending, EpisodeBroken, Lease, ProgramRaised
 from framework.agents.openai_format import MODEL, Answer, ApiError, ChatRequest
 from framework.agents.transcript import Transcript
-from framework.data.messages import Message, Messages
+from framework.data.messages import Message, Messages, as_messages
 from framework.data.prompts import Prompt
 from framework.episodes import Conversation, EndReason, Episode, Generate
 from framework.errors import InputError
 from framework.sampling import Completion
 from framework.settings.groups.agent import AgentSettings
+
+_CODES = {"max_turns": "max_turns_exceeded", "length": "context_length_exceeded"}
 
 
 async def play_program(
@@ -34,7 +36,7 @@ async def play_program(
 ) -> Episode:
     """Play one attempt at an episode. Raise EpisodeBroken if the program fails, or gets no reply from the model.
 
-    A program that raises an error after it has run into the limit on turns or tokens has not failed. It has no reward
+    A program that raises an error because it has run into the limit on turns or tokens has not failed. It has no reward
     then, or 0 if `is_only_reward` says that no reward function will score the episode.
     """
     attempt = _Attempt(
@@ -45,10 +47,10 @@ async def play_program(
             row = dict(prompt.row.columns)
             ending = await lease.run_program(row=row, base_url=endpoint.base_url, api_key=access.key, model=MODEL)
             end = attempt.limit if attempt.was_just_refused else None
-        except EpisodeBroken:
-            if not attempt.limit and not access.fault:
+        except EpisodeBroken as error:
+            if not (end := attempt.limit_behind(error)) and not access.fault:
                 raise
-            ending, end = Ending(score=0.0 if is_only_reward else None), attempt.limit
+            ending = Ending(score=0.0 if is_only_reward else None)
     if access.fault:
         raise access.fault
     if not attempt.tree.seen():
@@ -120,14 +122,25 @@ class _Attempt:
             completion_tokens=sum(len(completion.tokens) for completion in completions),
         )
 
+    def limit_behind(self, error: EpisodeBroken) -> EndReason | None:
+        """Return the limit that caused this error, if any. A program may also get past a refusal, and fail later."""
+        if (
+            self.limit
+            and isinstance(error, ProgramRaised)
+            and (self.was_just_refused or _CODES[self.limit] in str(error))
+        ):
+            return self.limit
+        return None
+
     def episode(self, ending: Ending, end: EndReason | None) -> Episode:
         calls, transcript = self.tree.seen(), Transcript()
         for call in calls:
             transcript.add(call.prompt_ids(), call.completion)
         last, malformed_calls = calls[-1], sum(call.malformed_calls for call in calls)
-        messages = last.messages()
+        first, messages, asked = calls[0], last.messages(), self._prompt.row.prompt
         conversation = Conversation(
             messages=messages,
+            task=as_messages(asked, "user") if asked else first.added,
             prompt_messages=next(index for index, message in enumerate(messages) if self.tree.is_reply(message)),
             turns=transcript.turns,
             end=end or ("length" if last.completion.finish_reason == "length" else "done"),
@@ -137,14 +150,13 @@ class _Attempt:
             failed_calls=malformed_calls,  # only the program knows how the other calls went
             waited_s=self._waited_s + (0.0 if self._sampling else time.monotonic() - self._idle_since),
         )
-        first = calls[0]
         text = self._chat.text(first.added_ids, special_tokens=True)
         return Episode(
             prompt=replace(self._prompt, messages=first.added, text=text, ids=first.added_ids),
             sequences=transcript.sequences(),
             text=last.reply["content"],
             text_with_special_tokens=last.completion.text_with_special_tokens,
-            finish_reason=last.completion.finish_reason,
+            finish_reason="length" if conversation.end == "length" else last.completion.finish_reason,
             rewards={} if ending.score is None else {"program": ending.score},
             fields=ending.fields,
             conversation=conversation,
@@ -165,7 +177,7 @@ class _Attempt:
         if self._max_turns is not None and len(self.tree.seen()) + self._sampling + turns > self._max_turns:
             self.limit, self.was_just_refused = "max_turns", True
             message = f"This request would take the episode beyond agent.max_turns={self._max_turns}."
-            raise ApiError(message, code="max_turns_exceeded")
+            raise ApiError(message, code=_CODES["max_turns"])
 
     def _room_after(self, prompt_ids: list[int]) -> int:
         if len(prompt_ids) >= self._max_tokens:
@@ -174,7 +186,7 @@ class _Attempt:
             raise ApiError(
                 f"This model's maximum context length is {self._max_tokens} tokens. However, your messages resulted in "
                 f"{len(prompt_ids)} tokens. Please reduce the length of the messages.",
-                code="context_length_exceeded",
+                code=_CODES["length"],
                 param="messages",
             )
         return self._max_tokens - len(prompt_ids)

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from framework.agents.chat import AgentChat, Reply
+from framework.agents.chat import LONGEST_TOKEN, AgentChat, Reply
 from framework.agents.interface import CallContext, Ending, EnvironmentKind, EpisodeBroken, Lease, ToolResult, Toolset
 from framework.agents.offer import tool_name, tools_kwargs_of
 from framework.agents.transcript import Transcript
@@ -21,8 +21,6 @@ from framework.sampling import Completion
 from framework.settings.schema import AgentSettings
 
 T = TypeVar("T")
-
-_LONGEST_TOKEN = 256  # in characters
 
 
 class Turns:
@@ -104,6 +102,7 @@ class Turns:
             conversation=Conversation(
                 messages=self._messages,
                 prompt_messages=prompt_messages,
+                task=self._messages[:prompt_messages],
                 turns=self._transcript.turns,
                 end=end,
                 has_tools=bool(self._tools),
@@ -119,7 +118,7 @@ class Turns:
 
     def _continued(self, ids: list[int], completion: Completion, added: Messages, limit: int) -> list[int]:
         """Return the next turn's prompt, or nothing if the added messages leave the model no room."""
-        if sum(len(message["content"]) for message in added) > _LONGEST_TOKEN * (limit - len(ids)):
+        if sum(len(message["content"]) for message in added) > LONGEST_TOKEN * (limit - len(ids)):
             return []  # tokenising a huge result would hold up all other episodes
         try:
             ids = ids + self._chat.between(self._prompt.row, self._messages, completion, added, self._tools)

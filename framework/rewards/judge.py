@@ -22,7 +22,7 @@ from framework.rewards.options import Options
 from framework.rewards.verdicts import Case, JudgeError
 from framework.settings.types import Count, NonNegative, Seconds, Text
 
-_PASSING_STATUSES = (408, 429)  # these and all from 500 on are worth another try
+_RETRIED_STATUSES = (408, 429)  # all from 500 on are retried too
 
 
 class JudgeOptions(Options):
@@ -119,7 +119,7 @@ async def _post(body: dict[str, Any], options: JudgeOptions) -> str:
                 if reply.status == 200:
                     return text
                 fault = _refusal(reply.status, options.without_key(text), options)
-                if reply.status < 500 and reply.status not in _PASSING_STATUSES:
+                if reply.status < 500 and reply.status not in _RETRIED_STATUSES:
                     break
                 if (asked_s := _retry_after_s(reply.headers.get("Retry-After", ""))) > options.max_pause_s:
                     fault += f" It asks for a pause of {asked_s:.0f} s, and max_pause_s is {options.max_pause_s:g}."

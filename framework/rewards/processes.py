@@ -137,7 +137,7 @@ class RewardFunction:
     def submit(self, calls: Sequence[RewardCall]) -> list[Future[list[Outcome]]]:
         """Start the calls. Unless `reward.on_error` is `skip`, the future of one that fails raises a RunError."""
         parts = [[call] for call in calls] if self.form == "single" else [calls]
-        return [self._threads.submit(self._call, part) for part in parts]
+        return [self._threads.submit(self._call, part) for part in parts if part]  # all episodes may have failed
 
     def _call(self, calls: Sequence[RewardCall]) -> list[Outcome]:
         samples, attempts = [self._sample(call) for call in calls], 0

@@ -11,7 +11,7 @@ _USED_WITH = {
     ("max_calls_per_turn", "max_result_tokens", "max_result_characters", "result_keeps"): ("tools", "environment"),
     ("default_loop",): ("tools",),
     ("listen_host", "max_request_mib"): ("program",),
-    ("max_turns", "call_format", "retries", "spread"): ("tools", "environment", "program"),
+    ("max_turns", "limit_penalty", "call_format", "retries", "spread"): ("tools", "environment", "program"),
 }
 
 

@@ -159,3 +159,9 @@ def test_without_a_sandbox_the_cause_and_the_remedy_are_named(tmp_path, monkeypa
     monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.raises(SandboxError, match="needs Linux"):
         tool()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root owns the devices")
+def test_root_cannot_change_modes_and_can_still_copy_files():
+    code = "import os, shutil\nshutil.copy2('main.py', 'a')\nos.chmod('a', 0)\nprint(os.stat('a').st_mode & 0o600)"
+    assert run_python(code, Limits()).stdout == f"{0o600}\n"

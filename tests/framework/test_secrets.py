@@ -103,3 +103,5 @@ def test_a_mask_is_never_taken_for_the_secret():
 def test_the_secrets_of_mcp_servers_are_masked():
     tools = ["mcp:https://host/mcp?api_key=Zq9xKa", "mcp:server --token Zq9xKa", "tokens.py:key"]
     assert masked(tools, "agent.tools") == [entry.replace("Zq9xKa", MASK) for entry in tools]
+    for entry in ("mcp:https://host/api/s/{}/mcp", "mcp:env GITHUB_PAT={} server"):
+        assert masked(entry.format("ghp_" + "Zq9xKa" * 6), "agent.tools") == entry.format(MASK)

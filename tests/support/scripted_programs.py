@@ -8,7 +8,7 @@ import openai
 from templates import TEMPLATES, tokenizer_for, user
 
 from framework.agents.chat import AgentChat
-from framework.agents.interface import Ending, EpisodeBroken
+from framework.agents.interface import Ending, ProgramRaised
 from framework.agents.program import play_program
 from framework.data.chat.render import Chat
 from framework.data.prompts import Prompt
@@ -80,7 +80,7 @@ class LocalLease:
         try:
             score = await asyncio.to_thread(run)
         except (openai.OpenAIError, ZeroDivisionError) as error:  # any other error is the test's
-            raise EpisodeBroken(str(error)) from error
+            raise ProgramRaised(str(error)) from error
         return score if isinstance(score, Ending) else Ending(score=score)
 
 

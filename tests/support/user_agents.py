@@ -15,6 +15,14 @@ def varied(solution_str, extra_info, **_):
     return {"score": len(solution_str) % 7 / 7, "turns": extra_info["num_turns"]}
 
 
+def lengths(completions, **_):
+    return [len(messages) for messages in completions]
+
+
+def centred(rewards):
+    return rewards - rewards.mean()
+
+
 class Counter:
     """An environment of TRL's kind."""
 
@@ -78,4 +86,6 @@ class Faulty:
             os._exit(3)
         if self.fault == "raise":
             raise KeyError("no such move")
+        if self.fault == "costly":
+            return "", -2, len(text) % 2 == 0, False, {}
         return "", 1 + len(text) % 3, True, False, {}

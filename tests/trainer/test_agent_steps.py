@@ -187,6 +187,7 @@ def test_a_turn_prefills_only_its_new_tokens(pool, run, monkeypatch):
 def test_dead_episodes_are_left_out_of_their_groups_and_counted(pool, folder, run):
     rows = [{"prompt": "one", "fault": "sometimes"}, {"prompt": "two", "fault": "raise"}]
     more = [f"agent.environment={CODE}:Faulty", "reward.on_error=skip", "rollout.samples_per_prompt=10"]
+    more += [f"reward.function={CODE}:lengths"]
     episodes, metrics = checked_step(pool, folder, run(*more, "rollout.max_new_tokens=9", rows=rows))
     failed = [lines[0] for lines in episodes if lines[0]["score"] is None]
     assert 10 < len(failed) < 19 and all(line["end"] == "failed" and not line["response_ids"] for line in failed)
@@ -216,3 +217,23 @@ def test_a_failed_episode_is_played_afresh_within_a_budget(pool, run, tmp_path):
         episodes, metrics, _ = recipe.step(1, [0])
     assert metrics["agent/retries"] == 1 and metrics["reward/skipped_samples"] == 0
     assert [episode.conversation.turns for episode in episodes] == [1] * 4
+
+
+@pytest.mark.parametrize("penalty", [0, 3])
+def test_running_into_a_limit_is_penalised_or_else_warned_of(pool, run, caplog, penalty):
+    more = [f"agent.environment={CODE}:Faulty", "agent.max_turns=1", f"agent.limit_penalty={penalty}"]
+    overrides = run(*more, "rollout.samples_per_prompt=8", rows=[{"prompt": "one", "fault": "costly"}])
+    with recipe_on(pool, overrides) as (recipe, _, _):
+        episodes = recipe.step(1, [0]).episodes
+    assert {(e.conversation.end, e.score) for e in episodes} == {("done", -2), ("max_turns", -2 - penalty)}
+    assert ("agent.limit_penalty to at least 2" in caplog.text) == (penalty == 0)
+
+
+def test_forks_work_with_a_users_advantage_and_a_reward_model(pool, model, run):
+    more = [f"algorithm.advantage={CODE}:centred", f"reward.model.path={model(classifier=True, num_labels=1)}"]
+    with recipe_on(pool, run(*WAYS["program"], *more)) as (recipe, _, _):
+        episodes, metrics, _ = recipe.step(1, [0, 1])
+    assert metrics["agent/forks"] > 0 and metrics["actor/grad_norm"] > 0
+    scores = torch.tensor([episode.score for episode in episodes])
+    assert_near(metrics["critic/advantages/max"], scores.max() - scores.mean())
+    assert all(one.score == pytest.approx(one.scored.parts["model"] + one.rewards["program"]) for one in episodes)

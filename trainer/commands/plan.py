@@ -56,19 +56,22 @@ def _report(settings: Settings, forecast: Forecast) -> dict[str, Any]:
             "micro_batches_per_update": -(-update.tokens(is_packed) // budget),
         },
         "data": planned(settings.data),
-        **({"agent": _agent_report(settings, step.sequences)} if settings.agent.is_on else {}),
+        **({"agent": _agent_report(settings, forecast, step.sequences)} if settings.agent.is_on else {}),
         "export": {"every": settings.run.export_every, "gib": _gib(export_bytes(settings, forecast.pools[0].fit))},
         "pools": [_pool_report(pool) for pool in forecast.pools],
     }
 
 
-def _agent_report(settings: Settings, episodes: int) -> dict[str, Any]:
+def _agent_report(settings: Settings, forecast: Forecast, episodes: int) -> dict[str, Any]:
     agent = settings.agent
     nodes = settings.cluster.nodes + sum(pool.nodes for pool in settings.cluster.pools.values()) if agent.spread else 1
     at_once, has_tools = min(episodes, agent.concurrency), any(not one.startswith("mcp:") for one in agent.tools)
     if agent.environment or agent.program:
         at_once = min(at_once, nodes * processes_for_episodes(agent.processes, has_tools=has_tools))
+    sampling = next(pool for pool in forecast.pools if "rollout" in pool.shape.roles)
+    cache, replicas = _cache_report(sampling.fit), sampling.shape.size // settings.rollout.tensor_parallel_size
     return {
+        "cached_at_the_limit": cache and replicas * cache["sequences_at_the_limit"],
         "episodes_at_once": at_once,
         "processes_per_node": min(agent.processes, -(-at_once // nodes)),
         "may_fork": bool(agent.program),
@@ -82,6 +85,11 @@ def _agent_lines(agent: dict[str, Any] | None) -> list[str]:
     if agent["may_fork"]:
         limit += (
             " Each time that the program rewrites its history adds a sequence, which takes time but no more memory."
+        )
+    if (cached := agent["cached_at_the_limit"]) and cached < agent["episodes_at_once"]:
+        limit += (
+            f" The samplers' caches hold {cached} episodes at the length limit. If episodes get that long, earlier "
+            "turns are evicted and computed again; a lower agent.concurrency avoids that."
         )
     return [
         f"The agent: up to {agent['episodes_at_once']} episodes at once, in about {agent['processes_per_node']} "

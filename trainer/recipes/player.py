@@ -11,6 +11,7 @@ from itertools import count
 from engine.progress import note_progress
 from framework.data.prompts import Prompt
 from framework.episodes import Episode, Play
+from framework.errors import RunError
 from framework.sampling import Completion, Request, SamplingParams
 from workers.roles.rollout import Finished, RolloutRole
 
@@ -162,5 +163,7 @@ class Player:
             outcome = await game.play(game.prompt, _Generate(game, self._ask))
         except Exception as error:  # `advance` raises it in the caller's thread
             outcome = error
+        except asyncio.CancelledError:  # no one reads this after `close`, but a stray one must not lose the episode
+            outcome = RunError("An episode was cancelled by a library that it uses.")
         self._news.ended.append((name, outcome))
         self._has_news.set()

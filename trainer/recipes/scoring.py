@@ -99,8 +99,9 @@ class Scorer:
             return failure
         parts = {name: outcome.score for name, outcome in outcomes.items() if outcome.score is not None}
         total = sum(weights[name] * part for name, part in parts.items()) + sum(episode.rewards.values())
-        if not (parts := {**episode.rewards, **parts}):
+        if not parts and episode.rewards.keys() <= {"limit"}:  # a penalty alone is no score
             return self._failure(f"Every reward function returned None for {place}.", episode)
+        parts = {**episode.rewards, **parts}
         if not abs(total) <= _LARGEST_SCORE:
             return self._failure(f"The score for {place} is {total:g}, which fp32 cannot hold. Scale it down.", episode)
         if reward.overlong_tokens:
@@ -125,8 +126,7 @@ class Scorer:
             ours["tool_rewards"] = list(talk.tool_rewards)
         elif self.has_agent:  # in verl, the rows without tools have these too
             ours |= {"num_turns": episode.verl_turns, "tool_rewards": []}
-        # An environment's first text is part of the prompt, and a program writes its own.
-        asked = row.prompt if talk is None else talk.messages[: talk.prompt_messages]
+        asked = talk.task if talk else row.prompt
         return RewardCall(
             place=row.place,
             data_source=row.data_source,

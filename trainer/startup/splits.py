@@ -103,7 +103,13 @@ class DataReader:
         for key, files in self.files.items():
             found[key] = Splits(*map(Joined, encode(key, readers)))
             for columns, count in files.tally.layouts.items():
-                log.info("%s: %d row(s) in %d file(s), read from %s", key, count["rows"], len(files.names), columns)
+                log.info(
+                    "%s: %d row(s) in %d file(s), read from %s",
+                    key,
+                    count["rows"],
+                    len(files.names),
+                    columns.strip() or "no column",
+                )
             for line in files.tally.lines():
                 log.warning("%s", line)
             if not any(found[key]) and (self._trains or key == _VAL):

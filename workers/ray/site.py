@@ -140,7 +140,7 @@ class RaySite:
         processes = self._stack.enter_context(closing(SpreadProcesses(hosts.setup, self._taken, self._cluster)))
         with bounded_wait():
             processes.load()
-        return hosts.on(processes)
+        return hosts.on(processes, len(self._taken))
 
     def _reserve(self, plan: Placement, pool: PoolShape) -> Any:
         # Naming the nodes to avoid, rather than those to use, lets an autoscaler add nodes where ours are busy.

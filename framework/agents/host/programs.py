@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from ...rewards.child import _judged
 from .calling import accepted, completed
-from .errors import Unusable
+from .errors import Unusable, explained
 
 ARGUMENTS = ("row", "base_url", "api_key", "model")
 
@@ -24,10 +24,13 @@ def prepare_variables() -> None:
 
 
 def run(program: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """Run one episode, and return the fields of an Ending."""
+    """Run one episode, and return the fields of an Ending, or else the error that the program raised."""
     with _pointing_at(offered["base_url"], offered["api_key"]):
-        started = program(**accepted(program, offered))
-        result = completed(started)
+        try:
+            started = program(**accepted(program, offered))
+            result = completed(started)
+        except Exception as error:
+            return {"error": explained(error)}
     _forget_clients(offered["api_key"], had_own_loop=not inspect.isawaitable(started))
     if result is None:
         return {}

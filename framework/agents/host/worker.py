@@ -63,7 +63,7 @@ class _Requests:
         environment, self._environment = self._environment, None
         if environment:
             environment.close()
-            _reseed()  # the episodes of a group have left their workers in one state
+            _reseed()  # a group shares its seed, so its workers would otherwise go on to draw the same numbers
 
     def run_program(self, **offered: Any) -> dict[str, Any]:
         return programs.run(self._code.program, offered)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from framework.settings.types import Count, Group, Seconds, Text, Texts, setting
+from framework.settings.types import Count, Group, NonNegative, Seconds, Text, Texts, setting
 
 CallFormat = Literal["auto", "hermes", "qwen3_coder", "llama3", "glm", "gpt-oss", "gemma4"]
 
@@ -38,6 +38,11 @@ class AgentSettings(Group):
         None,
         "The most turns that the model takes in an episode. The tool calls of the last turn are not run. With null, "
         "only the limits on tokens and time apply.",
+    )
+    limit_penalty: NonNegative = setting(
+        0.0,
+        "What is subtracted from the score of an episode that ends at the limit on turns or tokens. Set it if rewards "
+        "can be negative, or running into a limit may be the best that the model can do.",
     )
     max_calls_per_turn: Count | None = setting(
         None, "The most tool calls that are run in one turn. Further calls get an error message."

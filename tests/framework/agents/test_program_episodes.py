@@ -225,6 +225,26 @@ def test_a_program_that_raises_at_a_limit_is_not_broken(endpoint, end, limit, is
     episode = play(endpoint, program, Script("a", "b"), is_only_reward=is_only_reward, **limit)
     assert (episode.conversation.end, episode.conversation.turns, episode.text) == (end, 2, "b")
     assert episode.rewards == ({"program": 0.0} if is_only_reward else {})
+    assert episode.is_truncated == (end == "length")
+
+
+def test_a_program_that_gets_past_a_refusal_and_fails_later_is_broken(endpoint):
+    def program(client):
+        with pytest.raises(openai.BadRequestError):
+            ask(client, [user("x" * 400)])
+        ask(client, [user("Why?")])
+        return 1 / 0
+
+    with pytest.raises(EpisodeBroken, match="division"):
+        play(endpoint, program, Script("a"), max_sequence_tokens=350)
+
+
+def test_rewards_get_the_first_prompt_and_not_one_that_the_model_wrote(endpoint):
+    def program(client):
+        ask(client, [user("Summary: " + ask(client, [user("Why?")]).choices[0].message.content)])
+
+    talk = play(endpoint, program, Script("a", "b")).conversation
+    assert talk.messages[0] == user("Summary: a") and talk.task == [user("Why?")]
 
 
 def test_calls_at_once_are_sampled_at_once_and_count_towards_the_limit_on_turns(endpoint):
