@@ -48,6 +48,7 @@ class Conversation:
     messages: Messages  # the prompt's, and then all turns and results; after a fork, those of the last sequence
     prompt_messages: int  # how many of them come before the model's first turn
     task: Messages  # what rewards take for the prompt; after a fork, the model itself may have written those messages
+    last_turn: Completion | None  # None if the episode failed
     turns: int  # the model's turns, in all sequences
     end: EndReason
     has_tools: bool = False  # whether the model was offered any

@@ -140,7 +140,9 @@ class AgentPlay:
             text="",
             text_with_special_tokens="",
             finish_reason="stop",
-            conversation=Conversation(messages=[], prompt_messages=0, task=[], turns=0, end="failed", retries=retries),
+            conversation=Conversation(
+                messages=[], prompt_messages=0, task=[], last_turn=None, turns=0, end="failed", retries=retries
+            ),
             failure=Failure(failure),
         )
 

@@ -140,11 +140,11 @@ class ProcessHosts:
         kinds = {name: self._kind(**kind) for name, kind in description["environments"].items()}
         self.environments: Mapping[str, EnvironmentKind] = kinds
 
-    def _kind(self, *, key: str, takes: Any, signatures: list[dict[str, Any]], gives_reward: bool) -> EnvironmentKind:
+    def _kind(self, *, key: str, signatures: list[dict[str, Any]], **fields: Any) -> EnvironmentKind:
         for signature in signatures:
             self._require_new(signature["name"], key)
         schemas = [schema_of(key, **signature) for signature in signatures]
-        return EnvironmentKind(takes=takes, schemas=schemas, gives_reward=gives_reward)
+        return EnvironmentKind(schemas=schemas, **fields)
 
     def _require_new(self, name: str, key: str) -> None:
         if name in self._keys:

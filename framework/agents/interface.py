@@ -3,7 +3,7 @@
 All awaitable methods here work from any event loop, and cancelling one ends the work that it started.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -51,6 +51,7 @@ class EnvironmentKind:
     takes: Literal["calls", "text"]  # TRL's kind takes tool calls, and Gymnasium's takes each turn's text
     schemas: list[Message]  # its methods that are tools
     gives_reward: bool
+    columns: Sequence[str] = ()  # those that its `reset` needs
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,11 @@ class Offer:
             schemas = list(self.schemas)
         else:
             schemas = [*self.schemas, *self.environments[environment].schemas]
+            for name in (name for name in self.environments[environment].columns if name not in row.columns):
+                raise InputError(
+                    f"{row.place}: the environment's reset takes {name}, and the row's columns are "
+                    f"{list(row.columns)[:30]}.{suggest(name, row.columns)}"
+                )
         by_name = {tool_name(schema): schema for schema in schemas}
         if (chosen := _selection(row)) is None:
             return replace(row, tools=schemas or None)

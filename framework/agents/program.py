@@ -50,6 +50,10 @@ async def play_program(
         except EpisodeBroken as error:
             if not (end := attempt.limit_behind(error)) and not access.fault:
                 raise
+            if end and _CODES[end] not in str(error):
+                endpoint.warn_once(
+                    "excused", f"This error followed a limit, so its episode ends at that limit. {error}"
+                )
             ending = Ending(score=0.0 if is_only_reward else None)
     if access.fault:
         raise access.fault
@@ -142,6 +146,7 @@ class _Attempt:
             messages=messages,
             task=as_messages(asked, "user") if asked else first.added,
             prompt_messages=next(index for index, message in enumerate(messages) if self.tree.is_reply(message)),
+            last_turn=last.completion,
             turns=transcript.turns,
             end=end or ("length" if last.completion.finish_reason == "length" else "done"),
             has_tools=self._has_tools,

@@ -103,6 +103,7 @@ class Turns:
                 messages=self._messages,
                 prompt_messages=prompt_messages,
                 task=self._messages[:prompt_messages],
+                last_turn=completion,
                 turns=self._transcript.turns,
                 end=end,
                 has_tools=bool(self._tools),

@@ -223,6 +223,8 @@ def _judged(result: Any) -> Result:
 def _failure(error: BaseException) -> Failure:
     if isinstance(error, _Unusable):
         return "unusable", f"{error}."
+    if type(error).__module__.startswith("framework."):  # a built-in's own message needs no traceback
+        return "raised", str(error)
     report = traceback.TracebackException.from_exception(error)
     ours = (__file__, "<frozen importlib", importlib.__file__, os.path.dirname(asyncio.__file__))
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]

@@ -24,6 +24,7 @@ from framework.rewards.execution import CodeOptions
 from framework.rewards.judge import JudgeOptions
 from framework.rewards.link import CallFailure, RewardProcess
 from framework.rewards.options import Options
+from framework.sampling import Completion
 from framework.settings.schema import RewardSettings, RewardTerm
 from framework.user_code import IMPORTING, locate
 
@@ -56,6 +57,7 @@ class RewardCall(NamedTuple):
     prefill: str = ""
     progress: RunProgress = RunProgress()
     messages: Messages | None = None  # an agent's turns and their results, after the prompt
+    last_turn: Completion | None = None  # of an agent, which is what the built-ins that find an answer read
     environment: bytes | None = None  # a pickled copy of the episode's environment
 
 
@@ -159,6 +161,8 @@ class RewardFunction:
         """Return what this function's process needs of a call."""
         sees_special = self._reads_tags or (self._is_users and self._settings.keep_special_tokens)
         text = call.with_special_tokens if sees_special and call.with_special_tokens is not None else call.solution_str
+        if call.last_turn and not self._is_users and self._options is None:  # a tool's result is not an answer
+            text = call.last_turn.text_with_special_tokens if sees_special else call.last_turn.text
         sample = {"solution_str": text} | call.progress._asdict()
         if self.form == "trl":
             ids = np.asarray(call.response_ids).tolist()

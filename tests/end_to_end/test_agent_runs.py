@@ -109,6 +109,11 @@ def test_an_environment_needs_no_data_and_eval_plays_it(folder, tmp_path):
     assert metrics["val-aux/agent/turns/max"] == 3 and len(tiny.read_rows(tmp_path / "validation/step_0.jsonl")) == 3
 
 
+class Needy:
+    def reset(self, promt, seed, level=1):
+        return None
+
+
 class Silent:
     def reset(self, **row):
         return None
@@ -118,6 +123,8 @@ class Silent:
     ("arguments", "more", "message"),
     [
         ({"tools": [lambda city: city]}, {}, "hint.*city|city.*hint"),
+        ({"tools": [lambda: (yield)]}, {}, "is a generator"),
+        ({"environment": Needy}, {"reward.function": f"{CODE}:varied"}, "reset takes promt.*Did you mean prompt"),
         ({"environment": Silent}, {}, "no get_reward"),
         ({"environment": Silent()}, {}, "not an instance"),
         ({"environment": f"{CODE}:Game"}, {"model.chat_template": "none"}, "needs a chat template"),

@@ -237,3 +237,16 @@ def test_forks_work_with_a_users_advantage_and_a_reward_model(pool, model, run):
     scores = torch.tensor([episode.score for episode in episodes])
     assert_near(metrics["critic/advantages/max"], scores.max() - scores.mean())
     assert all(one.score == pytest.approx(one.scored.parts["model"] + one.rewards["program"]) for one in episodes)
+
+
+@pytest.mark.parametrize("function", ["exact_match", "final_number"])
+def test_a_built_in_grades_the_last_turn_and_not_a_tools_result(pool, run, tmp_path, function):
+    folder = save_agent_model(tmp_path / "model", calls=(ADDITIONS[0], " 3"), call_logit=9, end_logit=9)
+    more = [f"model.path={folder}", f"agent.tools={CODE}:add", f"reward.function={function}"]
+    overrides = run(
+        *more, "rollout.samples_per_prompt=128", "rollout.max_new_tokens=80", rows=[{"prompt": "one", "answer": "3"}]
+    )
+    with recipe_on(pool, overrides) as (recipe, _, _):
+        episodes = [episode for episode in recipe.step(1, [0]).episodes if episode.conversation.calls]
+    scores = {(episode.conversation.messages[-1]["content"], episode.score) for episode in episodes}
+    assert {score for score in scores if score[0] in ("", "3")} == {("", 0), ("3", 1)}

@@ -55,7 +55,9 @@ class Advice(Callback):
         if (share := means.get("response_length/clip_ratio", 0)) > 0.5:
             yield (
                 "cut",
-                f"{share:.0%} of the responses were cut off. Unless you mean that, raise rollout.max_new_tokens.",
+                f"{share:.0%} of the responses were cut off. Unless you mean that, raise rollout.max_new_tokens."
+                + " Results count towards it, and agent.max_result_tokens shortens them."
+                * ("tools/call_frequency" in means),
             )
         if means.get("tools/call_frequency") == 0:
             yield (

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.episodes import Episode
-from trainer.monitor.display import Display, excerpt
+from trainer.monitor.display import Display, excerpt, spoken
 from trainer.store.history import json_lines
 from trainer.store.rundir import FIRST_VALIDATION_FILE, write_atomically
 
@@ -50,7 +50,10 @@ def _key(episode: Episode) -> str:
 
 
 def _record(episode: Episode) -> dict[str, Any]:
-    return {"prompt": _key(episode), "score": episode.score, "response": excerpt(episode.shown_text)}
+    text = episode.shown_text
+    if talk := episode.conversation:
+        text = " | ".join(map(spoken, talk.messages[talk.prompt_messages :]))
+    return {"prompt": _key(episode), "score": episode.score, "response": excerpt(text)}
 
 
 def _first(directory: Path) -> list[dict[str, Any]]:

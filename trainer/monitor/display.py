@@ -1,5 +1,6 @@
 """What a run shows: a line per step, with a progress bar below on a terminal."""
 
+import json
 import logging
 import re
 import sys
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
+from framework.data.messages import Message, reasoning_of
 from framework.errors import OutOfTime
 from framework.masking import scrubbed
 from trainer.callbacks import Callback, Event
@@ -78,6 +80,14 @@ def _printed_once() -> Iterator[None]:
 def excerpt(text: str) -> str:
     text = text.replace("\n", "\\n")
     return text if len(text) <= 200 else f"{text[:120]} [...] {text[-70:]}"
+
+
+def spoken(message: Message) -> str:
+    """Return a message's reasoning, text and tool calls as one text."""
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = [f"{one['name']}({json.dumps(one['arguments'], ensure_ascii=False, default=str)})" for one in functions]
+    thought = reasoning_of(message) and f"(thinking) {reasoning_of(message)}"
+    return "\n".join(filter(None, [thought, message["content"], *calls]))
 
 
 def _formatted(columns: Mapping[str, str], metrics: Mapping[str, float]) -> list[str]:

@@ -12,11 +12,10 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from framework.data.messages import Message, reasoning_of
 from framework.errors import InputError, brief
 from framework.settings.checks import refuse_url
 from trainer.callbacks import Callback, Event
-from trainer.monitor.display import printable
+from trainer.monitor.display import printable, spoken
 from trainer.store.history import History, json_lines
 from trainer.store.write_errors import explaining_write_errors
 
@@ -118,18 +117,15 @@ def _samples(run: History) -> dict[int, list[dict[str, Any]]]:
 
 def _conversation(sample: Mapping[str, Any]) -> dict[str, Any]:
     """Return an agent's episode as a list of speakers and their texts, with the reason why it ended."""
-    said = [["error", sample["error"]]] if "error" in sample else list(map(_said, sample["messages"]))
+    said = (
+        [["error", sample["error"]]]
+        if "error" in sample
+        else [[one["role"], spoken(one)] for one in sample["messages"]]
+    )
     if (hidden := len(said) - _MESSAGES) > 1:
         said[_MESSAGES // 2 : -_MESSAGES // 2] = [["", f"[{hidden} more messages]"]]
     size = min(_CHARACTERS, 4 * _CHARACTERS // max(len(said), 1))
     return {"conversation": [[speaker, _shortened(text, size)] for speaker, text in said], "end": sample["end"]}
-
-
-def _said(message: Message) -> list[str]:
-    functions = [call["function"] for call in message.get("tool_calls", ())]
-    calls = [f"{one['name']}({json.dumps(one['arguments'], ensure_ascii=False, default=str)})" for one in functions]
-    thought = reasoning_of(message) and f"(thinking) {reasoning_of(message)}"
-    return [message["role"], "\n".join(filter(None, [thought, message["content"], *calls]))]
 
 
 def _shortened(text: str, size: int = _CHARACTERS) -> str:

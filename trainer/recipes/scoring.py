@@ -141,5 +141,6 @@ class Scorer:
             prefill=prompt.prefill,
             progress=progress,
             messages=talk.messages[talk.prompt_messages :] if talk else None,
+            last_turn=talk.last_turn if talk else None,
             environment=talk.environment if talk else None,
         )

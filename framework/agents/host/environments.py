@@ -31,15 +31,22 @@ def described(factory: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _described(cls: type, owner: Any) -> dict[str, Any]:
+    parameters = list(parameters_of(owner.reset).values()) if hasattr(owner, "reset") else []
+    columns = [one.name for one in parameters if one.default is one.empty and one.name not in ("self", "cls", "seed")]
     if _takes_text(owner):
-        return {"takes": "text", "signatures": [], "gives_reward": True}
+        return {"takes": "text", "signatures": [], "gives_reward": True, "columns": columns}
     signatures = []
     for name in _tool_names(cls):
         method = getattr(owner, name)
         if owner is cls and not isinstance(inspect.getattr_static(cls, name), staticmethod):
             method = method.__get__(cls)  # binding it to anything hides `self`
         signatures.append(signature_of(name, method))
-    return {"takes": "calls", "signatures": signatures, "gives_reward": hasattr(owner, "get_reward")}
+    return {
+        "takes": "calls",
+        "signatures": signatures,
+        "gives_reward": hasattr(owner, "get_reward"),
+        "columns": columns,
+    }
 
 
 def _takes_text(owner: Any) -> bool:

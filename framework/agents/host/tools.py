@@ -27,6 +27,8 @@ def signature_of(name: str, function: Callable[..., Any]) -> dict[str, Any]:
         doc, inner = inspect.getdoc(documented), inner.__call__  # type: ignore[operator]
     else:
         doc = inspect.getdoc(inner)
+    if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+        raise Unusable(f"{name} is a generator. A tool has to return its result.")
     scope, hints = getattr(inspect.unwrap(inner), "__globals__", {}), {}
     for key, parameter in parameters.items():
         if parameter.kind == parameter.POSITIONAL_ONLY:

@@ -154,6 +154,7 @@ def test_a_row_chooses_among_the_tools_and_environments():
     for offer, columns, message in [
         (OFFER, {"tool_selection": ["z"]}, "asks for the tool 'z'"),
         (OFFER, {"agent_name": "mine"}, "agent.program"),
+        (replace(OFFER, environments={"": replace(KIND, columns=["target"])}), {}, "reset takes target"),
         (several, {"environment": "z"}, "has to name one of"),
     ]:
         with pytest.raises(InputError, match=message):

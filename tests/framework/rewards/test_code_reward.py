@@ -184,7 +184,7 @@ def test_tests_have_their_own_time_and_a_dead_sandbox_is_a_failure(tmp_path, mon
         assert (slow.score, slow.fields["acc"], endless.score, endless.fields["timed_out"]) == (0.5, 0, 0, 1)
         link.unlink()
         (dead,) = function.submit(calls[:1])[0].result()
-    assert dead.score is None and "SandboxError" in dead.failure.message
+    assert dead.score is None and "bwrap is not on the PATH" in dead.failure.message
 
 
 def test_without_a_sandbox_the_reward_is_refused_and_the_doctor_says_so(tmp_path, monkeypatch):
