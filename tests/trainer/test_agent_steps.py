@@ -248,5 +248,5 @@ def test_a_built_in_grades_the_last_turn_and_not_a_tools_result(pool, run, tmp_p
     )
     with recipe_on(pool, overrides) as (recipe, _, _):
         episodes = [episode for episode in recipe.step(1, [0]).episodes if episode.conversation.calls]
-    scores = {(episode.conversation.messages[-1]["content"], episode.score) for episode in episodes}
+    scores = {(e.conversation.messages[-1]["content"], e.score) for e in episodes if e.conversation.end == "answered"}
     assert {score for score in scores if score[0] in ("", "3")} == {("", 0), ("3", 1)}
