@@ -1,19 +1,24 @@
 """The commands in each example's README, run in this process on a tiny model, and the tutorial against its example."""
 
 import json
+import os
 import re
 import runpy
 import shlex
 import shutil
 import signal
 import sys
+import threading
 from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from agent_model import call, save_agent_model
 from harness import ROOT, assert_near
+from sandboxes import needs_sandbox
 
 import windlass
 from trainer import cli
@@ -21,6 +26,10 @@ from trainer import cli
 EXAMPLES = ROOT / "examples"
 FOLDERS = sorted(path.name for path in EXAMPLES.iterdir() if path.is_dir())
 SMALL = {"cluster.launcher": "inline", "run.steps": 2, "rollout.max_new_tokens": 6, "reward.processes": 1}
+# These examples get a model that often makes the calls below, and room for the results, at a token for each character.
+WITH_AGENTS = ("code_and_judge", "openai_agents", "text_game", "tool_use")
+CALLS = (call("lookup", person="Maria"), call("python", code="print(1)"))
+SMALL_AGENT = SMALL | {"rollout.max_new_tokens": 200, "data.rows_per_step": 1, "data.max_val_rows": 2}
 
 
 def commands_in(page):
@@ -69,11 +78,92 @@ def check_sft_then_dpo(printed):
     assert "val/accuracy" in last_metrics("outputs/dpo")
 
 
+def steps_of(run):
+    return [row for row in tiny.read_rows(Path(run) / "metrics.jsonl") if row["step"]]
+
+
+def assert_tool_answered(run):
+    assert any(step["tools/call_frequency"] > 0 and step["tools/failure_frequency"] < 1 for step in steps_of(run))
+
+
+def check_tool_use(printed):
+    assert last_metrics("outputs/warm_up")["actor/grad_norm"] > 0
+    assert_tool_answered("outputs/grpo")
+    assert "val/score" in last_metrics("outputs/mcp")
+    staff, tool = json.loads(Path("staff.json").read_text()), runpy.run_path("directory.py")
+    train, test, warm_up = (
+        set(re.findall(r"\w+", Path(f"{name}.jsonl").read_text())) for name in ("train", "test", "warm_up")
+    )
+    assert test & staff.keys() and not test & train & staff.keys()
+    assert warm_up.isdisjoint({"lookup", "person", *staff})
+    for row in tiny.read_rows(Path("test.jsonl")):
+        (person,) = staff.keys() & re.findall(r"\w+", row["prompt"])
+        assert int(row["answer"]) in json.loads(tool["lookup"](person)).values()
+    endings = [("assistant", "She is 41."), ("assistant", "It is 410."), ("assistant", "41 or 52"), ("tool", "41")]
+    episodes = [[{"role": role, "content": content}] for role, content in endings]
+    assert tool["correct"](episodes, ["41"] * 4) == [1, 0, 0, 0]
+
+
+def check_text_game(printed):
+    assert {"reward/environment/mean", "val/score"} <= last_metrics("outputs/grpo").keys()
+    assert max(step["agent/turns/max"] for step in steps_of("outputs/grpo")) == 3
+    game = runpy.run_path("game.py")["GuessTheNumber"]()
+    for seed in range(20):
+        game.reset(seed)
+        guess, rewards = 4, []
+        for jump in (2, 1, 0):
+            hint, reward, is_over, _, _ = game.step(f"I pick {guess}.")
+            guess += jump if "higher" in hint else -jump
+            rewards.append(reward)
+            if is_over:
+                break
+        assert is_over and sum(rewards) == 1
+    game.reset(0)
+    assert [game.step(text)[1:3] for text in ("No.", "9", "0")] == [(0, False), (0, False), (0, True)]
+
+
+def check_openai_agents(printed):
+    assert_tool_answered("outputs/grpo")
+    assert "reward/program/mean" in last_metrics("outputs/grpo")
+
+
+def check_code_and_judge(printed):
+    assert "val-core/tasks/acc/mean@1" in last_metrics("outputs/code")
+    assert_tool_answered("outputs/judged")
+    assert last_metrics("outputs/judged")["reward/style/mean"] == pytest.approx(0.8)
+
+
+class Judge(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"choices": [{"message": {"content": "Score: 8"}}]}).encode())
+
+
+@pytest.fixture
+def judge(monkeypatch):
+    """Serve a judge that always gives 8, and name it in the variables that a README uses."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("JUDGE_URL", f"http://127.0.0.1:{server.server_port}/v1")
+        monkeypatch.setenv("JUDGE_MODEL", "judge")
+        yield
+        server.shutdown()
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.usefixtures("judge")
+@pytest.mark.parametrize(
+    "folder", [pytest.param(name, marks=[needs_sandbox] if name == "code_and_judge" else []) for name in FOLDERS]
+)
 def test_an_example_runs_as_its_readme_says(folder, model, tmp_path, monkeypatch, capsys):
-    check, small_model = globals()[f"check_{folder}"], str(model(max_position_embeddings=256))
-    monkeypatch.chdir(shutil.copytree(EXAMPLES / folder, tmp_path / folder, ignore=shutil.ignore_patterns("outputs")))
+    check, small_model, small = globals()[f"check_{folder}"], str(model(max_position_embeddings=256)), SMALL
+    if folder in WITH_AGENTS:
+        small_model, small = str(save_agent_model(tmp_path / "model", CALLS, call_logit=5.5)), SMALL_AGENT
+    copy = shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=shutil.ignore_patterns("outputs"))
+    monkeypatch.chdir(copy / folder)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # as if it were activated
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")  # the command sets it, and this restores it afterwards
 
@@ -90,10 +180,11 @@ def test_an_example_runs_as_its_readme_says(folder, model, tmp_path, monkeypatch
             runpy.run_path(arguments[0], run_name="__main__")
             continue
         assert program == "windlass"
-        arguments = [text for text in arguments if not text.startswith("model.path=HuggingFaceTB/")]
+        arguments = [os.path.expandvars(text) for text in arguments if not text.startswith("model.path=HuggingFaceTB/")]
         if not any(text.startswith("model.path=") for text in arguments):
             arguments.append(f"model.path={small_model}")
-        monkeypatch.setattr(sys, "argv", [program, *arguments, *(f"{key}={value}" for key, value in SMALL.items())])
+        sizes = SMALL if "run.dir=outputs/warm_up" in arguments else small
+        monkeypatch.setattr(sys, "argv", [program, *arguments, *(f"{key}={value}" for key, value in sizes.items())])
         with pytest.raises(SystemExit) as ending:
             cli.main()
         assert ending.value.code == 0, arguments
