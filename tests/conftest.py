@@ -1,5 +1,6 @@
 import functools
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,10 @@ FOLDERS_IN_ORDER = ["cluster", "workers", "end_to_end", "trainer", "engine", "fr
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: in a file whose tests add up to too much for scripts/test.sh --quick")
+
+
+# These files import clients that the environment of scripts/test_oldest.sh cannot have beside its old pydantic.
+collect_ignore_glob = [] if find_spec("agents") else ["*/test_endpoint_server.py", "*/test_program_episodes.py"]
 
 
 def pytest_addoption(parser):

@@ -31,6 +31,8 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def run(folder, tmp_path):
     def overrides(*more, rows=({"prompt": "one"}, {"prompt": "two two"})):
+        if WAYS["program"][0] in more:
+            pytest.importorskip("openai")
         return [
             f"model.path={folder}",
             f"data.train_files={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}",
