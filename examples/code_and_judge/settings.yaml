@@ -8,7 +8,8 @@ data:
   rows_per_step: 2
 rollout:
   samples_per_prompt: 8
-  max_new_tokens: 96
+  max_new_tokens: 128
+  stop: ["\n```\n"]  # ends a response after its first block of code, since the reward runs the last
 reward:
   function: code
   kwargs:
@@ -17,5 +18,5 @@ reward:
 actor:
   lr: 1.0e-5
 run:
-  steps: 5
+  steps: 8
   save_every: 0
