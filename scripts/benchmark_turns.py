@@ -8,15 +8,23 @@ from statistics import fmean
 
 from benchmark_process import run_python, timed_steps
 
-ENVIRONMENT = """import random, time
+ENVIRONMENT = """import pathlib, random, time
 class Slow:
-    def reset(self, longest_s, **row):
-        self.longest_s, self.turns = longest_s, 0
+    def reset(self):
+        self.longest_s, self.turns = float(pathlib.Path(__file__).with_name("wait").read_text()), 0
         return "", {}
     def step(self, text):
         time.sleep(random.uniform(0, self.longest_s))
         self.turns += 1
         return "And another?", 0.0, self.turns == 4, False, {}
+"""
+# Validations without and with waits take turns. They have the same seeds, so they sample the same episodes.
+CALLBACK = """import pathlib, windlass
+class Switch(windlass.Callback):
+    def on_validation_start(self, event):
+        pathlib.Path(__file__).with_name("wait").write_text(str({longest_s} * (event.step and 1 - event.step % 2)))
+    def on_validation_end(self, event):
+        pathlib.Path(__file__).with_name("wait").write_text("0")
 """
 THINGS = ["colour", "fruit", "country", "bird", "metal", "river", "sport", "tree"]
 
@@ -27,24 +35,23 @@ def main(scratch: Path) -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("overrides", nargs="*", help="such as rollout.backend=vllm")
     arguments = parser.parse_args()
-    # Steps without and with waits take turns, after one that warms up.
-    waits = [0.0, *[0.0, arguments.longest_s] * arguments.repeats]
-    rows = [{"prompt": f"Name a {thing}.", "longest_s": longest_s} for longest_s in waits for thing in THINGS]
-    (scratch / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (rows := scratch / "rows.jsonl").write_text("".join(json.dumps({"prompt": f"Name a {t}."}) + "\n" for t in THINGS))
     (scratch / "slow.py").write_text(ENVIRONMENT)
-    settings = ["model.path=HuggingFaceTB/SmolLM2-135M-Instruct", f"data.train_files={scratch}/rows.jsonl"]
-    settings += ["data.shuffle=false", f"data.rows_per_step={len(THINGS)}", "rollout.samples_per_prompt=8"]
-    settings += [f"agent.environment={scratch}/slow.py:Slow", "rollout.stop=['.','!','?',':',',']"]
-    settings += ["run.save_every=0", f"run.dir={scratch}/run", *arguments.overrides]
-    run_python(["-m", "trainer", *settings], scratch / "run")
+    (scratch / "switch.py").write_text(CALLBACK.format(longest_s=arguments.longest_s))
+    settings = ["model.path=HuggingFaceTB/SmolLM2-135M-Instruct", f"data.train_files={rows}", f"data.val_files={rows}"]
+    settings += [f"agent.environment={scratch}/slow.py:Slow", f"run.callbacks={scratch}/switch.py:Switch"]
+    settings += ["val.samples_per_prompt=8", "val.temperature=1", "rollout.stop=['.','!','?',':',',']"]
+    settings += ["data.rows_per_step=1", "rollout.samples_per_prompt=2", "actor.lr=1e-12", "run.save_every=0"]
+    settings += [f"run.steps={2 * arguments.repeats}", "run.val_every=1", f"run.dir={scratch}/run"]
+    run_python(["-m", "trainer", *settings, *arguments.overrides], scratch / "run")
     steps, ratios = timed_steps(scratch / "run"), []
     for instant, slow in zip(steps[::2], steps[1::2], strict=True):
-        sampling_s, waited_s, both_s = instant["perf/sampling_s"], slow["agent/waited_s/max"], slow["perf/sampling_s"]
-        ratios.append(both_s / max(sampling_s, waited_s))
+        sampling_s, both_s = instant["timing_s/testing"], slow["timing_s/testing"]
+        ratios.append(both_s / max(sampling_s, waited_s := slow["val-aux/agent/waited_s/max"]))
         print(
             f"Sampling alone {sampling_s:.1f} s, the slowest episode's waits {waited_s:.1f} s, both {both_s:.1f} s: "
-            f"{ratios[-1]:.2f} times the longer. Turns {slow['agent/turns/mean']:.2f}, "
-            f"tokens {instant['response_length/mean']:.0f} and {slow['response_length/mean']:.0f}."
+            f"{ratios[-1]:.2f} times the longer. Turns {slow['val-aux/agent/turns/mean']:.2f}, "
+            f"tokens {instant['val/response_length']:.1f} and {slow['val/response_length']:.1f}."
         )
     print(f"Mean: {fmean(ratios):.2f}")
 
