@@ -14,6 +14,8 @@ from harness import SUPPORT, assert_near, gradient_error, load, recipe_on, recor
 from framework.errors import RunError
 from trainer.store.records import Records
 
+pytestmark = pytest.mark.long
+
 CODE = SUPPORT / "user_agents.py"
 WAYS = {
     "tools": [f"agent.tools={CODE}:add", f"reward.function={CODE}:varied", "rollout.max_new_tokens=200"],

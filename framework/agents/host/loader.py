@@ -6,7 +6,6 @@ import pickle
 import select
 import signal
 import socket
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -84,12 +83,14 @@ class _Loader:
 
     def _kill(self, pids: list[int]) -> None:
         """Kill these workers and their descendants, of which some may have left the worker's process group."""
-        children = defaultdict(list)
-        for process in psutil.process_iter(["ppid"]) if pids else ():
-            children[process.info["ppid"]].append(process.pid)
-        doomed = list(pids)
-        while doomed:
-            doomed += children.pop(pid := doomed.pop(), ())
+        doomed, found = set[int](), set(pids)
+        while found:
+            for pid in found:  # a stopped process cannot start a child that the next listing would miss
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGSTOP)
+            doomed |= found
+            found = {one.pid for one in psutil.process_iter(["ppid"]) if one.info["ppid"] in doomed} - doomed
+        for pid in doomed:
             _kill_group(pid)
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)

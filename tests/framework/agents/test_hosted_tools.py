@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import hosted_code
+import psutil
 import pytest
 from harness import wait_for
 from hosting import CODE, CONTEXT, call, living, named, opened
@@ -288,3 +289,28 @@ def test_nothing_outlives_a_driver_that_is_killed(tmp_path):
         finally:
             driver.kill()
     wait_for(lambda: not living((tmp_path / "pids").read_text().split()))
+
+
+def test_children_that_start_just_as_their_tool_is_killed_end_with_it(tmp_path):
+    (tmp_path / "starter.py").write_text(
+        "import subprocess, time\n"
+        "def start(folder: str):\n"
+        "    for _ in range(60):\n"
+        "        subprocess.Popen(['sleep', '600'], cwd=folder, start_new_session=True)\n"
+        "    time.sleep(600)\n"
+    )
+
+    def sleepers():
+        return [one for one in psutil.process_iter(["cwd"]) if one.info["cwd"] == str(tmp_path)]
+
+    async def cancel(hosts):
+        task = asyncio.create_task(hosts.call("start", {"folder": str(tmp_path)}, CONTEXT))
+        while not sleepers():
+            await asyncio.sleep(0.001)
+        task.cancel()
+        await asyncio.wait([task])
+
+    with opened(tools=[f"{tmp_path}/starter.py:start"]) as hosts:
+        for _ in range(3):
+            asyncio.run(cancel(hosts))
+            wait_for(lambda: not sleepers(), 20)
