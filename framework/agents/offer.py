@@ -117,6 +117,8 @@ def _from_json(row: Row, name: str) -> Any:
 
 
 def _column(row: Row, name: str) -> Any:
-    """Return a column or an entry of extra_info, or None if it is missing or empty."""
-    value = row.extra_info.get(name)
+    """Return a column or an entry of extra_info, or None if it is missing or empty. A header may be in words."""
+    alike = (value for key, value in row.extra_info.items() if "_".join(str(key).lower().split()) == name)
+    value = row.extra_info[name] if name in row.extra_info else next(alike, None)
+    value = value.strip() if isinstance(value, str) else value
     return None if is_missing(value) or value == "" else value

@@ -151,6 +151,7 @@ def test_a_row_chooses_among_the_tools_and_environments():
     assert names() == names(several, environment="y") == ["a", "b"] and names(several, environment="x")[2:] == ["c"]
     assert names(tool_selection=["b"]) == names(tool_selection='["b"]') == names(tools=[schema("b")]) == ["b"]
     assert names(agent_name="single_turn_agent") == names(replace(OFFER, default_loop="single_turn_agent")) == []
+    assert names(**{"Agent Name": " single_turn_agent "}) == []
     for offer, columns, message in [
         (OFFER, {"tool_selection": ["z"]}, "asks for the tool 'z'"),
         (OFFER, {"agent_name": "mine"}, "agent.program"),
