@@ -58,7 +58,8 @@ class Access:
         try:
             return await task
         except asyncio.CancelledError:
-            if self._is_open:
+            # If this task is itself cancelled, as when the step ends, asyncio would log any other error.
+            if self._is_open or ((own := asyncio.current_task()) and own.cancelling()):
                 raise
             raise _unknown_key() from None
         finally:

@@ -16,7 +16,7 @@ import pytest
 from scripted_programs import Script, agent_settings, ask, attempt, play, trained
 from templates import TOOLS, assistant, call, result, user
 
-from framework.agents.endpoint import Endpoint, _reachable
+from framework.agents.endpoint import Access, Endpoint, _reachable
 from framework.errors import InputError
 
 PATH = "/v1/chat/completions"
@@ -235,3 +235,20 @@ def test_an_error_of_the_sampler_is_not_blamed_on_the_program(endpoint):
 
     with pytest.raises(RuntimeError, match="the sampler failed"):
         play(endpoint, ask, Script(failing))
+
+
+def test_a_request_that_is_open_when_the_step_ends_logs_no_error(caplog):
+    async def step():
+        access = Access(lambda *_: asyncio.Event().wait())
+
+        async def episode():
+            try:
+                await asyncio.Event().wait()
+            finally:
+                access.close()
+
+        tasks = [asyncio.create_task(episode()), asyncio.create_task(access.answer(None, None))]
+        await asyncio.sleep(0.01)
+        return tasks
+
+    assert all(task.cancelled() for task in asyncio.run(step())) and not caplog.records
