@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from framework.agents.chat import AgentChat
 from framework.agents.hosts import open_hosts
 from framework.agents.interface import EpisodeBroken, Hosts, Lease, Toolset
-from framework.agents.offer import Offer, opening_messages, tool_name
+from framework.agents.offer import Offer, tool_name
 from framework.agents.turns import Turns
 from framework.data.prompts import Prompt
 from framework.episodes import Conversation, EndReason, Episode, Generate, single_turn
@@ -180,7 +180,7 @@ class AgentPlay:
             if self.needs_score and not episode.rewards:
                 raise EpisodeBroken("agent.program returned None, and no reward is set. Return a score, or set one.")
             return episode
-        messages = opening_messages(prompt.row, settings.data.system_prompt)
+        messages = prompt.row.prompt_messages(settings.data.system_prompt)
         turns = Turns(prompt, messages, self.chat, agent.toolsets(), settings.agent)
         if lease and (name := agent.offer.environment_of(prompt.row)) is not None:
             kind = agent.offer.environments[name]

@@ -1,4 +1,4 @@
-"""An event loop in a thread of its own, for servers and connections that outlast a step's event loop."""
+"""An event loop in a thread of its own: for a step's episodes, or for a server or connection that outlasts them."""
 
 import asyncio
 import threading
@@ -31,8 +31,15 @@ class BackgroundLoop:
         try:
             self.run(last)
         finally:
-            self.loop.call_soon_threadsafe(self.loop.stop)
-            self._thread.join()
+            self.stop()
+            self.join()
+
+    def stop(self) -> None:
+        """Have the loop cancel its tasks and end, without waiting for that."""
+        self.loop.call_soon_threadsafe(self.loop.stop)
+
+    def join(self) -> None:
+        self._thread.join()
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:  # on exit, it cancels the remaining tasks

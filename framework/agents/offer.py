@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from framework.agents.interface import EnvironmentKind
-from framework.data.messages import Message, Messages, as_messages, is_missing, parsed
+from framework.data.messages import Message, is_missing, parsed
 from framework.data.rows import Row
 from framework.errors import InputError, suggest
 
@@ -85,14 +85,6 @@ class Offer:
 
 # This stands for an agent that has not been started. As with a program, its prompts cannot be tokenised yet.
 UNKNOWN_OFFER = Offer(schemas=(), environments={}, has_program=True, default_loop=_LOOPS[0])
-
-
-def opening_messages(row: Row, system_prompt: str | None) -> Messages:
-    """Return the row's prompt as a conversation, with its system prompt."""
-    messages, system = as_messages(row.prompt, "user"), row.system or system_prompt
-    if system is None or any(message["role"] == "system" for message in messages[:1]):
-        return list(messages)
-    return [{"role": "system", "content": system}, *messages]
 
 
 def tools_kwargs_of(row: Row) -> Mapping[str, Any]:

@@ -13,6 +13,7 @@ from framework.data.messages import (
     USUAL_ROLES,
     Message,
     Messages,
+    as_messages,
     as_text,
     as_tools,
     is_missing,
@@ -45,6 +46,13 @@ class Row:
             return json.dumps(self.columns, sort_keys=True, default=str)
         turns = [*self.prompt, *(m for response in self.responses if not isinstance(response, str) for m in response)]
         return next((turn["content"] for turn in turns if turn["role"] == "user"), turns[0]["content"] if turns else "")
+
+    def prompt_messages(self, system_prompt: str | None) -> Messages:
+        """Return the prompt as a conversation. Unless it has a system message, it gets the row's, or else this one."""
+        messages, system = as_messages(self.prompt, "user"), self.system or system_prompt
+        if system is None or any(message["role"] == "system" for message in messages[:1]):
+            return list(messages)
+        return [{"role": "system", "content": system}, *messages]
 
     @property
     def has_question(self) -> bool:

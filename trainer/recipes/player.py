@@ -1,7 +1,6 @@
 """Running many episodes at once. Each is a coroutine, and the sampler serves their calls to `generate`."""
 
 import asyncio
-import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 
 from engine.progress import note_progress
+from framework.agents.background import BackgroundLoop
 from framework.data.prompts import Prompt
 from framework.episodes import Episode, Play
 from framework.errors import RunError
@@ -85,9 +85,7 @@ class Player:
         self._sampling: dict[int, _Call] = {}  # by key
         self.unfinished = 0
         self._news, self._has_news, self._tasks = _News(), asyncio.Event(), set[asyncio.Task[None]]()
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._serve, name="episodes", daemon=True)
-        self._thread.start()
+        self._background = BackgroundLoop("episodes")
 
     def start(self, name: Name, game: Game) -> None:
         self._starting.append((name, game))
@@ -100,7 +98,7 @@ class Player:
         room = (self._most_running or self.unfinished) - (self.unfinished - len(self._starting))
         starting = [self._starting.popleft() for _ in range(min(room, len(self._starting)))]
         exchange = self._exchange(starting, answers, waits=not self._rollout.is_busy)
-        news = asyncio.run_coroutine_threadsafe(exchange, self._loop).result()
+        news = self._background.run(exchange)
         for call in news.asked:
             call.key = self._rollout.add(call.request, replica=call.replica)
             self._sampling[call.key] = call
@@ -118,16 +116,12 @@ class Player:
 
     def close(self) -> None:
         """Cancel the episodes that are still going, and abort their requests."""
-        self._loop.call_soon_threadsafe(self._loop.stop)  # first, so that a signal cannot leave the thread running
+        self._background.stop()  # first, so that a signal cannot leave the thread running
         for key in self._sampling:
             self._rollout.abort(key)
-        self._thread.join()
+        self._background.join()
 
     # The methods below run on the event loop.
-
-    def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # on exit, it cancels the remaining tasks
-            runner.get_loop().run_forever()
 
     async def _exchange(
         self, starting: list[tuple[Name, Game]], answers: list[tuple[_Call, Finished]], *, waits: bool
@@ -148,7 +142,7 @@ class Player:
         return news
 
     async def _ask(self, request: Request, replica: int | None) -> Finished:
-        self._news.asked.append(call := _Call(request, replica, self._loop.create_future()))
+        self._news.asked.append(call := _Call(request, replica, self._background.loop.create_future()))
         self._has_news.set()
         try:
             return await call.answer

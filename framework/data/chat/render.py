@@ -149,10 +149,7 @@ class Chat:
 
     def _conversations(self, row: Row, changes: Changes) -> list[Messages]:
         """Return the prompt and then each response, as messages that the template can write."""
-        parts = [as_messages(row.prompt, "user"), *(as_messages(text, "assistant") for text in row.responses)]
-        system = row.system or self._system_prompt
-        if system is not None and not any(message["role"] == "system" for message in parts[0][:1]):
-            parts[0] = [{"role": "system", "content": system}, *parts[0]]
+        parts = [row.prompt_messages(self._system_prompt), *(as_messages(text, "assistant") for text in row.responses)]
         for name in row.template_kwargs:
             if not self.template.mentions(name):
                 changes.append(f"the chat template does not mention {name[:40]}, which the row sets")
