@@ -352,13 +352,20 @@ def _overuse(limits: Limits, *, proc: int, tmp: int) -> Limit | None:
     files = os.fstatvfs(tmp)
     files_kib = (files.f_blocks - files.f_bfree) * files.f_frsize // 1024 + files.f_files - files.f_ffree
     left_kib = (limits.memory_mib << 10) - files_kib
-    resident = [_kib(own, "status", "RssAnon|RssShmem|VmSwap") or 0 for own in threads]
-    if sum(resident) <= left_kib:
+    if sum(map(_resident_kib, threads)) <= left_kib:
         return None
-    # The proportional size is slower to read, but counts the pages that forks share only once.
-    shares = [_kib(own, "smaps_rollup", "Pss_Anon|Pss_Shmem|SwapPss") for own in threads]
-    used_kib = sum(whole if share is None else share for share, whole in zip(shares, resident, strict=True))
-    return "memory" if used_kib > left_kib else None
+    # The shares grow as forks exit, so a count during which some do is too high. A second count has to confirm it.
+    return "memory" if all(sum(map(_share_kib, threads)) > left_kib for _ in range(2)) else None
+
+
+def _resident_kib(threads: list[str]) -> int:
+    return _kib(threads, "status", "RssAnon|RssShmem|VmSwap") or 0
+
+
+def _share_kib(threads: list[str]) -> int:
+    """Return a process's proportional size, which is slower to read but counts the pages that forks share only once."""
+    share = _kib(threads, "smaps_rollup", "Pss_Anon|Pss_Shmem|SwapPss")
+    return _resident_kib(threads) if share is None else share  # read again, since the process may have just exited
 
 
 def _kib(threads: list[str], file: str, fields: str) -> int | None:
